@@ -1,0 +1,42 @@
+"""Decides which line ends finish a statement."""
+
+import re
+
+from einsmith.dsl.diagnostics import CompileError, Source, Span
+
+_TOKEN = re.compile(r'"[^"\n]*"|#[^\n]*|\w+|\.\.|\n|\S')
+_CLOSER = {"(": ")", "[": "]", "{": "}"}
+_CONTINUES = {*"+-*/%<>=&|^?,", "..", "and", "or", "not"}
+
+
+def join_lines(source: Source) -> str:
+    """Blank the comments, and the line ends inside a statement. Offsets stay as they were."""
+    text = list(source.text)
+    brackets: list[Span] = []
+    line_ends: list[int] = []
+    previous = ""
+    for match in _TOKEN.finditer(source.text):
+        token, span = match.group(), Span(source, *match.span())
+        if token.startswith("#"):
+            text[span.start : span.end] = " " * len(token)
+            continue
+        if token == "\n":
+            line_ends.append(span.start)
+            continue
+        enclosed = bool(brackets) and brackets[-1].text != "{"
+        if enclosed or previous in _CONTINUES or token in ("else", "{"):
+            for offset in line_ends:
+                text[offset] = " "
+        line_ends, previous = [], token
+        if token in _CLOSER:
+            brackets.append(span)
+        elif token in _CLOSER.values():
+            if not brackets:
+                raise CompileError(f"this `{token}` closes nothing", span)
+            opener = brackets.pop()
+            if _CLOSER[opener.text] != token:
+                labels = [(opener, "opened here"), (span, f"expected `{_CLOSER[opener.text]}`")]
+                raise CompileError(f"this `{opener.text}` is never closed", labels=labels)
+    if brackets:
+        raise CompileError(f"this `{brackets[-1].text}` is never closed", brackets[-1])
+    return "".join(text) + "\n"

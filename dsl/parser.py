@@ -1,0 +1,311 @@
+"""Source text to a syntax tree."""
+
+from __future__ import annotations
+
+import functools
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib import resources
+from typing import Any
+
+import lark
+
+from einsmith.dsl import syntax as s
+from einsmith.dsl.diagnostics import CompileError, Source, Span
+from einsmith.dsl.layout import join_lines
+
+_TERMINALS = {
+    "_NL": "the end of the line",
+    "$END": "the end of the file",
+    "NAME": "a name",
+    "STRING": "a string",
+    "COMBINE": "`+=`",
+}
+_HABITS = {
+    "@": "write a product with indices: `c[m, n] = sum(a[m, k] * b[k, n])`",
+    ":": "there are no slices; give the index a range: `y[i < N - 1] = x[i + 1]`",
+    "'": "strings take double quotes",
+    ";": "each statement takes a line of its own",
+    "if": "to choose between values, write `where(condition, a, b)`",
+}
+
+
+def parse(source: Source) -> s.File:
+    text = join_lines(source)
+    try:
+        tree = _parser().parse(text)
+    except (lark.UnexpectedCharacters, lark.UnexpectedToken) as error:
+        raise _syntax_error(source, error) from None
+    try:
+        return s.File(source, _Builder(source).build(tree))
+    except RecursionError:
+        raise CompileError("an expression is nested too deeply", Span(source, 0, 0)) from None
+
+
+@functools.cache
+def _parser() -> lark.Lark:
+    grammar = resources.files("einsmith.dsl").joinpath("grammar.lark").read_text("utf-8")
+    return lark.Lark(grammar, parser="lalr", propagate_positions=True)
+
+
+def _syntax_error(
+    source: Source, error: lark.UnexpectedCharacters | lark.UnexpectedToken
+) -> CompileError:
+    if isinstance(error, lark.UnexpectedToken):
+        start, text = error.token.start_pos or 0, str(error.token)
+        expected = error.accepts or error.expected
+    else:
+        start, text, expected = error.pos_in_stream or 0, error.char, set()
+    found = f"`{text}`" if text.strip() else "end of line"
+    if text.strip() and not text.isprintable():
+        found = f"character U+{ord(text[0]):04X}"
+    if "NUMBER" in expected:
+        wanted = ["a value"]
+    elif "PLUS" in expected:
+        closers = expected & {"RPAR", "RSQB", "LBRACE", "COMMA", "_NL"}
+        wanted = ["an operator", *sorted(map(_describe, closers))]
+    else:
+        keywords = {"LET", "CONST", "SCAN"} if "NAME" in expected else set()
+        wanted = sorted(map(_describe, expected - keywords))
+    start = min(start, len(source.text))
+    span = Span(source, start, start + len(text))
+    label = f"expected {' or '.join(wanted)}" if wanted else ""
+    return CompileError(f"unexpected {found}", labels=[(span, label)], note=_HABITS.get(text))
+
+
+def _describe(terminal: str) -> str:
+    return _TERMINALS.get(terminal) or f"`{_parser().get_terminal(terminal).pattern.value}`"
+
+
+def _present(items: Sequence[Any]) -> tuple[Any, ...]:
+    """Without the placeholder that Lark leaves for an empty list."""
+    return tuple(item for item in items if item is not None)
+
+
+class _Builder:
+    """A method for each rule of the grammar, called with the rule's span and children."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.parenthesised: set[s.Node] = set()
+
+    def build(self, tree: Any) -> Any:
+        if not isinstance(tree, lark.Tree):
+            return tree
+        start, end = (0, 0) if tree.meta.empty else (tree.meta.start_pos, tree.meta.end_pos)
+        rule: Callable[..., Any] = getattr(self, tree.data)
+        return rule(Span(self.source, start, end), *map(self.build, tree.children))
+
+    def _sequence(self, span: Span, *items: Any) -> tuple[Any, ...]:
+        return _present(items)
+
+    start = inputs = attributes = outputs = block = ranges = subscripts = _sequence
+    function_body = _sequence
+
+    # Definitions
+
+    def use(self, span: Span, path: str, name: s.Name) -> s.Use:
+        return s.Use(name, path[1:-1], span=span)
+
+    def function(self, span: Span, name: s.Name, *rest: Any) -> s.Function:
+        *parameters, (*assignments, result) = rest
+        return s.Function(name, _present(parameters), tuple(assignments), result, span=span)
+
+    def operator(self, span: Span, name: s.Name, *parts: Any) -> s.Operator:
+        inputs, attributes, outputs, body = parts
+        header = re.sub(r"#.*", "", self.source.text[name.span.start : outputs[-1].span.end])
+        signature = re.sub(r",? ?\)", ")", " ".join(header.split()).replace("( ", "("))
+        signature += ")" * (signature.count("(") - signature.count(")"))
+        above = self.source.text[: span.start].split("\n")[:-1]
+        doc: list[str] = []
+        while above and above[-1].lstrip().startswith("##"):
+            doc.insert(0, above.pop().strip().removeprefix("##").removeprefix(" "))
+        return s.Operator(
+            name, inputs, attributes, outputs, body, signature, "\n".join(doc), span=span
+        )
+
+    def input(self, span: Span, name: s.Name, optional: str | None, type_: s.Type) -> s.Input:
+        return s.Input(name, type_, optional is not None, span=span)
+
+    def attribute(self, span: Span, name: s.Name, default: s.Node) -> s.Attribute:
+        return s.Attribute(name, None, default, span=span)
+
+    def typed_attribute(self, span: Span, *parts: Any) -> s.Attribute:
+        return s.Attribute(*parts, span=span)
+
+    def output(self, span: Span, name: s.Name, type_: s.Type | None) -> s.Output:
+        return s.Output(name, type_, span=span)
+
+    def type(self, span: Span, element: s.Name, *dimensions: s.Dimension | None) -> s.Type:
+        return s.Type(element, _present(dimensions), span=span)
+
+    def dimension(self, span: Span, size: s.Node, position: s.Node | None) -> s.Dimension:
+        return s.Dimension(size, position=position, span=span)
+
+    def pack_dimension(self, span: Span, star: s.Star) -> s.Dimension:
+        return s.Dimension(star.operand, pack=True, span=span)
+
+    def broadcast_dimension(self, span: Span, name: s.Name) -> s.Dimension:
+        return s.Dimension(name, pack=True, broadcast=True, span=span)
+
+    def gradient(self, span: Span, name: s.Name, body: tuple[s.Node, ...]) -> s.Gradient:
+        return s.Gradient(name, body, span=span)
+
+    # Statements
+
+    def target(self, span: Span, name: s.Name, member: s.Name | None, items: Any) -> s.Node:
+        if member:
+            name = self.member(replace(name.span, end=member.span.end), name, member)
+        return name if items is None else s.Subscript(name, items, span=span)
+
+    def assign(self, span: Span, target: Any, value: s.Node) -> s.Assign:
+        if isinstance(target, s.Name):
+            return s.Assign(target, None, value, span=span)
+        note = "`=` defines every element; to write to computed positions, scatter with `+=`"
+        binders = tuple(_binder(item, note) for item in target.subscripts)
+        if ragged := next((binder for binder in binders if binder.start), None):
+            raise CompileError("an axis starts at 0: write `i < N`", ragged.span)
+        return s.Assign(target.base, binders, value, span=span)
+
+    def unpack(self, span: Span, *parts: Any) -> s.Unpack:
+        *targets, value = parts
+        for target in targets:
+            if not isinstance(target, s.Name):
+                raise CompileError("the outputs of a call are named whole", target.span)
+        return s.Unpack(tuple(targets), value, span=span)
+
+    def scatter(self, span: Span, target: s.Node, combine: str, *rest: Any) -> s.Scatter:
+        value, ranges, guard = rest
+        if not isinstance(target, s.Subscript):
+            target = s.Subscript(target, (), span=target.span)
+        kind = "sum" if combine == "+=" else combine[:-1]
+        binders = tuple(map(_binder, ranges or ()))
+        return s.Scatter(_no_ranges(target), kind, value, binders, guard, span=span)
+
+    def let(self, span: Span, name: s.Name, type_: s.Type) -> s.Let:
+        return s.Let(name, type_, span=span)
+
+    def const(self, span: Span, name: s.Name, value: s.Node) -> s.Const:
+        return s.Const(name, value, span=span)
+
+    def conditional(self, span: Span, condition: s.Node, then: Any, otherwise: Any) -> s.If:
+        rest = (otherwise,) if isinstance(otherwise, s.If) else otherwise or ()
+        return s.If(condition, then, rest, span=span)
+
+    def require(self, span: Span, condition: s.Node, message: str | None) -> s.Require:
+        return s.Require(condition, message[1:-1] if message else None, span=span)
+
+    def scan(self, span: Span, index: s.Name, stop: s.Node, reverse: Any, body: Any) -> s.Scan:
+        return s.Scan(index, stop, reverse is not None, body, span=span)
+
+    # Expressions
+
+    def name(self, span: Span, token: str) -> s.Name:
+        return s.Name(unicodedata.normalize("NFC", str(token)), span=span)
+
+    def member(self, span: Span, owner: s.Name, name: s.Name) -> s.Name:
+        return s.Name(f"{owner.text}.{name.text}", span=span)
+
+    def number(self, span: Span, token: str) -> s.Literal:
+        hexadecimal = token[:2].lower() == "0x"
+        if not hexadecimal and not token.replace("_", "").isdigit():
+            return s.Literal(float(token), span=span)
+        if len(token) > 40 or (value := int(token, 16 if hexadecimal else 10)) >= 2**64:
+            raise CompileError("this integer does not fit in 64 bits", span)
+        return s.Literal(value, span=span)
+
+    def string(self, span: Span, token: str) -> s.Literal:
+        return s.Literal(unicodedata.normalize("NFC", token[1:-1]), span=span)
+
+    def group(self, span: Span, inner: s.Node) -> s.Node:
+        self.parenthesised.add(inner)
+        return inner
+
+    def unary(self, span: Span, operator: str, operand: s.Node) -> s.Unary:
+        return s.Unary(str(operator), operand, span=span)
+
+    def binary(self, span: Span, left: s.Node, operator: str, right: s.Node) -> s.Binary:
+        for side in (left, right) if operator == "**" else ():
+            if isinstance(side, s.Fallback) and side not in self.parenthesised:
+                raise CompileError("`??` beside `**` needs parentheses", side.span)
+        return s.Binary(str(operator), left, right, span=span)
+
+    def relation(self, span: Span, *tokens: str) -> str:
+        return " ".join(tokens)
+
+    def comparison(self, span: Span, *parts: Any) -> s.Node:
+        links = [
+            s.Binary(parts[i], parts[i - 1], parts[i + 1], span=span)
+            for i in range(1, len(parts), 2)
+        ]
+        return functools.reduce(lambda a, b: s.Binary("and", a, b, span=span), links)
+
+    def fallback(self, span: Span, read: s.Node, default: s.Node) -> s.Fallback:
+        if not isinstance(read, s.Subscript):
+            raise CompileError("the left side of `??` must be a read, as in `x[i - 1]`", read.span)
+        return s.Fallback(read, default, span=span)
+
+    def star(self, span: Span, _: str, operand: s.Node) -> s.Star:
+        return s.Star(operand, span=span)
+
+    def bounded_star(self, span: Span, star: s.Star, stop: s.Node) -> s.Binder:
+        return replace(_binder(star), stop=stop)
+
+    def interval(self, span: Span, head: s.Node, stop: s.Node) -> s.Binder:
+        match head:
+            case s.Binary("in", s.Name() as name, start):
+                return s.Binder(name.text, False, start, stop, span=name.span)
+        raise CompileError("bounds are written `p in lo..hi`", span)
+
+    def subscript(self, span: Span, base: s.Node, items: tuple[s.Node, ...]) -> s.Subscript:
+        return s.Subscript(base, items, span=span)
+
+    def keyword(self, span: Span, name: s.Name, value: s.Node) -> s.Keyword:
+        return s.Keyword(name.text, value, span=name.span)
+
+    local = keyword
+
+    def call(self, span: Span, callee: s.Node, *parts: s.Node | None) -> s.Node:
+        arguments = tuple(p for p in _present(parts) if not isinstance(p, s.Keyword))
+        keywords = tuple(p for p in parts if isinstance(p, s.Keyword))
+        match callee:
+            case s.Name(kind) if kind in s.REDUCERS:
+                binders = None
+            case s.Subscript(s.Name(kind), items) if kind in s.REDUCERS:
+                binders = tuple(map(_binder, items))
+            case s.Name():
+                return s.Call(callee, arguments, keywords, span=span)
+            case _:
+                raise CompileError(f"`{callee.span.text}` cannot be called", callee.span)
+        if len(arguments) != 1 or keywords:
+            note = f"a reducer runs over indices, as in `{kind}(x[i, k])`"
+            if kind in ("max", "min") and not keywords:
+                note = f"for the {kind}imum of two values, write `{kind}imum(a, b)`"
+            raise CompileError(f"`{kind}` takes one expression", span, note=note)
+        return s.Reducer(kind, binders, arguments[0], span=span)
+
+    def elements(self, span: Span, *elements: s.Node | None) -> s.Tuple:
+        return s.Tuple(_present(elements), span=span)
+
+
+def _binder(node: s.Node, note: str | None = None) -> s.Binder:
+    match node:
+        case s.Binder():
+            return node
+        case s.Name(name):
+            return s.Binder(name, False, span=node.span)
+        case s.Star(s.Name(name) as pack):
+            return s.Binder(name, True, span=pack.span)
+        case s.Binary("<", s.Name(name) as index, stop):
+            return s.Binder(name, False, stop=stop, span=index.span)
+    raise CompileError("expected an index: `i`, `*b` or `i < N`", node.span, note=note)
+
+
+def _no_ranges(target: s.Subscript) -> s.Subscript:
+    for item in target.subscripts:
+        if isinstance(item, s.Binder) or (isinstance(item, s.Binary) and item.operator == "<"):
+            note = "write it after the value: `h[i] += v for i < N`"
+            raise CompileError("a scatter's subscript cannot carry a range", item.span, note=note)
+    return target

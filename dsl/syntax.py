@@ -1,0 +1,258 @@
+"""The syntax tree. Every node knows where it was written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+
+from einsmith.dsl.diagnostics import Source, Span
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    span: Span = field(kw_only=True, repr=False)
+
+    def children(self) -> Iterator[Node]:
+        for item in fields(self):
+            value = getattr(self, item.name)
+            for child in value if isinstance(value, tuple) else (value,):
+                if isinstance(child, Node):
+                    yield child
+
+
+# Expressions
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Node):
+    value: int | float | str
+
+
+@dataclass(frozen=True, eq=False)
+class Name(Node):
+    """A name, which may be qualified: `x`, `std.softmax`, `d.x`."""
+
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Unary(Node):
+    operator: str
+    operand: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Binary(Node):
+    operator: str
+    left: Node
+    right: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Fallback(Node):
+    """`read ?? default`"""
+
+    read: Subscript
+    default: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Tuple(Node):
+    elements: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Star(Node):
+    operand: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Subscript(Node):
+    base: Node
+    subscripts: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Keyword(Node):
+    name: str
+    value: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Node):
+    callee: Name
+    arguments: tuple[Node, ...]
+    keywords: tuple[Keyword, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Binder(Node):
+    """Introduces an index: `i`, `*b`, `i < stop` or `i in start..stop`."""
+
+    name: str
+    pack: bool
+    start: Node | None = None
+    stop: Node | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer(Node):
+    """`sum(body)`, whose binders are None, or `sum[binders](body)`."""
+
+    kind: str
+    binders: tuple[Binder, ...] | None
+    body: Node
+
+
+# Types
+
+
+@dataclass(frozen=True, eq=False)
+class Dimension(Node):
+    size: Node
+    pack: bool = False
+    broadcast: bool = False
+    position: Node | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Type(Node):
+    element: Name
+    dimensions: tuple[Dimension, ...]
+
+
+# Statements
+
+
+@dataclass(frozen=True, eq=False)
+class Assign(Node):
+    """`target[binders] = value`; the binders are None where there are no brackets."""
+
+    target: Name
+    binders: tuple[Binder, ...] | None
+    value: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Unpack(Node):
+    targets: tuple[Name, ...]
+    value: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Node):
+    target: Subscript
+    kind: str
+    value: Node
+    binders: tuple[Binder, ...]
+    guard: Node | None
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Node):
+    name: Name
+    type: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Node):
+    name: Name
+    value: Node
+
+
+@dataclass(frozen=True, eq=False)
+class If(Node):
+    condition: Node
+    then: tuple[Node, ...]
+    otherwise: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Require(Node):
+    condition: Node
+    message: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Node):
+    index: Name
+    stop: Node
+    reverse: bool
+    body: tuple[Node, ...]
+
+
+# Definitions
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Node):
+    name: Name
+    type: Type
+    optional: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Attribute(Node):
+    name: Name
+    kind: Name | None
+    default: Node | None
+
+
+@dataclass(frozen=True, eq=False)
+class Output(Node):
+    name: Name
+    type: Type | None
+
+
+@dataclass(frozen=True, eq=False)
+class Operator(Node):
+    name: Name
+    inputs: tuple[Input, ...]
+    attributes: tuple[Attribute, ...]
+    outputs: tuple[Output, ...]
+    body: tuple[Node, ...]
+    signature: str
+    doc: str
+
+
+@dataclass(frozen=True, eq=False)
+class Function(Node):
+    name: Name
+    parameters: tuple[Name, ...]
+    locals: tuple[Keyword, ...]
+    result: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Gradient(Node):
+    name: Name
+    body: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Use(Node):
+    name: Name
+    path: str
+
+
+Definition = Operator | Function | Gradient | Use
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    source: Source
+    definitions: tuple[Definition, ...]
+
+
+REDUCERS = frozenset(
+    ("sum", "prod", "max", "min", "mean", "logsumexp", "argmax", "argmin", "any", "all", "first")
+)
+
+
+def walk(node: Node) -> Iterator[Node]:
+    """`node` and everything below it, in source order."""
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        yield node
+        pending += reversed(list(node.children()))
