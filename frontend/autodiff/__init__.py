@@ -1,0 +1,1 @@
+"""Differentiation, which maps the tensor IR into itself."""

@@ -1,0 +1,61 @@
+"""The derivative of each operator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from einsmith.frontend.build import apply, select, where
+from einsmith.frontend.nodes import Expr, Number, const
+
+Factors = tuple[Expr | Number, ...]
+"""What a cotangent is multiplied by, in order. A condition lets it through or makes it zero."""
+
+
+def _power(r: Expr, a: Expr, b: Expr) -> list[Factors | None]:
+    by_base = (b.differs(0), b, apply("pow", a, b - 1))
+    return [by_base, (a.differs(0) | (b < 0), r, apply("log", a))]
+
+
+def _logaddexp(r: Expr, a: Expr, b: Expr) -> list[Factors | None]:
+    return [(x.differs(-math.inf), apply("sigmoid", x - y)) for x, y in ((a, b), (b, a))]
+
+
+def _abs(r: Expr, a: Expr) -> list[Factors | None]:
+    one = const(1, a.dtype)
+    return [(select(a > 0, one, where(a < 0, -one)),)]
+
+
+PARTIALS: dict[str, Callable[..., list[Factors | None]]] = {
+    "add": lambda r, a, b: [(), ()],
+    "sub": lambda r, a, b: [(), (-1,)],
+    "neg": lambda r, a: [(-1,)],
+    "mul": lambda r, a, b: [(b,), (a,)],
+    "scale": lambda r, a, b: [(b,), (a,)],
+    # Apart, so that a sum can shed those in `b`, and so that b * b cannot overflow.
+    "div": lambda r, a, b: [(1 / b,), (a, 1 / b, 1 / b, -1)],
+    "mod": lambda r, a, b: [(), (a // b, -1)],
+    "pow": _power,
+    "maximum": lambda r, a, b: [(a > b,), (~(a > b),)],
+    "minimum": lambda r, a, b: [(a < b,), (~(a < b),)],
+    "select": lambda r, c, a, b: [None, (c,), (~c,)],
+    "after": lambda r, checked, a: [None, ()],
+    "cast": lambda r, a: [()],
+    "abs": _abs,
+    "sqrt": lambda r, a: [(1 / r, 0.5)],
+    "exp": lambda r, a: [(r,)],
+    "expm1": lambda r, a: [(apply("exp", a),)],
+    "log": lambda r, a: [(1 / a,)],
+    "log1p": lambda r, a: [(1 / (1 + a),)],
+    "sin": lambda r, a: [(apply("cos", a),)],
+    "cos": lambda r, a: [(apply("sin", a), -1)],
+    "tanh": lambda r, a: [(1 - r * r,)],
+    "sigmoid": lambda r, a: [(r * (1 - r),)],
+    "erf": lambda r, a: [(apply("exp", -(a * a)), 2 / math.sqrt(math.pi))],
+    "lgamma": lambda r, a: [(apply("digamma", a),)],
+    "logaddexp": _logaddexp,
+}
+"""From the result and the operands, the factors for each operand; None where nothing flows."""
+
+CONSTANT = frozenset(("stop_gradient", "floor", "ceil", "round", "floordiv", "bitcast"))
+"""The operators that let no gradient through."""

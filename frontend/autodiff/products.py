@@ -1,0 +1,34 @@
+"""Rewrites a product as a scan, whose derivatives of every order are right at zeros."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from dataclasses import replace
+
+from einsmith.frontend import algebra, build, rewrite
+from einsmith.frontend import program as ir
+from einsmith.frontend.autodiff.adjoint import differentiable_reads
+from einsmith.frontend.nodes import UNBOUNDED, Reduce, Tensor, Var, product
+
+
+def products_as_scans(
+    body: Iterable[ir.Statement], active: Container[Tensor]
+) -> tuple[ir.Statement, ...]:
+    def rule(stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
+        if not isinstance(stage, ir.Define) or not isinstance(e := stage.value, Reduce):
+            return [stage]
+        extents = [axis.extent for axis in e.axes]
+        varies = any(tensor in active for tensor in differentiable_reads(e))
+        if e.kind != "prod" or UNBOUNDED in extents or not varies:
+            return [stage]
+        step = Var("position", product(extents))
+        place = dict(zip(e.axes, algebra.unravel(step, extents)))
+        factor = rewrite.substitute(build.where(e.guard, e.body, 1), place)
+        running = Tensor(stage.tensor.name, e.dtype, (*stage.tensor.shape, step.extent))
+        outer = [axis.value for axis in stage.axes]
+        before = build.where(step >= 1, build.read(running, [*outer, step - 1]), 1)
+        update = ir.Define(running, (*stage.axes, step), before * factor, stage.span)
+        last = replace(stage, value=build.read(running, [*outer, step.extent - 1]))
+        return [ir.Scan(step, False, (update,), stage.span), last]
+
+    return ir.expand(body, rule)

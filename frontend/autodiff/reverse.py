@@ -1,0 +1,211 @@
+"""Reverse mode: appends to a program the statements that compute its gradients.
+
+Every read contributes a scatter-add to the cotangent of its tensor, which is always right. Where
+the subscripts invert, the scatter becomes a gather.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from einsmith.dsl.diagnostics import Span
+from einsmith.frontend import algebra, build, rewrite
+from einsmith.frontend import program as ir
+from einsmith.frontend.autodiff.adjoint import Adjoint, Contribution, differentiable_reads
+from einsmith.frontend.autodiff.invert import invert
+from einsmith.frontend.autodiff.products import products_as_scans
+from einsmith.frontend.dtypes import I64
+from einsmith.frontend.nodes import TRUE, ZERO, Expr, Tensor, Var, const, product
+from einsmith.frontend.separate import separate
+
+
+def reverse(program: ir.Program, wrt: Sequence[Tensor], span: Span) -> ir.Program:
+    """The program with more inputs and outputs, after its own.
+
+    The new inputs are a cotangent for each float output, and the new outputs the gradients by
+    `wrt`. Nothing is pruned, as a gradient rule may yet need it.
+    """
+    body = separate(program.body)
+    body = products_as_scans(body, _active(body, program.rules, wrt))
+    sweep = _Sweep(_active(body, program.rules, wrt), program.rules)
+    cotangents = []
+    for output in program.outputs:
+        if output.dtype.is_float:
+            cotangents.append(Tensor(f"d_{output.name}", output.dtype, output.shape))
+            sweep.add(output, cotangents[-1])
+    for statement in reversed(body):
+        sweep.statement(statement)
+    gradients = [Tensor(f"d_{tensor.name}", tensor.dtype, tensor.shape) for tensor in wrt]
+    for tensor, gradient in zip(wrt, gradients):
+        sweep.body.append(ir.copy(sweep.cotangent(tensor, span), gradient, span))
+    inputs, outputs = (*program.inputs, *cotangents), (*program.outputs, *gradients)
+    return ir.Program(inputs, (*body, *sweep.body), outputs, program.rules)
+
+
+def _active(
+    body: Iterable[ir.Statement], rules: Sequence[ir.GradientRule], wrt: Iterable[Tensor]
+) -> set[Tensor]:
+    """The tensors that vary with `wrt`."""
+    readers = defaultdict(list)
+    for stage in ir.stages(body):
+        for tensor in (
+            differentiable_reads(*stage.expressions) if stage.tensor.dtype.is_float else ()
+        ):
+            readers[tensor].append(stage.tensor)
+    for rule in rules:
+        for tensor, _ in rule.gradients:
+            readers[tensor] += rule.outputs
+    active, pending = set(), list(wrt)
+    while pending:
+        if (tensor := pending.pop()) not in active:
+            active.add(tensor)
+            pending += readers[tensor]
+    return active
+
+
+def active_rules(program: ir.Program, wrt: Iterable[Tensor]) -> list[ir.GradientRule]:
+    """The gradient rules that differentiating by `wrt` would use."""
+    used = _active(program.body, program.rules, wrt) & ir.needed(program.body, program.outputs)
+    return [rule for rule in program.rules if used.intersection(rule.outputs)]
+
+
+def _cotangent_for(tensor: Tensor) -> Tensor:
+    return Tensor(f"d_{tensor.name}", tensor.dtype.computed, tensor.shape)
+
+
+def _element(tensor: Tensor, axes: Iterable[Var]) -> Expr:
+    return build.read(tensor, (axis.value for axis in axes))
+
+
+class _Sweep:
+    def __init__(self, active: set[Tensor], rules: Sequence[ir.GradientRule]) -> None:
+        self.active = active
+        self.rules = {output: rule for rule in rules for output in rule.outputs}
+        self.pending: defaultdict[Tensor, list[ir.Update]] = defaultdict(list)
+        self.body: list[ir.Statement] = []
+
+    def add(self, tensor: Tensor, cotangent: Tensor) -> None:
+        """Add all of `cotangent` to that of `tensor`."""
+        axes = ir.axes_of(tensor)
+        value = build.cast(_element(cotangent, axes), tensor.dtype.computed)
+        self._record([(tensor, ir.Update(axes, tuple(a.value for a in axes), value))])
+
+    def _record(self, contributions: Iterable[Contribution]) -> None:
+        for tensor, update in contributions:
+            if tensor in self.active and not update.empty:
+                self.pending[tensor].append(update)
+
+    def cotangent(self, tensor: Tensor, span: Span) -> Tensor:
+        """Define the sum of all that has been contributed to `tensor`."""
+        axes = ir.axes_of(tensor)
+        result = _cotangent_for(tensor)
+        total: Expr = const(0, result.dtype)
+        scatters = []
+        for update in self.pending.pop(tensor, []):
+            if (gathered := invert(update, axes)) is None:
+                scatters.append(update)
+            else:
+                total = total + gathered
+        if scatters:
+            scattered = _cotangent_for(tensor)
+            self.body.append(ir.Scatter(scattered, "sum", tuple(scatters), span))
+            total = total + _element(scattered, axes)
+        self.body.append(ir.Define(result, axes, total, span))
+        return result
+
+    def statement(self, statement: ir.Statement) -> None:
+        if not any(tensor in self.pending for tensor in ir.written(statement)):
+            return
+        if isinstance(statement, ir.Scan):
+            self._scan(statement)
+        elif rule := self.rules.get(statement.tensor):
+            self._rule(rule)
+        else:
+            cotangent = self.cotangent(statement.tensor, statement.span)
+            axes = ir.axes_of(cotangent)
+            whole = ir.Define(cotangent, axes, _element(cotangent, axes), statement.span)
+            self._record(self._contributions(statement, whole, self.body))
+
+    def _contributions(
+        self, stage: ir.Stage, cotangent: ir.Define, body: list[ir.Statement]
+    ) -> Iterator[Contribution]:
+        """`cotangent` says how to compute that of the stage; `body` takes any helper stages."""
+        adjoint = Adjoint(self.active, stage.span)
+        if isinstance(stage, ir.Define):
+            seed = cotangent.at([axis.value for axis in stage.axes])
+            yield from adjoint.contributions(stage.value, seed, stage.axes, TRUE)
+            return
+        for update in stage.updates if stage.kind == "sum" else _winners(stage, body):
+            seed = cotangent.at(update.indices)
+            yield from adjoint.contributions(update.value, seed, update.axes, update.guard)
+
+    def _rule(self, rule: ir.GradientRule) -> None:
+        # Fresh tensors, as a higher derivative applies the same rule again.
+        names = {t: self.cotangent(y, rule.span) for y, t in zip(rule.outputs, rule.cotangents)}
+        names |= {stage.tensor: replace(stage.tensor) for stage in ir.stages(rule.body)}
+
+        def renamed(stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
+            stage = stage.map(lambda e: rewrite.rename_tensors(e, names))
+            return [replace(stage, tensor=names[stage.tensor])]
+
+        self.body += ir.expand(rule.body, renamed)
+        for tensor, gradient in rule.gradients:
+            self.add(tensor, names[gradient])
+
+    def _scan(self, scan: ir.Scan) -> None:
+        """The adjoint of a scan runs its steps, and the statements in each, in reverse."""
+        stages = {s.tensor: s for s in ir.stages([scan]) if s.tensor in self.active}
+        totals = {}
+        for tensor, stage in stages.items():
+            axes = stage.axes if isinstance(stage, ir.Define) else ir.axes_of(tensor)
+            outside = _element(self.cotangent(tensor, stage.span), axes)
+            totals[tensor] = ir.Define(_cotangent_for(tensor), axes, outside, stage.span)
+        scatters: defaultdict[Tensor, list[ir.Statement]] = defaultdict(list)
+        # A scatter's cotangent is no tensor but an expression, complete once its readers, which
+        # stand below it or are definitions, have been through.
+        for stage in sorted(reversed(stages.values()), key=lambda s: isinstance(s, ir.Scatter)):
+            own = totals[stage.tensor]
+            if isinstance(stage, ir.Define):
+                own = replace(own, value=own.element())
+            for tensor, update in self._contributions(stage, own, self.body):
+                if tensor not in stages:
+                    self._record([(tensor, update)])
+                elif not update.empty:
+                    total = totals[tensor]
+                    if (term := invert(update, total.axes)) is None:
+                        added = _cotangent_for(tensor)
+                        scatters[stage.tensor].append(
+                            ir.Scatter(added, "sum", (update,), stage.span)
+                        )
+                        term = _element(added, total.axes)
+                    totals[tensor] = replace(total, value=total.value + term)
+
+        def backwards(statement: ir.Statement) -> list[ir.Statement]:
+            if isinstance(statement, ir.Scan):
+                body = tuple(s for inner in reversed(statement.body) for s in backwards(inner))
+                index, span = statement.index, statement.span
+                return [ir.Scan(index, not statement.reverse, body, span)] if body else []
+            defined = isinstance(statement, ir.Define) and statement.tensor in totals
+            return [*([totals[statement.tensor]] if defined else []), *scatters[statement.tensor]]
+
+        self.body += backwards(scan)
+
+
+def _winners(scatter: ir.Scatter, body: list[ir.Statement]) -> list[ir.Update]:
+    """The updates of a `max=` or `min=`, narrowed to the first that reached each result."""
+    first = Tensor(f"{scatter.tensor.name}'", I64, scatter.tensor.shape)
+    claims, winners = [], []
+    start: Expr = ZERO
+    for update in scatter.updates:
+        extents = [axis.extent for axis in update.axes]
+        ticket = start + algebra.ravel((axis.value for axis in update.axes), extents)
+        start = start + product(extents)
+        result = build.read(scatter.tensor, update.indices)
+        reached = update.value.equals(result) | update.value.differs(update.value)
+        claims.append(replace(update, value=ticket, guard=update.guard & reached))
+        won = build.read(first, update.indices).equals(ticket)
+        winners.append(replace(update, guard=update.guard & won))
+    body.append(ir.Scatter(first, "min", tuple(claims), scatter.span))
+    return winners

@@ -1,0 +1,72 @@
+"""Element types."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    name: str
+    bits: int
+    numpy_name: str
+    is_float: bool = False
+    signed: bool = True
+
+    @property
+    def is_integer(self) -> bool:
+        return not self.is_float and self is not BOOL
+
+    @property
+    def size(self) -> int:
+        return self.bits // 8
+
+    @functools.cached_property
+    def range(self) -> tuple[int, int]:
+        """The least and greatest value of an integer type or `bool`."""
+        if self is BOOL:
+            return 0, 1
+        half = 2 ** (self.bits - 1)
+        return (-half, half - 1) if self.signed else (0, 2 * half - 1)
+
+    @property
+    def computed(self) -> DType:
+        """The type in which arithmetic on this one is done."""
+        if self.is_float:
+            return F64 if self is F64 else F32
+        return self if self in (BOOL, U64) else I64
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is BF16:
+            import ml_dtypes  # slow to import, so only for those who use it
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.numpy_name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+F16, F32, F64 = (DType(f"f{n}", n, f"float{n}", is_float=True) for n in (16, 32, 64))
+BF16 = DType("bf16", 16, "bfloat16", is_float=True)
+I8, I16, I32, I64 = (DType(f"i{n}", n, f"int{n}") for n in (8, 16, 32, 64))
+U8, U16, U32, U64 = (DType(f"u{n}", n, f"uint{n}", signed=False) for n in (8, 16, 32, 64))
+BOOL = DType("bool", 8, "bool", signed=False)
+
+BY_NAME = {t.name: t for t in (F16, BF16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, BOOL)}
+BY_NUMPY_NAME = {t.numpy_name: t for t in BY_NAME.values()}
+
+
+def wider_float(a: DType, b: DType) -> DType:
+    return a if a is b else F64 if F64 in (a, b) else F32
+
+
+def narrowest(low: int, high: int) -> DType:
+    """The smallest integer type that holds `low` to `high`."""
+    types = (U8, I8, U16, I16, U32, I32, I64)
+    return next((t for t in types if t.range[0] <= low and high <= t.range[1]), U64)

@@ -1,0 +1,133 @@
+"""The operators and functions on numbers, applied element by element to tuples."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
+from einsmith.frontend import build, builtins
+from einsmith.frontend.dtypes import BOOL, F32, F64, I64, U64, DType
+from einsmith.frontend.elaborate.values import (
+    Scalar,
+    Vector,
+    literal,
+    promote,
+    truth,
+    unify,
+    weak,
+)
+from einsmith.frontend.nodes import Const, Expr, const
+
+_ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv", "%": "mod", "**": "pow"}
+_BITWISE = {"&": "and", "|": "or", "^": "xor", "<<": "shl", ">>": "shr"}
+_COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne"}
+_WEAK_FLOAT = literal(0.0)
+
+
+def lift(function: Callable[..., Scalar], span: Span, *args: Scalar | Vector) -> Scalar | Vector:
+    """Apply `function` element by element; a number beside tuples repeats."""
+    lengths = sorted({len(arg) for arg in args if isinstance(arg, tuple)})
+    if not lengths:
+        return function(*args)
+    if len(lengths) > 1:
+        raise ShapeError(f"tuples of {lengths[0]} and {lengths[1]} elements meet here", span)
+    columns = [arg if isinstance(arg, tuple) else (arg,) * lengths[0] for arg in args]
+    return tuple(function(*row) for row in zip(*columns))
+
+
+def compute(function: Callable[..., Expr], kind: tuple[DType, bool], *args: Scalar) -> Scalar:
+    """`function` of `args` in the type `kind`."""
+    dtype, is_weak = kind
+    result = function(*(arg.to(dtype) for arg in args))
+    single = None
+    if is_weak and any(arg.single is not None for arg in args):
+        single = function(*(arg.to(F32) for arg in args))
+    if result.dtype is not dtype.computed:
+        return Scalar(result if single is None else single, result.dtype, all(a.weak for a in args))
+    return Scalar(result, dtype, is_weak, single, all(arg.literal for arg in args))
+
+
+def _applied(op: str, kind: tuple[DType, bool], *args: Scalar) -> Scalar:
+    return compute(functools.partial(build.apply, op), kind, *args)
+
+
+def as_float(*args: Scalar) -> tuple[DType, bool]:
+    return promote(*args, _WEAK_FLOAT)
+
+
+def binary(operator: str, span: Span, a: Scalar, b: Scalar) -> Scalar:
+    kind = promote(a, b)
+    if operator in (">", ">="):
+        return binary(operator.replace(">", "<"), span, b, a)
+    if operator in _COMPARISONS:
+        return _compare(_COMPARISONS[operator], a, b)
+    if operator in _BITWISE:
+        if kind[0].is_float:
+            error = CompileError if kind[1] else ShapeError
+            raise error(f"`{operator}` needs integers or bools, not floats", span)
+        logical = a.dtype is b.dtype is BOOL and operator in "&|^"
+        if operator in ("<<", ">>"):
+            kind = promote(a)[0], kind[1]
+        return _applied(_BITWISE[operator], unify(a, b) if logical else kind, a, b)
+    if operator == "/":
+        return _applied("div", as_float(a, b), a, b)
+    if operator == "**" and isinstance(b.expr, Const) and b.expr.value < 0:
+        kind = as_float(a, b)
+    elif operator == "**" and kind[0] is I64 and build.is_constant(b.expr, 2):
+        return _applied("mul", kind, a, a)
+    return _applied(_ARITHMETIC[operator], kind, a, b)
+
+
+def _compare(op: str, a: Scalar, b: Scalar) -> Scalar:
+    result = _applied(op, promote(a, b), a, b)
+    if {a.expr.dtype, b.expr.dtype} != {U64, I64}:
+        return result
+    # A negative integer is below every u64, whatever its bits.
+    signed = a if a.expr.dtype is I64 else b
+    answer = const(op == "ne" or (op != "eq" and signed is a), BOOL)
+    return replace(result, expr=build.select(signed.expr < 0, answer, result.expr))
+
+
+def unary(operator: str, a: Scalar) -> Scalar:
+    if operator == "not":
+        return weak(~truth(a))
+    return _applied("neg", promote(a), a) if operator == "-" else a
+
+
+def choose(condition: Expr, a: Scalar, b: Scalar) -> Scalar:
+    chosen = compute(functools.partial(build.select, condition), unify(a, b), a, b)
+    return replace(chosen, literal=chosen.literal and not isinstance(chosen.expr, Const))
+
+
+def convert(dtype: DType, a: Scalar) -> Scalar:
+    return Scalar(build.cast(a.stored(dtype), dtype.computed), dtype)
+
+
+def function(name: str, *args: Scalar) -> Scalar:
+    """A built-in function of numbers."""
+    a = args[0]
+    if name == "rsqrt":
+        return compute(lambda x: 1 / build.apply("sqrt", x), as_float(a), a)
+    if name in builtins.FLOAT_FUNCTIONS or name == "logaddexp":
+        return _applied(name, as_float(*args), *args)
+    if name in ("maximum", "minimum"):
+        kind = unify(*args)
+        op = name if kind[0] is not BOOL else "or" if name == "maximum" else "and"
+        return _applied(op, kind, *args)
+    if name == "isnan":
+        return compute(lambda x: x.differs(x), promote(a), a)
+    if name == "sign":
+        return compute(_sign, promote(a), a)
+    if a.dtype.is_float:
+        return _applied(name, (F64 if a.weak else a.dtype, a.weak), a)
+    if name == "abs" and a.dtype.signed:
+        return compute(lambda x: build.maximum(x, -x), promote(a), a)
+    return a
+
+
+def _sign(x: Expr) -> Expr:
+    rest = build.apply("stop_gradient", x) if x.dtype.is_float else const(0, x.dtype)
+    one = const(1, x.dtype)
+    return build.select(x > 0, one, build.select(x < 0, -one, rest))

@@ -1,0 +1,282 @@
+"""Evaluates the expressions of the source to values."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from einsmith.dsl import syntax as s
+from einsmith.dsl.diagnostics import CompileError, ShapeError
+from einsmith.frontend import build, builtins, dtypes, indices, random
+from einsmith.frontend.check import binds_nothing
+from einsmith.frontend.dtypes import I64, U64, DType
+from einsmith.frontend.elaborate import arithmetic, reads, reducers, tuples
+from einsmith.frontend.elaborate.ranges import Ranges, Use, uses_in
+from einsmith.frontend.elaborate.reducers import Range
+from einsmith.frontend.elaborate.scope import Scope, integer
+from einsmith.frontend.elaborate.values import (
+    AbsentError,
+    Scalar,
+    TensorValue,
+    Value,
+    Vector,
+    as_scalar,
+    as_vector,
+    describe,
+    drawn,
+    literal,
+    truth,
+    weak,
+)
+from einsmith.frontend.nodes import FALSE, ZERO, Expr, Var
+
+
+def evaluate(node: s.Node, scope: Scope) -> Value:
+    match node:
+        case s.Literal(value):
+            return value if isinstance(value, str) else literal(value)
+        case s.Name():
+            return scope.lookup(node)
+        case s.Tuple(elements):
+            return tuple(item for item, _ in spread(elements, scope))
+        case s.Unary(operator, operand):
+            unary = functools.partial(arithmetic.unary, operator)
+            return arithmetic.lift(unary, node.span, numbers(operand, scope))
+        case s.Binary("and" | "or"):
+            return _short_circuit(node, scope)
+        case s.Binary():
+            return _binary(node, scope)
+        case s.Subscript():
+            return _subscript(node, None, scope)
+        case s.Fallback(read, default):
+            return _subscript(read, default, scope)
+        case s.Call():
+            return _call(node, scope)
+        case s.Reducer():
+            return _reducer(node, scope)
+    raise CompileError("`*` spreads a pack only among subscripts, elements and seeds", node.span)
+
+
+def scalar(node: s.Node, scope: Scope) -> Scalar:
+    return as_scalar(evaluate(node, scope), node.span)
+
+
+def numbers(node: s.Node, scope: Scope) -> Scalar | Vector:
+    return _as_numbers(evaluate(node, scope), node)
+
+
+def _as_numbers(value: Value, node: s.Node) -> Scalar | Vector:
+    return value if isinstance(value, tuple) else as_scalar(value, node.span)
+
+
+def spread(items: Iterable[s.Node], scope: Scope) -> list[tuple[Scalar, s.Node]]:
+    """The values of `items` with packs spread out, each beside the item that it came from."""
+    return [
+        (value, item)
+        for item in items
+        for value in (
+            as_vector(evaluate(item.operand, scope), item.operand.span)
+            if isinstance(item, s.Star)
+            else [scalar(item, scope)]
+        )
+    ]
+
+
+def subscripts(items: Iterable[s.Node], scope: Scope) -> list[Expr]:
+    return [integer(value, item.span, "a subscript") for value, item in spread(items, scope)]
+
+
+def decide(node: s.Node, scope: Scope) -> bool:
+    """A condition on sizes and attributes."""
+    if isinstance(node, s.Binary) and node.operator in ("and", "or"):
+        left = decide(node.left, scope)
+        return decide(node.right, scope) if left == (node.operator == "and") else left
+    value = scalar(node, scope)
+    if not value.static:
+        note = "to choose by data, write `where(condition, a, b)`"
+        raise CompileError("this condition depends on data", node.span, note=note)
+    return scope.sizes.holds(truth(value))
+
+
+# Operators
+
+
+def _binary(node: s.Binary, scope: Scope) -> Value:
+    operator, span = node.operator, node.span
+    left, right = evaluate(node.left, scope), evaluate(node.right, scope)
+    if operator in ("==", "!=") and any(isinstance(v, str | DType | None) for v in (left, right)):
+        return literal((left == right) == (operator == "=="))
+    if operator.endswith("in"):
+        member = functools.partial(tuples.contains, as_vector(right, node.right.span), span)
+        found = arithmetic.lift(member, span, _as_numbers(left, node.left))
+        negate = functools.partial(arithmetic.unary, "not")
+        return found if operator == "in" else arithmetic.lift(negate, span, found)
+    operands = _as_numbers(left, node.left), _as_numbers(right, node.right)
+    return arithmetic.lift(functools.partial(arithmetic.binary, operator, span), span, *operands)
+
+
+def _short_circuit(node: s.Binary, scope: Scope) -> Scalar | Vector:
+    left = numbers(node.left, scope)
+    if isinstance(left, Scalar):
+        goes_on = truth(left) if node.operator == "and" else ~truth(left)
+        right = _branch(node.right, goes_on, scope) or left
+    else:
+        right = numbers(node.right, scope)
+    return arithmetic.lift(
+        lambda a, b: weak(build.apply(node.operator, truth(a), truth(b))), node.span, left, right
+    )
+
+
+def _branch(node: s.Node, taken: Expr, scope: Scope) -> Scalar | Vector | None:
+    """What is evaluated only where `taken` holds; None if that is nowhere and it has no value."""
+    try:
+        return numbers(node, scope.assuming([taken]))
+    except (AbsentError, ShapeError):
+        if taken is FALSE:
+            return None
+        raise
+
+
+def _where(node: s.Call, scope: Scope) -> Scalar | Vector:
+    test, first, second = node.arguments
+    condition = numbers(test, scope)
+    if isinstance(condition, Scalar):
+        a, b = _branch(first, truth(condition), scope), _branch(second, ~truth(condition), scope)
+    else:
+        a, b = numbers(first, scope), numbers(second, scope)
+    sides = [side for side in (a, b) if side is not None]
+    return arithmetic.lift(
+        lambda c, x, y: arithmetic.choose(truth(c), x, y), node.span, condition, sides[0], sides[-1]
+    )
+
+
+# Reads and calls
+
+
+def _subscript(node: s.Subscript, default: s.Node | None, scope: Scope) -> Scalar | Vector:
+    name = node.base.text if isinstance(node.base, s.Name) else node.base.span.text
+    recurrent = scope.recurrent.get(name)
+    base = recurrent.value if recurrent else evaluate(node.base, scope)
+    if recurrent and base is None:
+        return scalar(default, scope) if default else reads.UNTYPED
+    if isinstance(base, TensorValue):
+        scope.read.add(name)
+        use = Use(name, base, node.subscripts, node.span, recurrent is not None)
+        at = subscripts(node.subscripts, scope)
+        outside = scope.assuming([~build.in_range(at, base.shape)])
+        return reads.read(use, at, scalar(default, outside) if default else None, scope)
+    if default or len(node.subscripts) != 1 or not isinstance(base, tuple | Scalar):
+        if base is None:
+            as_scalar(base, node.base.span)
+        raise CompileError(f"`{name}` is {describe(base)}, not a tensor", node.base.span)
+    (key,) = node.subscripts
+    return tuples.index(as_vector(base, node.span), numbers(key, scope), key.span, scope)
+
+
+def _call(node: s.Call, scope: Scope) -> Value:
+    name, span = node.callee.text, node.span
+    if name == "where":
+        return _where(node, scope)
+    if name == "has":
+        return literal(evaluate(node.arguments[0], scope) is not None)
+    if name in tuples.FUNCTIONS:
+        return tuples.call(name, [evaluate(a, scope) for a in node.arguments], span, scope)
+    if name in builtins.RANDOM_FUNCTIONS or name == "permuted":
+        return _random(node, scope)
+    if name in builtins.ARITY and name not in dtypes.BY_NAME:
+        function = functools.partial(arithmetic.function, name)
+        return arithmetic.lift(function, span, *(numbers(a, scope) for a in node.arguments))
+    dtype = dtypes.BY_NAME.get(name) or scope.names.get(name)
+    if isinstance(dtype, DType):
+        convert = functools.partial(arithmetic.convert, dtype)
+        return arithmetic.lift(convert, span, numbers(node.arguments[0], scope))
+    unit, callee = scope.unit.resolve(node.callee)
+    if not isinstance(callee, s.Function):
+        raise CompileError(f"the op `{name}` works on whole tensors", span)
+    given = dict(zip((parameter.text for parameter in callee.parameters), node.arguments))
+    given |= {keyword.name: keyword.value for keyword in node.keywords}
+    names = ChainMap({parameter: evaluate(value, scope) for parameter, value in given.items()})
+    inner = Scope(unit, scope.sizes, names, scope.facts)
+    for local in callee.locals:
+        names[local.name] = evaluate(local.value, inner)
+    return evaluate(callee.result, inner)
+
+
+def _random(node: s.Call, scope: Scope) -> Scalar:
+    name = node.callee.text
+    words = [
+        integer(v, a.span, f"an argument of `{name}`") for v, a in spread(node.arguments, scope)
+    ]
+    if name == "permuted":
+        if len(words) != 3:
+            raise CompileError("`permuted` takes a seed, an index and a size", node.span)
+        return Scalar(random.permuted(*words), I64)
+    if name == "random_bits":
+        return Scalar(random.bits(name, words), U64)
+    return drawn(random.uniform(words) if name == "uniform" else random.normal(words))
+
+
+# Indices
+
+
+@dataclass(frozen=True)
+class Bound:
+    """Indices that have been given ranges, and the scope in which they have values."""
+
+    ranges: dict[str, list[Range]]
+    scope: Scope
+
+    @property
+    def all(self) -> list[Range]:
+        return [r for ranges in self.ranges.values() for r in ranges]
+
+
+def bind(binders: Sequence[s.Binder], uses: Sequence[Use], scope: Scope) -> Bound:
+    """Give each index its explicit range, or else the one that `uses` imply."""
+    lengths = {}
+    for binder in binders:
+        stop = binder.stop if binder.pack else None
+        if stop and not indices.implicit_binders([stop], scope):
+            if isinstance(limits := numbers(stop, scope), tuple):
+                lengths[binder.name] = len(limits)
+    inferred = Ranges(uses, scope, lengths)
+    ranges: dict[str, list[Range]] = {}
+    for binder in binders:
+        if binder.stop is None:
+            own = [Range(Var(binder.name, n), ZERO, ZERO, n) for n in inferred.extents(binder)]
+        else:
+            own = _explicit(binder, binder.stop, inferred.lengths.get(binder.name, 1), scope)
+        values = tuple(weak(r.index) for r in own)
+        scope = scope.with_names({binder.name: values if binder.pack else values[0]})
+        scope = scope.assuming(r.guard for r in own)
+        ranges[binder.name] = own
+    return Bound(ranges, scope)
+
+
+def _explicit(binder: s.Binder, stop: s.Node, length: int, scope: Scope) -> list[Range]:
+    limits = numbers(stop, scope) if binder.pack else (scalar(stop, scope),)
+    start = (
+        integer(scalar(binder.start, scope), binder.start.span, "a bound") if binder.start else ZERO
+    )
+    ranges = []
+    for limit in limits if isinstance(limits, tuple) else (limits,) * length:
+        if binder.start is None and limit.static:
+            extent = scope.size(limit, stop.span)
+            ranges.append(Range(Var(binder.name, extent), ZERO, ZERO, extent))
+        else:
+            end = integer(limit, stop.span, "a bound")
+            ranges.append(reducers.bounded(binder.name, start, end, scope))
+    return ranges
+
+
+def _reducer(node: s.Reducer, scope: Scope) -> Scalar:
+    binders = indices.implicit_binders([node.body], scope) if node.binders is None else node.binders
+    if not binders:
+        items = numbers(node.body, scope)
+        if isinstance(items, Scalar) and not isinstance(node.body, s.Name) and not items.static:
+            raise binds_nothing(node)
+        return tuples.fold(node, as_vector(items, node.span))
+    bound = bind(binders, uses_in([node.body], scope), scope)
+    return reducers.reduce(node.kind, bound.all, scalar(node.body, bound.scope))

@@ -1,0 +1,98 @@
+"""The language's reducers, in terms of the IR's."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+from einsmith.frontend import algebra, build, rewrite
+from einsmith.frontend.dtypes import BOOL, I64
+from einsmith.frontend.elaborate import arithmetic
+from einsmith.frontend.elaborate.scope import Scope
+from einsmith.frontend.elaborate.values import Scalar, promote, truth, unify
+from einsmith.frontend.nodes import ONE, TRUE, UNBOUNDED, Expr, Var, product
+
+
+@dataclass(frozen=True)
+class Range:
+    """An index of the source, `origin + axis`, which runs from `start` up to `stop`.
+
+    The IR's axes are rectangular, so bounds that vary become a `guard`.
+    """
+
+    axis: Var
+    origin: Expr
+    start: Expr
+    stop: Expr
+    guard: Expr = TRUE
+
+    @property
+    def index(self) -> Expr:
+        return self.origin + self.axis.value
+
+
+def bounded(name: str, start: Expr, stop: Expr, scope: Scope) -> Range:
+    outer = start.free | stop.free
+    if start.reads_memory or stop.reads_memory or any(i.extent is UNBOUNDED for i in outer):
+        axis = Var(name, UNBOUNDED)
+        length = build.minimum(build.maximum(stop - start, 0), UNBOUNDED.bounds[1])
+        return Range(axis, start, start, stop, axis < length)
+    width = algebra.extremes(stop - start, outer)[1]
+    lowest, highest = algebra.extremes(start, outer)[0], algebra.extremes(stop, outer)[1]
+    # A narrow band slides with its start; a triangle keeps the index as a plain subscript.
+    slides = 2 * rewrite.hint(width) <= rewrite.hint(highest - lowest)
+    origin, extent = (start, width) if slides else (lowest, highest - lowest)
+    axis = Var(name, scope.sizes.extent(extent))
+    index = origin + axis.value
+    return Range(axis, origin, start, stop, (index >= start) & (index < stop))
+
+
+def reduce(kind: str, ranges: list[Range], body: Scalar) -> Scalar:
+    axes = [r.axis for r in ranges]
+    guard = build.all_of(r.guard for r in ranges)
+
+    def over(kind: str, e: Expr) -> Expr:
+        return build.reduce(kind, axes, e, guard)
+
+    match kind:
+        case "sum" | "prod":
+            return arithmetic.compute(functools.partial(over, kind), promote(body), body)
+        case "any" | "all":
+            return Scalar(over(kind, truth(body)), BOOL)
+        case "max" | "min" if body.dtype is BOOL:
+            return reduce("any" if kind == "max" else "all", ranges, body)
+        case "max" | "min" if body.dtype.is_float:
+            return arithmetic.compute(functools.partial(over, kind), unify(body), body)
+        case "max" | "min":
+            # In its own type, whose identity an empty reduction must give.
+            extreme = over(kind, body.stored(body.dtype))
+            return Scalar(build.cast(extreme, body.dtype.computed), body.dtype, body.weak)
+        case "mean":
+            independent = all((r.stop - r.start).free.isdisjoint(axes) for r in ranges)
+            lengths = (build.maximum(r.stop - r.start, 0) for r in ranges)
+            number = product(lengths) if independent else over("sum", ONE)
+            return arithmetic.compute(
+                lambda e: over("sum", e) / build.cast(number, e.dtype),
+                arithmetic.as_float(body),
+                body,
+            )
+        case "logsumexp":
+
+            def logsumexp(e: Expr) -> Expr:
+                peak = build.apply("stop_gradient", over("max", e))
+                total = over("sum", build.apply("exp", e - peak))
+                finite = build.apply("abs", peak) < math.inf
+                return build.select(finite, build.apply("log", total) + peak, peak)
+
+            return arithmetic.compute(logsumexp, arithmetic.as_float(body), body)
+    (only,) = ranges
+    if kind == "first":
+        position = over(kind, truth(body))
+        return Scalar(
+            build.select(position < only.axis.extent, only.origin + position, only.stop), I64
+        )
+    found = only.origin + over(
+        kind, body.to(promote(body)[0] if body.single is None else body.settled)
+    )
+    return Scalar(build.maximum(found, only.start), I64)

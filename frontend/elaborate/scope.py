@@ -1,0 +1,89 @@
+"""The names and facts in force at one point of an op."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from einsmith.dsl import syntax as s
+from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
+from einsmith.frontend import build, builtins, dtypes
+from einsmith.frontend.dtypes import I64
+from einsmith.frontend.elaborate.values import Scalar, TensorValue, Value, literal
+from einsmith.frontend.nodes import Expr, Var
+from einsmith.frontend.sizes import Sizes
+from einsmith.frontend.units import Unit
+
+
+@dataclass(frozen=True)
+class Step:
+    """A scan, seen from inside."""
+
+    index: Var
+    reverse: bool
+
+
+@dataclass
+class Recurrent:
+    """A tensor of the scan that is being elaborated. The first pass finds its type and shape."""
+
+    value: TensorValue | None = None
+    steps: tuple[tuple[Step, int], ...] = ()
+    """The scans around its definition, and the axis that each runs over."""
+    defined: bool = False
+    """Whether its definition stands above the current statement."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    unit: Unit
+    sizes: Sizes
+    names: ChainMap[str, Value] = field(default_factory=ChainMap)
+    facts: tuple[Expr, ...] = ()
+    """Conditions that hold wherever the current expression is evaluated."""
+    steps: tuple[Step, ...] = ()
+    recurrent: dict[str, Recurrent] = field(default_factory=dict)
+    read: set[str] = field(default_factory=set)
+    """The names that have been looked up, so that a scatter can refuse to come after a read."""
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names or name in self.recurrent
+
+    def lookup(self, name: s.Name) -> Value:
+        if name.text in self.names:
+            self.read.add(name.text)
+            return self.names[name.text]
+        if name.text in dtypes.BY_NAME:
+            return dtypes.BY_NAME[name.text]
+        if name.text in builtins.CONSTANTS:
+            constant = builtins.CONSTANTS[name.text]
+            return None if constant is None else literal(constant)
+        note = "an `if` that was not taken defines it, or an optional input that was not given"
+        raise CompileError(f"`{name.text}` has no value here", name.span, note=note)
+
+    def with_names(self, names: Mapping[str, Value]) -> Scope:
+        return replace(self, names=self.names.new_child(dict(names)))
+
+    def assuming(self, conditions: Iterable[Expr]) -> Scope:
+        return replace(self, facts=(*self.facts, *build.conjuncts(build.all_of(conditions))))
+
+    def size(self, value: Scalar, span: Span) -> Expr:
+        """`value` as the size of an axis."""
+        if not value.static:
+            note = "shapes depend on sizes and attributes, never on data or indices"
+            raise CompileError("this size is not known before the op runs", span, note=note)
+        size = integer(value, span, "a size")
+        if self.sizes.holds(size < 0):
+            raise ShapeError(f"this size is negative: {self.sizes.peek(size)}", span)
+        return self.sizes.extent(size)
+
+
+def integer(value: Scalar, span: Span, role: str) -> Expr:
+    if value.dtype.is_float:
+        error = CompileError if value.weak else ShapeError
+        note = "cast it with `i64(…)`, or divide with `//`"
+        if not value.weak:
+            note = "cast it: pass an integer array, or write `i64(…)`"
+        raise error(f"{role} must be an integer, but this is {value.settled}", span, note=note)
+    return value.to(I64)

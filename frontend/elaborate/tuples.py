@@ -1,0 +1,107 @@
+"""What can be done with a tuple as a whole."""
+
+from __future__ import annotations
+
+import functools
+
+from einsmith.dsl import syntax as s
+from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
+from einsmith.frontend import algebra, build
+from einsmith.frontend.check import binds_nothing
+from einsmith.frontend.dtypes import BOOL
+from einsmith.frontend.elaborate import arithmetic
+from einsmith.frontend.elaborate.scope import Scope, integer
+from einsmith.frontend.elaborate.values import (
+    Scalar,
+    TensorValue,
+    Value,
+    Vector,
+    as_scalar,
+    as_vector,
+    literal,
+    truth,
+    weak,
+)
+from einsmith.frontend.nodes import FALSE, Expr, const, product
+
+FUNCTIONS = ("size", "rank", "inverse", "range", "ravel", "unravel")
+_LONGEST = 1024
+
+
+def fixed(value: Scalar, span: Span, scope: Scope) -> int:
+    """An integer that the structure of the program depends on."""
+    if not value.static:
+        raise CompileError("this must be known from sizes and attributes alone", span)
+    return scope.sizes.fix(integer(value, span, "this"))
+
+
+def position(value: Scalar, length: int, span: Span, scope: Scope) -> int:
+    """A position among `length`, counted from the end if it is negative."""
+    number = fixed(value, span, scope)
+    if not -length <= number < length:
+        raise ShapeError(f"`{span.text}` is {number}, out of range for {length} axes", span)
+    return number % length
+
+
+def index(items: Vector, key: Scalar | Vector, span: Span, scope: Scope) -> Scalar | Vector:
+    """`S[0]`, `S[perm]` or `S[mask]`."""
+    if isinstance(key, Scalar):
+        return items[position(key, len(items), span, scope)]
+    if not key or key[0].dtype is not BOOL:
+        return tuple(items[position(k, len(items), span, scope)] for k in key)
+    if len(key) != len(items):
+        raise ShapeError(f"a mask of {len(key)} for a tuple of {len(items)}", span)
+    return tuple(item for item, keep in zip(items, key) if fixed(keep, span, scope))
+
+
+def contains(items: Vector, span: Span, wanted: Scalar) -> Scalar:
+    matches = (arithmetic.binary("==", span, wanted, item).expr for item in items)
+    return weak(functools.reduce(Expr.__or__, matches, FALSE))
+
+
+def call(name: str, arguments: list[Value], span: Span, scope: Scope) -> Scalar | Vector:
+    def integers(value: Value) -> list[Expr]:
+        if isinstance(value, TensorValue) and name in ("size", "rank"):
+            return list(value.shape)
+        return [integer(item, span, "an element") for item in as_vector(value, span)]
+
+    match name, arguments:
+        case "size", [items]:
+            return weak(product(integers(items)))
+        case "rank", [items]:
+            return weak(const(len(integers(items))))
+        case "range", [stop]:
+            length = fixed(as_scalar(stop, span), span, scope)
+            if length > _LONGEST:
+                raise ShapeError(f"a tuple holds at most {_LONGEST} elements, not {length}", span)
+            return tuple(weak(const(n)) for n in range(length))
+        case "inverse", [items]:
+            given = as_vector(items, span)
+            order = [position(item, len(given), span, scope) for item in given]
+            if len(set(order)) != len(order):
+                raise ShapeError(f"{tuple(order)} is not a permutation", span)
+            return tuple(weak(const(order.index(n))) for n in range(len(order)))
+        case "ravel", [items, shape]:
+            if len(integers(items)) != len(integers(shape)):
+                raise ShapeError("`ravel` needs as many indices as sizes", span)
+            return weak(algebra.ravel(integers(items), integers(shape)))
+    flat = integer(as_scalar(arguments[0], span), span, "a position")
+    return tuple(map(weak, algebra.unravel(flat, integers(arguments[1]))))
+
+
+def fold(node: s.Reducer, items: Vector) -> Scalar:
+    """A reducer over the elements of a tuple."""
+    match node.kind:
+        case "sum" | "prod":
+            operator, start = ("+", 0) if node.kind == "sum" else ("*", 1)
+            step = functools.partial(arithmetic.binary, operator, node.span)
+            return functools.reduce(step, items, weak(literal(start).expr))
+        case "any":
+            return weak(functools.reduce(Expr.__or__, map(truth, items), FALSE))
+        case "all":
+            return weak(build.all_of(map(truth, items)))
+        case "max" | "min" if items:
+            return functools.reduce(
+                functools.partial(arithmetic.function, f"{node.kind}imum"), items
+            )
+    raise binds_nothing(node)

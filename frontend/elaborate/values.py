@@ -1,0 +1,172 @@
+"""What names stand for during elaboration, and the rules that give expressions their types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from einsmith.dsl.diagnostics import CompileError, Span
+from einsmith.frontend import build
+from einsmith.frontend.dtypes import BOOL, F32, F64, I64, U64, DType, narrowest, wider_float
+from einsmith.frontend.nodes import Expr, Number, Tensor, const
+from einsmith.frontend.random import Draws
+from einsmith.frontend.sizes import Sizes
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number of type `dtype`, held in the type that it is computed in.
+
+    A weak number comes from no tensor of its kind, and adopts the type that it meets. Until then
+    a weak float is held as `f64`. `single` is its form in `f32` where that is not just rounding.
+    """
+
+    expr: Expr
+    dtype: DType
+    weak: bool = False
+    single: Expr | None = None
+    literal: bool = False
+    """Whether it is written out in the source, and so is the same in every call."""
+
+    @property
+    def static(self) -> bool:
+        """Whether sizes and attributes decide it."""
+        return not (self.expr.free or self.expr.reads_memory)
+
+    def to(self, dtype: DType) -> Expr:
+        """The value, to compute with in `dtype`."""
+        if self.single is not None and dtype.computed is not F64:
+            return build.cast(self.single, dtype.computed)
+        return build.cast(self.expr, dtype.computed)
+
+    def stored(self, dtype: DType) -> Expr:
+        """The value, converted to `dtype` with one rounding."""
+        return build.cast(self.expr if self.single is None else self.to(dtype), dtype)
+
+    @property
+    def settled(self) -> DType:
+        """Its type if it meets no other."""
+        return F32 if self.weak and self.dtype.is_float else self.dtype
+
+
+@dataclass(frozen=True)
+class TensorValue:
+    """A tensor as the source sees it."""
+
+    tensor: Tensor
+    dtype: DType
+    shape: tuple[Expr, ...]
+    packs: tuple[int, ...] = ()
+    """The lengths of the packs that it was declared or defined with."""
+    weak: bool = False
+    rounds: bool = False
+    """Whether `tensor` holds more digits than the declared `dtype` may show."""
+    axes: tuple[int | None, ...] | None = None
+    """For a broadcast view, the subscript that each axis of `tensor` follows, if any."""
+
+    def read(self, indices: tuple[Expr, ...]) -> Scalar:
+        axes = range(len(indices)) if self.axes is None else self.axes
+        kept = [const(0) if axis is None else indices[axis] for axis in axes]
+        value = build.read(self.tensor, kept)
+        value = build.after_checks((i for i in indices if i not in kept), value)
+        if self.rounds:
+            value = build.cast(value, self.dtype)
+        return Scalar(build.cast(value, self.dtype.computed), self.dtype, self.weak)
+
+    def describe(self, sizes: Sizes) -> str:
+        return f"{self.dtype}[{', '.join(str(sizes.peek(n)) for n in self.shape)}]"
+
+
+Vector = tuple[Scalar, ...]
+Value = Scalar | Vector | TensorValue | DType | str | None
+"""None is `none`, and also an optional input that was not given."""
+
+
+class AbsentError(CompileError):
+    """`none` was used as a value, which is no mistake on a side of `where` that is never taken."""
+
+
+def literal(value: Number) -> Scalar:
+    dtype = BOOL if isinstance(value, bool) else F64 if isinstance(value, float) else I64
+    if dtype is I64 and value >= 2**63:
+        return Scalar(const(value, U64), U64)
+    return Scalar(const(value, dtype), dtype, weak=True, literal=True)
+
+
+def weak(e: Expr) -> Scalar:
+    """A size, index, attribute or condition."""
+    return Scalar(e, e.dtype, weak=True)
+
+
+def drawn(draws: Draws) -> Scalar:
+    return Scalar(draws.double, F64, weak=True, single=draws.single)
+
+
+def promote(*values: Scalar) -> tuple[DType, bool]:
+    """The type of arithmetic on `values`, and whether it is weak."""
+    floats = [v for v in values if v.dtype.is_float]
+    if not floats:
+        return U64 if any(v.dtype is U64 for v in values) else I64, all(v.weak for v in values)
+    strong = [v.dtype for v in floats if not v.weak]
+    if not strong:
+        return F64, True
+    dtype = strong[0]
+    for other in strong:
+        dtype = wider_float(dtype, other)
+    return dtype, False
+
+
+def unify(*values: Scalar) -> tuple[DType, bool]:
+    """The type of a choice among `values`, which keep their type where they all fit it."""
+    if all(v.dtype is BOOL for v in values):
+        return BOOL, all(v.weak for v in values)
+    strong = [v.dtype for v in values if not v.weak]
+    if any(v.dtype.is_float for v in values) or not strong:
+        return promote(*values)
+    low = min(v.expr.bounds[0] if v.weak else v.dtype.range[0] for v in values)
+    high = max(v.expr.bounds[1] if v.weak else v.dtype.range[1] for v in values)
+    # The type must not depend on whether a size happens to be known, so only literals adapt.
+    if all(not v.weak or v.dtype is BOOL or v.literal for v in values):
+        for dtype in strong:
+            if dtype is not BOOL and dtype.range[0] <= low and high <= dtype.range[1]:
+                return dtype, False
+        if len(strong) == len(values) and U64 not in strong:
+            return narrowest(low, high), False
+    return promote(*values)
+
+
+def describe(value: Value) -> str:
+    match value:
+        case Scalar(dtype=dtype):
+            return "a float" if dtype.is_float else "a bool" if dtype is BOOL else "an integer"
+        case tuple():
+            return "a tuple"
+        case TensorValue():
+            return "a tensor"
+        case DType():
+            return "a type"
+        case str():
+            return "a string"
+    return "`none`"
+
+
+def as_scalar(value: Value, span: Span) -> Scalar:
+    if isinstance(value, Scalar):
+        return value
+    if isinstance(value, TensorValue):
+        if not value.shape:
+            return value.read(())
+        note = f"give it subscripts, as in `{span.text}[i]` or `{span.text}[*i]`"
+        raise CompileError(f"`{span.text}` is a whole tensor", span, note=note)
+    if value is None:
+        note = "test for it first, with `has(input)` or `attribute == none`"
+        raise AbsentError(f"`{span.text}` was not given", span, note=note)
+    raise CompileError(f"expected a number, but this is {describe(value)}", span)
+
+
+def as_vector(value: Value, span: Span) -> Vector:
+    """A tuple; a number counts as a tuple of one."""
+    return value if isinstance(value, tuple) else (as_scalar(value, span),)
+
+
+def truth(value: Scalar) -> Expr:
+    return value.stored(BOOL)

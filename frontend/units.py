@@ -1,0 +1,117 @@
+"""Source files as namespaces of ops and functions, linked by `use`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from einsmith.dsl import syntax as s
+from einsmith.dsl.diagnostics import CompileError, Source, Span, suggest
+from einsmith.dsl.parser import parse
+from einsmith.frontend.builtins import FUNCTION_NAMES
+
+
+class Sources(NamedTuple):
+    """The text of a file and of all that it uses, by alias: enough to load it anywhere."""
+
+    name: str
+    text: str
+    imports: tuple[tuple[str, Sources], ...]
+
+
+class Unit:
+    """The definitions of one file, or of several that share a namespace."""
+
+    def __init__(self, files: Iterable[s.File], std: Callable[[], Unit] | None) -> None:
+        """`std` gives the standard library; that unit itself passes None."""
+        self.callables: dict[str, s.Operator | s.Function] = {}
+        self.gradients: dict[str, s.Gradient] = {}
+        self.uses: dict[str, s.Use] = {}
+        self.imports: dict[str, Unit] = {}
+        self._std = std or (lambda: self)
+        self._files = list(files)
+        for definition in (d for file in self._files for d in file.definitions):
+            self._add(definition)
+
+    def _add(self, definition: s.Definition) -> None:
+        name = definition.name.text
+        first: s.Definition
+        if isinstance(definition, s.Use):
+            first = self.uses.setdefault(name, definition)
+            if name in ("std", "d"):
+                raise CompileError(f"`{name}` cannot name a used file", definition.name.span)
+        elif isinstance(definition, s.Gradient):
+            first = self.gradients.setdefault(name, definition)
+        else:
+            first = self.callables.setdefault(name, definition)
+        if first is not definition:
+            labels = [(first.name.span, "first here"), (definition.name.span, "again here")]
+            raise CompileError(f"`{name}` is defined twice", definition.name.span, labels=labels)
+
+    @property
+    def operators(self) -> dict[str, s.Operator]:
+        return {name: d for name, d in self.callables.items() if isinstance(d, s.Operator)}
+
+    @property
+    def sources(self) -> Sources:
+        (file,) = self._files
+        imports = tuple((alias, unit.sources) for alias, unit in self.imports.items())
+        return Sources(file.source.name, file.source.text, imports)
+
+    def resolve(self, callee: s.Name) -> tuple[Unit, s.Operator | s.Function]:
+        """The op or function that a call names, and the unit that defines it."""
+        owner, _, name = callee.text.rpartition(".")
+        unit = self._std() if owner == "std" else self.imports.get(owner) if owner else self
+        if unit is None:
+            note = f"write `{name}(…)`" if name in FUNCTION_NAMES else None
+            note = note or suggest(owner, [*self.imports, "std"])
+            raise CompileError(f"unknown module `{owner}`", callee.span, note=note)
+        if name in unit.callables:
+            return unit, unit.callables[name]
+        note = suggest(name, [*unit.callables, *(() if owner else FUNCTION_NAMES)])
+        if not owner and name in self._std().callables:
+            note = f"did you mean `std.{name}`?"
+        raise CompileError(f"unknown function or op `{callee.text}`", callee.span, note=note)
+
+
+class Loader:
+    """Reads a file and those that it uses, each once."""
+
+    def __init__(self, std: Callable[[], Unit], check: Callable[[Unit], None]) -> None:
+        self._std = std
+        self._check = check
+        self._loaded: dict[Path, Unit] = {}
+        self._loading: list[Path] = []
+
+    def from_text(self, name: str, text: str, folder: Path) -> Unit:
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        unit = Unit([parse(Source(name, text))], self._std)
+        for alias, use in unit.uses.items():
+            unit.imports[alias] = self.from_file(folder / use.path, use.span)
+        self._check(unit)
+        return unit
+
+    def from_sources(self, sources: Sources) -> Unit:
+        unit = Unit([parse(Source(sources.name, sources.text))], self._std)
+        unit.imports = {alias: self.from_sources(used) for alias, used in sources.imports}
+        return unit
+
+    def from_file(self, path: Path, span: Span | None = None) -> Unit:
+        try:
+            text, key = path.read_text("utf-8"), path.resolve()
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            message = f"{path}:{line} is not UTF-8 text"
+            raise CompileError(message, span, note="save the file as UTF-8") from None
+        except (OSError, ValueError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise CompileError(f"cannot read {path}: {reason}", span) from None
+        if key in self._loading:
+            cycle = " -> ".join(p.name for p in [*self._loading[self._loading.index(key) :], key])
+            raise CompileError(f"these files use each other: {cycle}", span)
+        if key not in self._loaded:
+            self._loading.append(key)
+            self._loaded[key] = self.from_text(str(path), text, path.parent)
+            self._loading.pop()
+        return self._loaded[key]
