@@ -1,0 +1,29 @@
+"""Write a tensor operator once; get its gradient and fast machine code."""
+
+from einsmith._check_grads import GradientError, check_grads
+from einsmith._einsum import einsum
+from einsmith._module import Module, compile, load, std
+from einsmith._op import Lowered, Op
+from einsmith._settings import Stats, get_num_threads, set_num_threads, stats
+from einsmith.dsl.diagnostics import BackendError, BoundsError, CompileError, Error, ShapeError
+
+__all__ = [
+    "BackendError",
+    "BoundsError",
+    "CompileError",
+    "Error",
+    "GradientError",
+    "Lowered",
+    "Module",
+    "Op",
+    "ShapeError",
+    "Stats",
+    "check_grads",
+    "compile",
+    "einsum",
+    "get_num_threads",
+    "load",
+    "set_num_threads",
+    "stats",
+    "std",
+]

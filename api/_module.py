@@ -1,0 +1,90 @@
+"""Loads source files as modules of ops."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from einsmith._definition import Written
+from einsmith._op import Op
+from einsmith.dsl.diagnostics import CompileError, Source, suggest
+from einsmith.dsl.parser import parse
+from einsmith.frontend.check import check
+from einsmith.frontend.units import Loader, Sources, Unit
+
+
+class UnknownOpError(CompileError, AttributeError, KeyError):
+    """A module has no such op."""
+
+
+class Module:
+    """The ops of a source file, as attributes or by `module["name"]`. Iterating gives the names."""
+
+    __module__ = "einsmith"
+
+    def __init__(self, name: str, unit: Callable[[], Unit]) -> None:
+        self.__name = name
+        self.__unit = unit
+        self.__ops: dict[str, Op] = {}
+
+    def __getitem__(self, name: str) -> Op:
+        if name not in self.__ops:
+            if name not in self:
+                note = suggest(name, self) or f"its ops are: {', '.join(self) or 'none'}"
+                raise UnknownOpError(f"{self.__name} has no op `{name}`", note=note)
+            unit = self.__unit()
+            self.__ops.setdefault(name, Op(Written(self, unit, unit.operators[name])))
+        return self.__ops[name]
+
+    def __getattr__(self, name: str) -> Op:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        op = self.__dict__[name] = self[name]
+        return op
+
+    def __iter__(self) -> Iterator[str]:
+        return (n for n in self.__unit().operators if self is not std or not n.startswith("_"))
+
+    def __dir__(self) -> list[str]:
+        return list(self)
+
+    def __repr__(self) -> str:
+        return f"<einsmith module {self.__name}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "std" if self is std else (_restore, (self.__name, self.__unit().sources))
+
+
+@functools.cache
+def standard_unit() -> Unit:
+    files = sorted(resources.files("einsmith.stdlib_ops").iterdir(), key=lambda file: file.name)
+    sources = [
+        Source(f"std/{f.name}", f.read_text("utf-8")) for f in files if f.name.endswith(".ein")
+    ]
+    return Unit(map(parse, sources), None)
+
+
+std = Module("std", standard_unit)
+
+
+def load(path: str | os.PathLike[str]) -> Module:
+    """The ops in a `.ein` file."""
+    unit = Loader(standard_unit, check).from_file(Path(path))
+    return Module(os.fspath(path), lambda: unit)
+
+
+def compile(source: str) -> Module:
+    """The ops in source text. Paths in `use` start from the working directory."""
+    unit = Loader(standard_unit, check).from_text("<source>", source, Path())
+    return Module("<source>", lambda: unit)
+
+
+@functools.lru_cache(maxsize=64)
+def _restore(name: str, sources: Sources) -> Module:
+    """Cached, so that a worker that is sent one op many times compiles it once."""
+    unit = Loader(standard_unit, check).from_sources(sources)
+    return Module(name, lambda: unit)

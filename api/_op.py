@@ -1,0 +1,172 @@
+"""An op as Python sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from einsmith import backends
+from einsmith._arguments import Binder, like
+from einsmith._definition import Definition, Gradient
+from einsmith._destinations import Destinations, by_name
+from einsmith._plan import Plan
+from einsmith._pull import Pull
+from einsmith._variants import Variants
+from einsmith.backends.state import STATE
+from einsmith.dsl.diagnostics import BackendError, ShapeError, count
+from einsmith.frontend.semantics import Array
+
+_MOST_PLANS = 1024
+_SIMPLE = (int, float, bool, str, tuple, type(None))
+
+
+class Lowered:
+    """An op on its way to machine code, for given argument types."""
+
+    __module__ = "einsmith"
+
+    def __init__(self, backend: str, stages: Mapping[str, Callable[[], str]]) -> None:
+        self._backend, self._stages = backend, stages
+
+    def text(self, stage: str) -> str:
+        """The form that `stage` names: "ir", "loops", "llvm" or "asm"."""
+        if stage not in self._stages:
+            note = f"its stages are {', '.join(self._stages)}"
+            raise BackendError(f"the {self._backend} backend has no stage `{stage}`", note=note)
+        with STATE.lock:
+            return self._stages[stage]()
+
+
+class Op:
+    """A compiled operator. Get one from a `Module`."""
+
+    __module__ = "einsmith"
+
+    def __init__(self, definition: Definition, backend: str = "cpu") -> None:
+        self._definition, self._backend = definition, backend
+        with STATE.lock:
+            self._binder = Binder(definition)
+        self._variants = Variants(definition)
+        self._plans: dict[Hashable, Plan] = {}
+        self._related: dict[Hashable, Op] = {}
+        self.__name__ = definition.name
+        self.__doc__ = (
+            f"{definition.source.syntax.signature}\n\n{definition.source.syntax.doc}".strip()
+        )
+
+    def __call__(self, /, *inputs: Any, out: Any = None, **attributes: Any) -> Any:
+        """Run the op. Several outputs come as a named tuple."""
+        plan, arrays = self._plan(inputs, attributes)
+        if out is None:
+            outputs = plan.call.allocate()
+            plan.call.launch((*arrays, *outputs))
+            return plan.result(outputs)
+        targets = self._destinations(plan, out, arrays)
+        return plan.result(targets.deliver(targets.run(plan.call)))
+
+    def vjp(
+        self, /, *inputs: Any, wrt: str | Sequence[str] | None = None, **attributes: Any
+    ) -> tuple[Any, Pull]:
+        """Run the op, and give its outputs and the function that pulls cotangents back."""
+        plan, arrays = self._plan(inputs, attributes)
+        names = plan.wrt(wrt)
+        kernel = plan.forward(names)
+        outputs = kernel.allocate()
+        kernel.launch((*arrays, *outputs))
+        return plan.result(outputs), Pull(plan, names, arrays, outputs)
+
+    def jvp(
+        self, inputs: Sequence[Any], tangents: Sequence[Any], /, **attributes: Any
+    ) -> tuple[Any, Any]:
+        """The outputs and their tangents. A tangent that is None or left out is zero."""
+        span = self._definition.source.span
+        if not isinstance(inputs, tuple | list) or not isinstance(tangents, tuple | list):
+            raise ShapeError("`jvp` takes a tuple of inputs and a tuple of tangents", span)
+        if len(tangents) > len(inputs):
+            raise ShapeError(f"{len(tangents)} tangents for {count(len(inputs), 'input')}", span)
+        plan, arrays = self._plan(tuple(inputs), attributes)
+        names = self._definition.inputs(plan.floats)
+        given = {name: tangent for name, tangent in zip(names, tangents) if tangent is not None}
+        wrt, tensors = plan.wrt(list(given)), plan.variant.tensors
+        shapes = {name: array.shape for name, array in zip(tensors, arrays)}
+        seeds = [
+            like(f"the tangent of `{name}`", given[name], shapes[name], tensors[name].dtype, span)
+            for name in wrt
+        ]
+        kernel = plan.tangent(wrt)
+        outputs = kernel.allocate()
+        kernel.launch((*arrays, *seeds, *outputs))
+        pushed = iter(outputs[len(plan.output_types) :])
+        results = [next(pushed) if dtype.is_float else None for dtype in plan.output_types]
+        return plan.result(outputs), plan.result(results)
+
+    def grad(self, wrt: str | Sequence[str] | None = None) -> Op:
+        """The op from these inputs and a cotangent for each output to the gradients by `wrt`."""
+        names = (
+            None if wrt is None else tuple(dict.fromkeys([wrt] if isinstance(wrt, str) else wrt))
+        )
+        if names not in self._related:
+            self._related[names] = Op(Gradient(self._definition, names), self._backend)
+        return self._related[names]
+
+    def on(self, backend: str) -> Op:
+        """This op on the backend "cpu" or "reference"."""
+        backends.find(backend)
+        if backend != self._backend and backend not in self._related:
+            self._related[backend] = Op(self._definition, backend)
+        return self._related.get(backend, self)
+
+    def lower(self, /, *inputs: Any, **attributes: Any) -> Lowered:
+        """What the compiler makes of the op for arguments like these."""
+        plan, _ = self._plan(inputs, attributes)
+        stages = backends.find(self._backend).stages(plan.job(plan.variant.program))
+        return Lowered(self._backend, stages)
+
+    def __repr__(self) -> str:
+        return f"<einsmith op {self.__name__} on {self._backend}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._definition, self._backend)
+
+    def _plan(
+        self, inputs: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[Plan, Sequence[Array]]:
+        """The plan for a call, and its arrays. A call like an earlier one costs one lookup."""
+        key: list[Hashable] | None = None
+        if all(type(value) in _SIMPLE for value in keywords.values()):
+            key = [repr(keywords) if keywords else ""]
+            for a in inputs:
+                if type(a) is not np.ndarray or not a.flags.aligned:
+                    key = None
+                    break
+                key += (a.dtype, a.shape, a.strides)
+        if key and (plan := self._plans.get(tuple(key))):
+            return plan, inputs
+        named, attributes = self._binder.bind(inputs, keywords)
+        arrays = list(named.values())
+        exact = (repr(attributes), *((k, a.dtype, a.shape, a.strides) for k, a in named.items()))
+        if (plan := self._plans.get((exact,))) is None:
+            with STATE.lock:
+                plan = Plan(
+                    self._definition, self._backend, *self._variants.find(named, attributes)
+                )
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[(exact,)] = plan
+        if key and len(arrays) == len(inputs) and all(a is b for a, b in zip(arrays, inputs)):
+            self._plans[tuple(key)] = plan
+        return plan, arrays
+
+    def _destinations(self, plan: Plan, out: Any, arrays: Sequence[Array]) -> Destinations:
+        out = tuple(out) if isinstance(out, list) else out
+        outs = by_name("`out`", out, plan.output_names, plan.span)
+        return Destinations(outs, plan.output_names, arrays, plan.span)
+
+
+def _restore(definition: Definition, backend: str) -> Op:
+    if isinstance(definition, Gradient):
+        return _restore(definition.base, backend).grad(definition.wrt)
+    op: Op = definition.source.module[definition.name]
+    return op.on(backend)

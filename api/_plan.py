@@ -1,0 +1,142 @@
+"""The kernels for one exact set of argument types, each compiled when it is first needed."""
+
+from __future__ import annotations
+
+import functools
+from collections import namedtuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from einsmith import backends
+from einsmith._definition import Definition, differentiable
+from einsmith._variants import Variant
+from einsmith.backends import Launch
+from einsmith.backends.state import STATE
+from einsmith.dsl.diagnostics import ShapeError
+from einsmith.frontend import program as ir
+from einsmith.frontend import rewrite
+from einsmith.frontend.autodiff.forward import forward
+from einsmith.frontend.autodiff.reverse import reverse
+from einsmith.frontend.dtypes import BOOL, DType
+from einsmith.frontend.job import Job, Passes
+from einsmith.frontend.nodes import Number, Param
+from einsmith.frontend.semantics import Array
+
+Names = tuple[str, ...]
+_MOST_BYTES = 2**62
+
+
+@dataclass(frozen=True)
+class Kernel:
+    launch: Launch
+    outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
+
+    def allocate(self) -> list[Array]:
+        return [np.empty(shape, dtype) for shape, dtype in self.outputs]
+
+
+class Plan:
+    def __init__(
+        self, definition: Definition, backend: str, variant: Variant, values: Mapping[Param, Number]
+    ) -> None:
+        self.definition, self.backend, self.variant, self.values = (
+            definition,
+            backend,
+            variant,
+            values,
+        )
+        self.span = definition.source.span
+        self.floats = tuple(name for name, t in variant.tensors.items() if t.dtype.is_float)
+        self.output_names = tuple(definition.outputs(self.floats))
+        self.output_types: list[DType] = [tensor.dtype for tensor in variant.program.outputs]
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    def result(self, outputs: Sequence[Any]) -> Any:
+        """What the caller gets: one output alone, or several as a named tuple."""
+        count = len(self.output_names)
+        return outputs[0] if count == 1 else _result(self.output_names, outputs[:count])
+
+    def wrt(self, names: str | Sequence[str] | None) -> Names:
+        if names is None:
+            return self.floats
+        unique = dict.fromkeys([names] if isinstance(names, str) else names)
+        return differentiable(self.definition, unique, self.variant.tensors)
+
+    def job(self, program: ir.Program, adds: bool = False) -> Job:
+        flags = {t: Param(f"add {t.name}", BOOL, False) for t in program.outputs if adds}
+        parameters = (*self.variant.parameters, *flags.values())
+        return Job(program, parameters, self.variant.strides, flags)
+
+    @functools.cached_property
+    def call(self) -> Kernel:
+        return self._kernel("call", lambda: self.variant.program)
+
+    def forward(self, wrt: Names) -> Kernel:
+        """Like `call`, with more outputs for `backward`."""
+        return self._kernel(("forward", wrt), lambda: self.passes(wrt).forward)
+
+    def backward(
+        self, wrt: Names, wanted: Names, given: Sequence[bool], adds: Sequence[bool]
+    ) -> Kernel:
+        """The gradients by `wanted`, from the cotangents of those float outputs that are `given`."""
+
+        def program() -> ir.Program:
+            whole = self.passes(wrt).backward
+            cotangents = whole.inputs[len(whole.inputs) - len(given) :]
+            absent = [tensor for tensor, present in zip(cotangents, given) if not present]
+            return ir.Program(
+                tuple(tensor for tensor in whole.inputs if tensor not in absent),
+                (*(ir.zeros(tensor, self.span) for tensor in absent), *whole.body),
+                tuple(whole.outputs[wrt.index(name)] for name in wanted),
+            )
+
+        return self._kernel(("backward", wrt, wanted, tuple(given)), program, tuple(adds))
+
+    def tangent(self, wrt: Names) -> Kernel:
+        tensors = [self.variant.tensors[name] for name in wrt]
+        return self._kernel(
+            ("tangent", wrt), lambda: forward(self.variant.program, tensors, self.span)
+        )
+
+    def passes(self, wrt: Names) -> Passes:
+        def make() -> Passes:
+            primal = self.variant.program
+            joint = reverse(primal, [self.variant.tensors[name] for name in wrt], self.span)
+            return backends.find(self.backend).split(primal, replace(joint, rules=()))
+
+        return self.variant.derived((self.backend, "passes", wrt), make)
+
+    def _kernel(
+        self, key: Hashable, program: Callable[[], ir.Program], adds: tuple[bool, ...] = ()
+    ) -> Kernel:
+        if kernel := self._kernels.get((key, adds)):
+            return kernel
+        with STATE.lock:
+            job = self.variant.derived((self.backend, key), lambda: self.job(program(), bool(adds)))
+            outputs = []
+            for tensor in job.program.outputs:
+                shape = tuple(int(rewrite.evaluate(n, self.values)) for n in tensor.shape)
+                if np.prod([n for n in shape if n], dtype=object) * tensor.dtype.size > _MOST_BYTES:
+                    message = f"`{tensor.name}` would be too large: {list(shape)}"
+                    raise ShapeError(message, self.span)
+                outputs.append((shape, tensor.dtype.numpy))
+            executable = self.variant.derived(job, lambda: backends.find(self.backend).build(job))
+            launch = executable([*(self.values[p] for p in self.variant.parameters), *adds])
+            return self._kernels.setdefault((key, adds), Kernel(launch, outputs))
+
+
+@functools.cache
+def _result_type(names: Names) -> Any:
+    def reduce(self: tuple[Any, ...]) -> tuple[Any, ...]:
+        return _result, (names, tuple(self))
+
+    make: Any = namedtuple
+    base = make("Outputs", names, rename=True)
+    return type("Outputs", (base,), {"__slots__": (), "__reduce__": reduce})
+
+
+def _result(names: Names, outputs: Sequence[Any]) -> Any:
+    return _result_type(names)(*outputs)

@@ -1,0 +1,165 @@
+"""Decides which sizes, strides and attributes a program takes as constants.
+
+The first call of an op is specialised for its integers. One that is then seen to vary becomes a
+parameter, within bounds that keep the schedule tuned for about the right size.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from einsmith._arguments import Attribute, dtype_of, element_type
+from einsmith._definition import Definition
+from einsmith.frontend import rewrite
+from einsmith.frontend.dtypes import F64, I64
+from einsmith.frontend.elaborate.values import Value, weak
+from einsmith.frontend.nodes import UNBOUNDED, Expr, Number, Param, Tensor, const
+from einsmith.frontend.program import Program
+from einsmith.frontend.semantics import Array
+from einsmith.frontend.sizes import Sizes
+
+_T = TypeVar("_T")
+
+_SMALL = 8
+"""Integers up to this are often a choice among few, such as a window, so get a second chance."""
+_GROWTH = 16
+_LEAST_LIMIT = 1024
+_LEAST_HINT = 32
+
+
+@dataclass(eq=False)
+class Variant:
+    """A program, and the calls that it is right for."""
+
+    program: Program
+    tensors: dict[str, Tensor]
+    strides: dict[Tensor, tuple[Expr, ...]]
+    slots: list[Expr]
+    """A constant or a parameter for each number of a call."""
+    guards: dict[Expr, bool]
+    _derived: dict[Hashable, Any] = field(default_factory=dict)
+
+    @property
+    def parameters(self) -> tuple[Param, ...]:
+        return tuple(dict.fromkeys(slot for slot in self.slots if isinstance(slot, Param)))
+
+    def match(self, numbers: list[Number]) -> dict[Param, Number] | None:
+        """The values of the parameters in a call with these numbers, if it may use this variant."""
+        values: dict[Param, Number] = {UNBOUNDED: UNBOUNDED.bounds[1]}
+        for slot, number in zip(self.slots, numbers):
+            if slot.dtype is not F64 and not slot.bounds[0] <= number <= slot.bounds[1]:
+                return None
+            if isinstance(slot, Param):
+                if slot in values and values[slot] != number:
+                    return None
+                values[slot] = number
+        holds = all(bool(rewrite.evaluate(e, values)) == want for e, want in self.guards.items())
+        return values if holds else None
+
+    def derived(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """Something that is made from the program once, such as machine code."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        result: _T = self._derived[key]
+        return result
+
+
+@dataclass
+class _Family:
+    """The calls that differ only in their numbers."""
+
+    variants: list[Variant] = field(default_factory=list)
+    seen: defaultdict[int, set[Number]] = field(default_factory=lambda: defaultdict(set))
+
+
+class Variants:
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._families: defaultdict[Hashable, _Family] = defaultdict(_Family)
+
+    def find(
+        self, arrays: Mapping[str, Array], attributes: Mapping[str, Attribute]
+    ) -> tuple[Variant, dict[Param, Number]]:
+        attributes = dict(sorted(attributes.items()))
+        family = self._families[_structure(arrays, attributes)]
+        named = list(_numbers(arrays, attributes))
+        numbers = [number for _, number in named]
+        for variant in family.variants:
+            if (values := variant.match(numbers)) is not None:
+                return variant, values
+        slots = [_slot(name, n, family.seen[k] | {n}) for k, (name, n) in enumerate(named)]
+        while True:
+            sizes = Sizes({p: n for p, n in zip(slots, numbers) if isinstance(p, Param)})
+            arguments, strides = _arguments(arrays, attributes, iter(slots))
+            program = self._definition.program(arguments, sizes)
+            if not sizes.equal_parameters:
+                break
+            # Sizes that must be equal become one parameter, so that subscripts are provably safe.
+            for kept, dropped in (sorted(pair, key=hash) for pair in sizes.equal_parameters):
+                slots = [kept if slot is dropped else slot for slot in slots]
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        family.variants.append(Variant(program, tensors, strides, slots, sizes.guards))
+        for k, number in enumerate(numbers):
+            family.seen[k].add(number)
+        return family.variants[-1], sizes.values
+
+
+def _structure(arrays: Mapping[str, Array], attributes: Mapping[str, Attribute]) -> Hashable:
+    def kind(value: Attribute) -> Hashable:
+        if isinstance(value, tuple):
+            return tuple(map(kind, value))
+        return type(value) if type(value) in (int, float) else value
+
+    inputs = tuple((name, a.dtype, a.ndim, a.flags.c_contiguous) for name, a in arrays.items())
+    return inputs, tuple((name, kind(value)) for name, value in attributes.items())
+
+
+def _numbers(
+    arrays: Mapping[str, Array], attributes: Mapping[str, Attribute]
+) -> Iterator[tuple[str, Number]]:
+    for name, array in arrays.items():
+        yield from ((f"{name}.size{k}", extent) for k, extent in enumerate(array.shape))
+        if not array.flags.c_contiguous:
+            for k, (extent, stride) in enumerate(zip(array.shape, array.strides)):
+                yield f"{name}.stride{k}", stride // array.itemsize if extent > 1 else 0
+    for name, value in attributes.items():
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, int | float) and not isinstance(item, bool):
+                yield name, item
+
+
+def _slot(name: str, number: Number, seen: set[Number]) -> Expr:
+    if isinstance(number, float):
+        return Param(name, F64, number)
+    size = abs(number)
+    if size < 2 or len(seen) < (2 if size > _SMALL else 3):
+        return const(number)
+    limit = min(max(_GROWTH * size, _LEAST_LIMIT), I64.range[1])
+    hint = max(size, _LEAST_HINT) if ".size" in name else number
+    return Param(name, I64, hint, (2, limit) if number > 0 else (-limit - 1, -2))
+
+
+def _arguments(
+    arrays: Mapping[str, Array], attributes: Mapping[str, Attribute], slots: Iterator[Expr]
+) -> tuple[dict[str, Tensor | Value], dict[Tensor, tuple[Expr, ...]]]:
+    """The arguments as the compiler sees them. It takes `slots` in the order of `_numbers`."""
+    arguments: dict[str, Tensor | Value] = {}
+    strides = {}
+    for name, array in arrays.items():
+        shape = tuple(next(slots) for _ in array.shape)
+        arguments[name] = tensor = Tensor(name, element_type(array), shape)
+        if not array.flags.c_contiguous:
+            strides[tensor] = tuple(next(slots) for _ in array.shape)
+
+    def number(item: bool | int | float) -> Expr:
+        return const(item, dtype_of(item)) if isinstance(item, bool) else next(slots)
+
+    for name, value in attributes.items():
+        if isinstance(value, tuple):
+            arguments[name] = tuple(weak(number(item)) for item in value)
+        else:
+            arguments[name] = weak(number(value)) if isinstance(value, int | float) else value
+    return arguments, strides

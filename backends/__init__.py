@@ -1,0 +1,40 @@
+"""The ways to run a tensor program. Each is a module with the functions of `Backend`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Protocol, cast
+
+from einsmith.dsl.diagnostics import BackendError, suggest
+from einsmith.frontend.job import Job, Passes
+from einsmith.frontend.nodes import Number
+from einsmith.frontend.program import Program
+from einsmith.frontend.semantics import Array
+
+Launch = Callable[[tuple[Array, ...]], None]
+"""Runs a program on its inputs followed by its outputs."""
+Executable = Callable[[Sequence[Number]], Launch]
+"""Takes the values of a job's parameters."""
+
+_MODULES = {"cpu": "einsmith.backends.cpu.backend", "reference": "einsmith.backends.reference"}
+
+
+class Backend(Protocol):
+    def build(self, job: Job) -> Executable: ...
+
+    def split(self, primal: Program, joint: Program) -> Passes:
+        """Divide `joint`, which reverse mode made from `primal`."""
+
+    def stages(self, job: Job) -> dict[str, Callable[[], str]]:
+        """The forms that the program takes on its way, as text."""
+
+
+def find(name: str) -> Backend:
+    if name == "cuda":
+        note = 'use "cpu" or "reference"'
+        raise BackendError("this version of einsmith has no GPU backend", note=note)
+    if name not in _MODULES:
+        note = suggest(str(name), _MODULES) or f"the backends are {', '.join(_MODULES)}"
+        raise BackendError(f"unknown backend `{name}`", note=note)
+    return cast(Backend, importlib.import_module(_MODULES[name]))

@@ -1,0 +1,1 @@
+"""Runs the loop IR as machine code on this processor."""

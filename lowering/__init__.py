@@ -1,0 +1,1 @@
+"""Turns a tensor program into loops for a described target."""

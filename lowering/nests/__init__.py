@@ -1,0 +1,1 @@
+"""The loop nests that compute one stage over one tile."""
