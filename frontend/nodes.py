@@ -87,7 +87,9 @@ class Expr:
         return _build.apply("not", self)
 
     def __bool__(self) -> bool:
-        raise TypeError("an expression has no truth value at compile time")
+        if self.dtype is BOOL:
+            raise TypeError("a condition has no truth value at compile time")
+        return True
 
 
 class Const(Expr):

@@ -185,6 +185,11 @@ def expand(
     return tuple(result)
 
 
+def parts(stage: Stage) -> Sequence[Define | Update]:
+    """The loop nests of a stage."""
+    return [stage] if isinstance(stage, Define) else stage.updates
+
+
 def written(statement: Statement) -> list[Tensor]:
     return [stage.tensor for stage in stages([statement])]
 

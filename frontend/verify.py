@@ -5,7 +5,7 @@ from __future__ import annotations
 from einsmith.frontend.dtypes import BOOL, I64
 from einsmith.frontend.nodes import Tensor, Var
 from einsmith.frontend.printer import format_program
-from einsmith.frontend.program import Define, Program, Stage, reads, stages, written
+from einsmith.frontend.program import Define, Program, Stage, parts, reads, stages, written
 from einsmith.frontend.program import stages_in_scans as located
 
 
@@ -48,7 +48,7 @@ def _check_stage(stage: Stage, steps: set[Var]) -> None:
     if isinstance(stage, Define):
         shape = tuple(axis.extent for axis in stage.axes)
         expect(shape == stage.tensor.shape, f"the axes of {name} do not span it")
-    for part in [stage] if isinstance(stage, Define) else stage.updates:
+    for part in parts(stage):
         axes = set(part.axes)
         expect(len(axes) == len(part.axes), f"{name} repeats an axis")
         expect(steps <= axes, f"{name} lacks the index of its scan")

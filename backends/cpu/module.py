@@ -1,0 +1,137 @@
+"""A kernel as an LLVM module: a function for each step, and `run`, which calls them in order.
+
+`run(arrays, parameters, failure, threads)` gives one of the statuses below. No symbol carries a
+user's name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from einsmith.backends.llvm.code import I1, I8, I64, Code, Value, memory_type
+from einsmith.backends.llvm.expressions import Expressions, Platform
+from einsmith.backends.llvm.statements import emit_block
+from einsmith.frontend.dtypes import BOOL, F64
+from einsmith.frontend.nodes import UNBOUNDED, Site
+from einsmith.lowering import loops
+from einsmith.lowering.loops import Buffer, Kernel, Step
+from einsmith.lowering.memory import ALIGNMENT
+
+DONE, OUT_OF_RANGE, OUT_OF_MEMORY = range(3)
+
+_BYTES, _WORDS = I8.as_pointer(), I64.as_pointer()
+_CONTEXT = ir.LiteralStructType([_BYTES.as_pointer(), _WORDS, _WORDS, _BYTES])
+"""The arrays, the parameters, the record of a failure, and the temporaries."""
+
+
+class KernelModule:
+    def __init__(self, kernel: Kernel, native_f16: bool) -> None:
+        self.sites: list[Site] = []
+        """A failure is recorded as one more than its position here, the index and the extent."""
+        self._kernel, self._native_f16 = kernel, native_f16
+        self._module = ir.Module("einsmith")
+        self._run([self._task(n, step) for n, step in enumerate(kernel.steps)])
+        self.text = str(self._module)
+
+    def _function(self, name: str, result: Any, *arguments: Any) -> Any:
+        function = ir.Function(self._module, ir.FunctionType(result, arguments), name)
+        function.linkage = "external" if name == "run" else "internal"
+        function.attributes.add("nounwind")
+        return function
+
+    def _emitter(
+        self, code: Code, parameters: Value, failure: Value, pointers: dict[Buffer, Value]
+    ) -> Expressions:
+        def fail(code: Code, site: Site, index: Value, extent: Value) -> None:
+            self.sites += [site] * (site not in self.sites)
+            b = code.b
+            claim = b.cmpxchg(failure, I64(0), I64(self.sites.index(site) + 1), "monotonic")
+            with b.if_then(b.extract_value(claim, 1)):
+                b.store(index, b.gep(failure, [I64(1)]))
+                b.store(extent, b.gep(failure, [I64(2)]))
+            b.ret_void()
+
+        emit = Expressions(code, Platform(self._native_f16, fail), pointers)
+        emit.bound[UNBOUNDED] = I64(UNBOUNDED.bounds[1])
+        for n, parameter in enumerate(self._kernel.parameters):
+            word = code.b.load(code.b.gep(parameters, [I64(n)]))
+            if parameter.dtype is F64:
+                word = code.b.bitcast(word, ir.DoubleType())
+            emit.bound[parameter] = code.b.trunc(word, I1) if parameter.dtype is BOOL else word
+        return emit
+
+    def _step(self, number: int, step: Step, buffers: Sequence[Buffer]) -> Any:
+        """Apart from its task, so that LLVM is told that no two buffers overlap."""
+        types = [memory_type(buffer.dtype).as_pointer() for buffer in buffers]
+        function = self._function(f"step{number}", ir.VoidType(), I64, _WORDS, _WORDS, *types)
+        function.attributes.add("noinline")
+        task, parameters, failure, *pointers = function.args
+        for pointer in pointers:
+            pointer.add_attribute("noalias")
+        code = Code(function)
+        emit = self._emitter(code, parameters, failure, dict(zip(buffers, pointers)))
+        emit.bound[step.task] = task
+        emit_block(emit, step.body)
+        code.b.ret_void()
+        return function
+
+    def _task(self, number: int, step: Step) -> Any:
+        kernel, buffers = self._kernel, loops.buffers(step.body)
+        body = self._step(number, step, buffers)
+        function = self._function(f"task{number}", ir.VoidType(), _CONTEXT.as_pointer(), I64, I64)
+        context, task, thread = function.args
+        code = Code(function)
+        b = code.b
+        arrays, parameters, failure, memory = (
+            b.extract_value(b.load(context), n) for n in range(4)
+        )
+        emit = self._emitter(code, parameters, failure, {})
+        own = b.add(emit(kernel.shared_bytes), b.mul(thread, emit(kernel.private_bytes)))
+        pointers = []
+        for buffer in buffers:
+            if buffer in kernel.arguments:
+                pointer = b.load(b.gep(arrays, [I64(kernel.arguments.index(buffer))]))
+            else:
+                offset = b.add(
+                    emit(kernel.offsets[buffer]), own if buffer in step.private else I64(0)
+                )
+                pointer = b.gep(memory, [offset])
+            pointers.append(b.bitcast(pointer, memory_type(buffer.dtype).as_pointer()))
+        b.call(body, [task, parameters, failure, *pointers])
+        b.ret_void()
+        return function
+
+    def _run(self, tasks: Sequence[Any]) -> None:
+        kernel = self._kernel
+        function = self._function("run", I64, _BYTES.as_pointer(), _WORDS, _WORDS, I64)
+        arrays, parameters, failure, threads = function.args
+        code = Code(function)
+        b, emit = code.b, self._emitter(code, parameters, failure, {})
+        allocation = memory = _BYTES(None)
+        if kernel.offsets:
+            size = b.add(
+                emit(kernel.shared_bytes + ALIGNMENT), b.mul(threads, emit(kernel.private_bytes))
+            )
+            allocation = code.call("malloc", _BYTES, size)
+            with b.if_then(b.icmp_unsigned("==", allocation, _BYTES(None))):
+                b.ret(I64(OUT_OF_MEMORY))
+            memory = b.gep(
+                allocation, [b.and_(b.neg(b.ptrtoint(allocation, I64)), I64(ALIGNMENT - 1))]
+            )
+        context, fields = code.variable(_CONTEXT), _CONTEXT(ir.Undefined)
+        for n, field in enumerate((arrays, parameters, failure, memory)):
+            fields = b.insert_value(fields, field, n)
+        b.store(fields, context)
+        for step, task in zip(kernel.steps, tasks):
+            code.call(
+                "einsmith_parallel", ir.VoidType(), task, context, emit(step.task.extent), threads
+            )
+            if self.sites:
+                with b.if_then(b.icmp_unsigned("!=", b.load(failure), I64(0))):
+                    code.call("free", ir.VoidType(), allocation)
+                    b.ret(I64(OUT_OF_RANGE))
+        code.call("free", ir.VoidType(), allocation)
+        b.ret(I64(DONE))

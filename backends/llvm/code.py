@@ -1,0 +1,166 @@
+"""An LLVM builder that knows the element types, and treats scalars and vectors alike."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from einsmith.frontend.dtypes import BOOL, F32, F64, DType
+from einsmith.frontend.nodes import Number
+
+Value = Any
+Type = Any
+
+I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+
+
+def register_type(dtype: DType) -> Type:
+    """`f16` and `bf16` travel as their bits."""
+    if dtype in (F32, F64):
+        return ir.FloatType() if dtype is F32 else ir.DoubleType()
+    return I1 if dtype is BOOL else ir.IntType(dtype.bits)
+
+
+def memory_type(dtype: DType) -> Type:
+    return I8 if dtype is BOOL else register_type(dtype)
+
+
+def width(value: Value) -> int:
+    """The number of lanes; 1 for a scalar."""
+    return int(value.type.count) if isinstance(value.type, ir.VectorType) else 1
+
+
+def element(value: Value) -> Type:
+    return value.type.element if width(value) > 1 else value.type
+
+
+def shaped(scalar: Type, lanes: int) -> Type:
+    return ir.VectorType(scalar, lanes) if lanes > 1 else scalar
+
+
+def constant(value: Number, dtype: DType) -> Value:
+    if dtype.is_float and dtype.bits == 16:
+        value = int(np.asarray(value, dtype.numpy).view(np.uint16))
+    return ir.Constant(register_type(dtype), value if dtype in (F32, F64) else int(value))
+
+
+def numbers(scalar: Type, values: Sequence[Number]) -> Value:
+    return ir.Constant(ir.VectorType(scalar, len(values)), [ir.Constant(scalar, v) for v in values])
+
+
+def like(value: Value, number: Number) -> Value:
+    """`number` in every lane of the type of `value`."""
+    lanes = width(value)
+    return (
+        numbers(element(value), [number] * lanes) if lanes > 1 else ir.Constant(value.type, number)
+    )
+
+
+def mangled(type_: Type) -> str:
+    if isinstance(type_, ir.VectorType):
+        return f"v{type_.count}{mangled(type_.element)}"
+    return "p0" if isinstance(type_, ir.PointerType) else str(type_.intrinsic_name)
+
+
+class Code:
+    """Appends to one function."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self._entry = ir.IRBuilder(function.append_basic_block())
+        self.b = ir.IRBuilder(function.append_basic_block())
+        self._entry.position_before(self._entry.branch(self.b.block))
+
+    def variable(self, type_: Type, count: int | None = None) -> Value:
+        return self._entry.alloca(type_, count)
+
+    def call(self, name: str, result: Type, *args: Value) -> Value:
+        module = self.function.module
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        return self.b.call(module.globals.get(name) or ir.Function(module, signature, name), args)
+
+    def intrinsic(self, name: str, *args: Value) -> Value:
+        """One whose result has the type of its first operand."""
+        return self.call(f"llvm.{name}.{mangled(args[0].type)}", args[0].type, *args)
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if width(value) == lanes:
+            return value
+        if isinstance(value, ir.Constant):
+            return ir.Constant(ir.VectorType(value.type, lanes), [value] * lanes)
+        empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
+        return self.shuffle(self.b.insert_element(empty, value, I32(0)), empty, [0] * lanes)
+
+    def alike(self, *values: Value) -> list[Value]:
+        lanes = max(map(width, values))
+        return [self.splat(value, lanes) for value in values]
+
+    def shuffle(self, a: Value, b: Value, order: Sequence[int]) -> Value:
+        if len(order) == 1:
+            return self.b.extract_element(a, I32(order[0]))
+        return self.b.shuffle_vector(a, b, numbers(I32, order))
+
+    def lane(self, value: Value, n: int) -> Value:
+        return self.b.extract_element(value, I32(n)) if width(value) > 1 else value
+
+    def vector(self, lanes: Sequence[Value]) -> Value:
+        if len(lanes) == 1:
+            return lanes[0]
+        result = ir.Constant(ir.VectorType(lanes[0].type, len(lanes)), ir.Undefined)
+        for n, value in enumerate(lanes):
+            result = self.b.insert_element(result, value, I32(n))
+        return result
+
+    def select(self, condition: Value, a: Value, b: Value) -> Value:
+        lanes = max(map(width, (condition, a, b)))
+        return self.b.select(condition, self.splat(a, lanes), self.splat(b, lanes))
+
+    def both(self, a: Value | None, b: Value) -> Value:
+        return b if a is None else self.b.and_(*self.alike(a, b))
+
+    def negated(self, condition: Value) -> Value:
+        return self.b.xor(condition, like(condition, 1))
+
+    def any(self, condition: Value) -> Value:
+        if width(condition) == 1:
+            return condition
+        bits = self.b.bitcast(condition, ir.IntType(width(condition)))
+        return self.b.icmp_unsigned("!=", bits, like(bits, 0))
+
+    def resized(self, value: Value, bits: int, signed: bool) -> Value:
+        type_ = shaped(ir.IntType(bits), width(value))
+        if element(value).width >= bits:
+            return value if element(value).width == bits else self.b.trunc(value, type_)
+        return (self.b.sext if signed else self.b.zext)(value, type_)
+
+    def transposed(self, rows: Sequence[Value]) -> list[Value]:
+        """Swap the blocks beside the diagonal, from halves down to single elements."""
+        rows, size = list(rows), len(rows)
+        step = size // 2
+        while step:
+            low = [n + size - step if n & step else n for n in range(size)]
+            high = [n + size if n & step else n + step for n in range(size)]
+            for n in (n for n in range(size) if not n & step):
+                pair = rows[n], rows[n + step]
+                rows[n], rows[n + step] = self.shuffle(*pair, low), self.shuffle(*pair, high)
+            step //= 2
+        return rows
+
+    @contextlib.contextmanager
+    def counting(self, start: Value, stop: Value) -> Iterator[tuple[Value, Any]]:
+        """A loop. It gives the index, and the block that follows the loop."""
+        b = self.b
+        before, body, after = b.block, b.append_basic_block(), b.append_basic_block()
+        b.cbranch(b.icmp_signed("<", start, stop), body, after)
+        b.position_at_end(body)
+        index = b.phi(I64)
+        index.add_incoming(start, before)
+        yield index, after
+        following = b.add(index, I64(1), flags=["nsw"])
+        index.add_incoming(following, b.block)
+        b.cbranch(b.icmp_signed("<", following, stop), body, after)
+        b.position_at_end(after)

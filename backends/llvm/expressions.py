@@ -1,0 +1,240 @@
+"""Emits expressions. Both sides of a choice are evaluated, under masks where that matters."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from einsmith.backends.llvm import halves, indices, maths, memory, reductions
+from einsmith.backends.llvm.code import (
+    I64,
+    Code,
+    Value,
+    constant,
+    like,
+    numbers,
+    register_type,
+    shaped,
+    width,
+)
+from einsmith.backends.llvm.operators import convert, operate
+from einsmith.frontend import algebra, dtypes, rewrite
+from einsmith.frontend.dtypes import BOOL, DType
+from einsmith.frontend.nodes import TRUE, Apply, Checked, Const, Expr, Interval, Poly, Reduce, Site
+from einsmith.lowering.loops import Across, Buffer, Lane, Load, Local, lane_of
+
+
+@dataclass(frozen=True)
+class Platform:
+    """What differs between processors."""
+
+    native_f16: bool
+    fail: Callable[[Code, Site, Value, Value], None]
+    """Records a failed check, with its index and extent, and leaves the function."""
+
+
+class Known(Expr):
+    """A value that has been emitted."""
+
+    def __init__(self, value: Value, dtype: DType, bounds: Interval | None = None) -> None:
+        super().__init__(dtype, (), bounds)
+        self.value = value
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _depends_on_path(e: Expr) -> bool:
+    """Whether it matters in which lanes `e` is wanted: it may fail, or loop for long."""
+    return e.fallible or (e.depth > 2 and any(isinstance(x, Reduce) for x in rewrite.walk(e)))
+
+
+class Expressions:
+    def __init__(self, code: Code, platform: Platform, pointers: Mapping[Buffer, Value]) -> None:
+        self.code, self.platform, self.pointers = code, platform, pointers
+        self.bound: dict[Expr, Value] = {}
+        """The values of parameters and indices."""
+        self.registers: dict[Local, Value] = {}
+        self.active: Value | None = None
+        self._known: dict[Expr, Value] = {}
+
+    def forget(self) -> None:
+        """Memory, registers or indices have changed."""
+        self._known = {}
+
+    @contextlib.contextmanager
+    def region(self) -> Iterator[None]:
+        """Code that may be skipped, so that what it computes is not known after it."""
+        known, self._known = self._known, dict(self._known)
+        yield
+        self._known = known
+
+    @contextlib.contextmanager
+    def only_where(self, condition: Value) -> Iterator[None]:
+        active, known = self.active, self._known
+        self.active, self._known = self.code.both(active, condition), dict(known)
+        yield
+        self.active = active
+        known |= {e: v for e, v in self._known.items() if not _depends_on_path(e)}
+        self._known = known
+
+    def __call__(self, root: Expr) -> Value:
+        def plain(e: Expr) -> bool:
+            return (
+                e not in self._known and isinstance(e, Apply | Checked) and not self._is_special(e)
+            )
+
+        for e in rewrite.walk(root, enter=plain):
+            if e not in self._known:
+                value = self._node(e)
+                self._known[e] = value
+        return self._known[root]
+
+    def _is_special(self, e: Expr) -> bool:
+        """Whether `e` decides for itself how its operands are evaluated."""
+        if not isinstance(e, Apply):
+            return False
+        lazy = e.op in ("select", "and", "or") and e.args[0].dtype is BOOL
+        return e.op in ("rarely", "nonneg") or (lazy and any(map(_depends_on_path, e.args[1:])))
+
+    def _node(self, e: Expr) -> Value:
+        match e:
+            case Const(value):
+                return constant(value, e.dtype)
+            case Known():
+                return e.value
+            case Lane():
+                return numbers(I64, range(e.width))
+            case Local():
+                return self.code.b.load(self.registers[e])
+            case Poly():
+                return indices.polynomial(self, e)
+            case Load():
+                mask = None if e.guard is TRUE else self(e.guard)
+                with (
+                    self.only_where(mask)
+                    if mask and e.offset.fallible
+                    else contextlib.nullcontext()
+                ):
+                    at = self.address(e.buffer, e.offset)
+                return self.from_memory(memory.load(self.code, at, mask), e.dtype)
+            case Across():
+                return self._across(e)
+            case Checked():
+                return self._checked(e)
+            case Reduce():
+                return reductions.emit(self, e)
+            case Apply():
+                return self._special(e) if self._is_special(e) else self._apply(e)
+        return self.bound[e]
+
+    def address(self, buffer: Buffer, offset: Expr, lanes: int = 1) -> memory.Address:
+        pointer, size = self.pointers[buffer], buffer.dtype.size
+        if (lane := lane_of(offset)) is None:
+            value = self(offset)
+            return memory.Address(
+                pointer, value, 0 if width(value) == 1 else None, max(lanes, width(value)), size
+            )
+        parts = algebra.linear(offset, lane)
+        if parts and isinstance(parts[0], Const) and width(base := self(parts[1])) == 1:
+            return memory.Address(pointer, base, int(parts[0].value), lane.width, size)
+        return memory.Address(pointer, self(offset), None, lane.width, size)
+
+    def from_memory(self, value: Value, dtype: DType) -> Value:
+        return self.code.b.icmp_unsigned("!=", value, like(value, 0)) if dtype is BOOL else value
+
+    def _special(self, e: Apply) -> Value:
+        code, b = self.code, self.code.b
+        if e.op == "nonneg":
+            return indices.nonneg(self, e.args[0])
+        test = self(e.args[0])
+        if e.op == "rarely":
+            usual = self(e.args[2])
+            before = b.block
+            with b.if_then(code.any(test), likely=False), self.region():
+                rare, inside = code.select(test, self(e.args[1]), usual), b.block
+            merged = b.phi(usual.type)
+            merged.add_incoming(usual, before)
+            merged.add_incoming(rare, inside)
+            return merged
+        sides = []
+        for side, wanted in zip(e.args[1:], (e.op != "or", False)):
+            with self.only_where(test if wanted else code.negated(test)):
+                sides.append(self(side))
+        return (
+            code.select(test, *sides)
+            if e.op == "select"
+            else operate(code, e.op, BOOL, test, *sides)
+        )
+
+    def _apply(self, e: Apply) -> Value:
+        code, op, dtype = self.code, e.op, e.args[-1].dtype
+        args = [self(arg) for arg in e.args]
+        if expansion := (
+            maths.FLOAT_EXPANSIONS if dtype.is_float else maths.INTEGER_EXPANSIONS
+        ).get(op):
+            known = (
+                x if isinstance(x, Const) else Known(v, x.dtype, x.bounds)
+                for x, v in zip(e.args, args)
+            )
+            return self(expansion(*known))
+        match op, e.args:
+            case "select", _:
+                return code.select(*args)
+            case "after", _:
+                return code.splat(args[1], max(map(width, args)))
+            case "bitcast", _:
+                return code.b.bitcast(args[0], shaped(register_type(e.dtype), width(args[0])))
+            case "cast", (source,):
+                return self.cast(args[0], source.dtype, e.dtype, source.bounds)
+            # Never `a * b - c`: `c` is often the maximum of the rounded products.
+            case ("add", (Apply("mul", (x, y)), z)) | (
+                ("add" | "sub"),
+                (z, Apply("mul", (x, y))),
+            ) if dtype.is_float:
+                factor = self(x) if op == "add" else operate(code, "neg", dtype, self(x))
+                return code.intrinsic("fmuladd", *code.alike(factor, self(y), self(z)))
+        return (
+            indices.operate(code, e, args)
+            if dtype is dtypes.I64
+            else operate(code, op, dtype, *args)
+        )
+
+    def cast(
+        self, value: Value, source: DType, target: DType, bounds: Interval | None = None
+    ) -> Value:
+        if source is target:
+            return value
+        if (
+            simpler := halves.rewritten(Known(value, source), target, self.platform.native_f16)
+        ) is not None:
+            return self(simpler)
+        if (
+            target.is_float
+            and source.is_integer
+            and source.bits >= 32
+            and bounds
+            and indices.is_narrow(bounds)
+        ):
+            value, source = self.code.resized(value, 32, True), dtypes.I32
+        return convert(self.code, value, source, target)
+
+    def _across(self, e: Across) -> Value:
+        code = self.code
+        vector = code.splat(self(e.args[0]), e.lane.width)
+        while (half := width(vector) // 2) >= 1:
+            sides = (code.shuffle(vector, vector, range(n, n + half)) for n in (0, half))
+            vector = operate(code, e.op, e.dtype, *sides)
+        return vector
+
+    def _checked(self, e: Checked) -> Value:
+        code, b = self.code, self.code.b
+        index, extent = code.alike(*map(self, e.args))
+        inside = b.icmp_unsigned("<", index, extent)
+        wrong = code.both(self.active, code.negated(inside))
+        with b.if_then(code.any(wrong), likely=False):
+            culprit = code.lane(index, 0)
+            for n in reversed(range(width(index))):
+                culprit = b.select(code.lane(wrong, n), code.lane(index, n), culprit)
+            self.platform.fail(code, e.site, culprit, code.lane(extent, 0))
+        return code.select(inside, index, I64(0))

@@ -1,0 +1,69 @@
+"""Index arithmetic. On vectors it is done in 32 bits wherever the bounds allow: twice the lanes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from einsmith.backends.llvm import operators
+from einsmith.backends.llvm.code import I32, I64, Code, Value, like, numbers, width
+from einsmith.frontend import algebra, dtypes
+from einsmith.frontend.nodes import Apply, Const, Expr, Interval, Poly
+from einsmith.lowering.loops import lane_of
+
+if TYPE_CHECKING:
+    from einsmith.backends.llvm.expressions import Expressions
+
+_FAR = 2**30
+_NARROWABLE = ("floordiv", "mod", "minimum", "maximum", "lt", "le", "eq")
+
+
+def is_narrow(bounds: Interval) -> bool:
+    return bounds[0] > -(2**31) and bounds[1] < 2**31
+
+
+def polynomial(emit: Expressions, e: Poly) -> Value:
+    code, b = emit.code, emit.code.b
+    atoms = {atom: emit(atom) for atom in e.args}
+    narrow = is_narrow(e.unwrapped) and any(width(value) > 1 for value in atoms.values())
+    terms = []
+    for monomial, coefficient in e.terms.items():
+        factors = sorted([I64(coefficient), *(atoms[atom] for atom in monomial)], key=width)
+        if narrow:
+            factors = [code.resized(factor, 32, True) for factor in factors]
+        terms.append(functools.reduce(lambda x, y: b.mul(*code.alike(x, y)), factors))
+    total = functools.reduce(lambda x, y: b.add(*code.alike(x, y)), sorted(terms, key=width))
+    return code.resized(total, 64, True)
+
+
+def nonneg(emit: Expressions, e: Expr) -> Value:
+    code, b = emit.code, emit.code.b
+    parts = algebra.linear(e, lane) if (lane := lane_of(e)) else None
+    if lane and parts and isinstance(parts[0], Const) and abs(parts[0].value) * lane.width < _FAR:
+        base = emit(parts[1])
+        if not is_narrow(parts[1].bounds):
+            base = operators.operate(code, "minimum", dtypes.I64, base, I64(_FAR))
+            base = operators.operate(code, "maximum", dtypes.I64, base, I64(-_FAR))
+        least = numbers(I32, [-n * int(parts[0].value) for n in range(lane.width)])
+        return b.icmp_signed(">=", code.splat(code.resized(base, 32, True), lane.width), least)
+    value = emit(e)
+    value = code.resized(value, 32, True) if width(value) > 1 and is_narrow(e.bounds) else value
+    return b.icmp_signed(">=", value, like(value, 0))
+
+
+def operate(code: Code, e: Apply, args: Sequence[Value]) -> Value:
+    """An operator on `i64`."""
+    op, dtype = e.op, dtypes.I64
+    narrow = op in _NARROWABLE and all(is_narrow(arg.bounds) for arg in e.args)
+    if narrow := narrow and (max(map(width, args)) > 1 or op in ("floordiv", "mod")):
+        args, dtype = [code.resized(arg, 32, True) for arg in args], dtypes.I32
+    if op in ("floordiv", "mod"):
+        low, high = e.args[1].bounds
+        if low == high > 0 and low & (low - 1) == 0:
+            op, number = ("shr", low.bit_length() - 1) if op == "floordiv" else ("and", low - 1)
+            args = [args[0], like(args[0], number)]
+        elif low > 0 and e.args[0].bounds[0] >= 0:
+            op = "udiv" if op == "floordiv" else "urem"
+    result = operators.operate(code, op, dtype, *args)
+    return code.resized(result, 64, True) if narrow and e.dtype is dtypes.I64 else result

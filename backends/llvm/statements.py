@@ -1,0 +1,98 @@
+"""Emits the statements of the loop IR."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+
+from einsmith.backends.llvm import memory, reductions
+from einsmith.backends.llvm.code import I64, Value, width
+from einsmith.backends.llvm.expressions import Expressions
+from einsmith.backends.llvm.operators import operate
+from einsmith.frontend import build
+from einsmith.frontend.dtypes import BOOL, F64
+from einsmith.frontend.nodes import FALSE, TRUE, Apply, Const, Expr
+from einsmith.lowering.loops import Assign, For, If, Statement, Store, lane_of
+
+
+def emit_block(emit: Expressions, body: Iterable[Statement]) -> None:
+    code = emit.code
+    for statement in body:
+        emit.forget()
+        match statement:
+            case For(index) if statement.unrolled:
+                for n in range(index.extent.bounds[1]):
+                    emit.bound[index] = I64(n)
+                    emit_block(emit, statement.body)
+            case For(index):
+                extent = emit(index.extent)
+                with code.counting(I64(0), extent) as (count, _):
+                    last = code.b.sub(extent, I64(1))
+                    emit.bound[index] = code.b.sub(last, count) if statement.reverse else count
+                    emit_block(emit, statement.body)
+            case If(condition):
+                with code.b.if_then(emit(condition)):
+                    emit_block(emit, statement.body)
+            case Assign(values):
+                new = [emit(value) for value in values.values()]
+                if statement.transposed:
+                    new = code.transposed([code.splat(value, len(new)) for value in new])
+                reductions.assign(emit, dict(zip(values, new)))
+            case Store():
+                _guarded_store(emit, statement)
+
+
+def _guarded_store(emit: Expressions, store: Store) -> None:
+    """The conditions that all lanes share become a branch, unless a check must wait for a mask."""
+    parts = build.conjuncts(store.guard)
+    shared = [
+        p
+        for n, p in enumerate(parts)
+        if not lane_of(p) and not (p.fallible and any(map(lane_of, parts[:n])))
+    ]
+    mask = build.all_of(part for part in parts if part not in shared)
+    if store.guard is not FALSE:
+        with (
+            emit.code.b.if_then(emit(build.all_of(shared))) if shared else contextlib.nullcontext()
+        ):
+            _store(emit, store, mask)
+
+
+def _leading_lanes(mask: Expr) -> int | None:
+    """`n`, if `mask` is `lane < n`."""
+    if isinstance(mask, Apply) and mask.op == "nonneg" and (lane := lane_of(mask)):
+        rest = mask.args[0] + lane
+        return int(rest.value) + 1 if isinstance(rest, Const) else None
+    return None
+
+
+def _store(emit: Expressions, store: Store, condition: Expr) -> None:
+    code, dtype = emit.code, store.buffer.dtype
+    mask = None if condition is TRUE else emit(condition)
+    with emit.only_where(mask) if mask else contextlib.nullcontext():
+        value = emit(store.value)
+        at = emit.address(store.buffer, store.offset, max(map(width, (value, mask or value))))
+    lanes = _leading_lanes(condition) or (mask and code.splat(mask, at.lanes))
+    source = store.value.dtype
+    joint = (F64 if F64 in (source, dtype) else dtype.computed) if dtype.is_float else dtype
+
+    def stored(value: Value) -> Value:
+        return code.resized(value, 8, False) if dtype is BOOL else value
+
+    def combine(old: Value, new: Value) -> Value:
+        sides = emit.cast(emit.from_memory(old, dtype), dtype, joint), emit.cast(new, source, joint)
+        return stored(emit.cast(operate(code, store.combine, joint, *sides), joint, dtype))
+
+    def write() -> None:
+        memory.store(code, at, stored(emit.cast(value, source, dtype)), lanes, None)
+
+    if store.fresh is TRUE:
+        write()
+    elif store.fresh is FALSE:
+        memory.store(code, at, value, lanes, combine)
+    else:
+        with code.b.if_else(emit(store.fresh)) as (fresh, stale):
+            with fresh, emit.region():
+                write()
+            with stale, emit.region():
+                memory.store(code, at, value, lanes, combine)

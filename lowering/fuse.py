@@ -1,0 +1,74 @@
+"""Merges statements into groups that run tile by tile, for as long as the model sees a gain."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from einsmith.frontend import program as ir
+from einsmith.frontend.nodes import Tensor
+from einsmith.lowering import sharing
+from einsmith.lowering.sharing import Group
+from einsmith.lowering.tiling import Tiler, Tiling
+
+_MOST_STAGES = 48
+
+
+class Privacy:
+    """Tells which tensors nothing outside a group needs."""
+
+    def __init__(self, program: ir.Program) -> None:
+        self._outputs = set(program.outputs)
+        self._readers: defaultdict[Tensor, set[Tensor]] = defaultdict(set)
+        for stage in ir.stages(program.body):
+            for read in ir.reads(stage):
+                self._readers[read.tensor].add(stage.tensor)
+
+    def of(self, group: Group) -> set[Tensor]:
+        own = group.stages.keys()
+        return {t for t in own if t not in self._outputs and self._readers[t] <= own}
+
+
+def fuse_shared_loops(program: ir.Program, tiler: Tiler) -> list[Tiling]:
+    """The groups with their tiles, in an order in which they can run."""
+    privacy = Privacy(program)
+
+    def tiled(group: Group) -> Tiling:
+        return tiler.best(group, privacy.of(group))
+
+    order = [sharing.single(statement) for statement in program.body]
+    tilings = {group: tiled(group) for group in order}
+    merges: dict[tuple[Group, Group], Tiling | None] = {}
+    while True:
+        before = _ancestors(order)
+        gains: list[tuple[float, Group, Group, Tiling]] = []
+        for first, second in itertools.combinations(order, 2):
+            if (first, second) not in merges:
+                both = sharing.merged(first, second) if _are_related(first, second) else None
+                merges[first, second] = tiled(both) if both else None
+            merge = merges[first, second]
+            if merge and not any(first in before[between] for between in before[second]):
+                gain = tilings[first].cycles + tilings[second].cycles - merge.cycles
+                gains += [(gain, first, second, merge)] * (gain > 0)
+        if not gains:
+            return [tilings[group] for group in order]
+        _, first, second, merge = max(gains, key=lambda option: option[0])
+        tilings[merge.group] = merge
+        rest = [group for group in order if group not in (first, second)]
+        early = [g for g in rest if g in before[second] or order.index(g) < order.index(first)]
+        order = [*early, merge.group, *(group for group in rest if group not in early)]
+
+
+def _are_related(first: Group, second: Group) -> bool:
+    linked = not second.sources.isdisjoint([*first.sources, *first.stages])
+    return linked and len(first.stages) + len(second.stages) <= _MOST_STAGES
+
+
+def _ancestors(order: Sequence[Group]) -> dict[Group, set[Group]]:
+    """For each group, those that must run before it."""
+    before: dict[Group, set[Group]] = {}
+    for group in order:
+        parents = [other for other in before if not group.sources.isdisjoint(other.stages)]
+        before[group] = set(parents).union(*(before[parent] for parent in parents))
+    return before

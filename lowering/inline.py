@@ -1,0 +1,133 @@
+"""Substitutes a stage into its readers where that costs less than keeping it in memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from einsmith.frontend import build, rewrite
+from einsmith.frontend import program as ir
+from einsmith.frontend.nodes import Expr, Read, Reduce, Tensor, Var
+from einsmith.lowering import cost
+
+_MOST_EXTRA_CYCLES = 5.0
+"""What recomputing may add for each element. Above it, a temporary in cache is cheaper."""
+_MOST_NODES = 200
+
+
+def inline_cheap_stages(program: ir.Program) -> ir.Program:
+    program = program.with_body(program.body)
+    current = {stage.tensor: stage for stage in ir.stages(program.body)}
+    readers: defaultdict[Tensor, dict[Tensor, None]] = defaultdict(dict)
+    for stage in current.values():
+        for read in ir.reads(stage):
+            readers[read.tensor][stage.tensor] = None
+    for tensor in list(current):
+        stage = current[tensor] = _without_zeros(current[tensor])
+        if (
+            tensor in program.outputs
+            or tensor in readers[tensor]
+            or not isinstance(stage, ir.Define)
+        ):
+            continue
+        users = [current[user] for user in readers[tensor] if user in current]
+        if _pays(stage, users):
+            del current[tensor]
+            for user in users:
+                current[user.tensor] = _substituted(stage, user)
+                for read in ir.reads(stage):
+                    readers[read.tensor][user.tensor] = None
+
+    def latest(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
+        return [current[stage.tensor]] if stage.tensor in current else []
+
+    return program.with_body(ir.expand(program.body, latest))
+
+
+def _without_zeros(stage: ir.Stage) -> ir.Stage:
+    """Drop the updates that change nothing. A scatter with none left is a constant."""
+    if isinstance(stage, ir.Define):
+        return stage
+    neutral = build.identity(stage.kind, stage.tensor.dtype)
+    updates = tuple(
+        update
+        for update in stage.updates
+        if not update.empty
+        and (update.value is not neutral or any(e.fallible for e in update.expressions))
+    )
+    return replace(stage, updates=updates)
+
+
+def _substituted(stage: ir.Define, user: ir.Stage) -> ir.Stage:
+    def rule(e: Expr) -> Expr | None:
+        return stage.at(e.args) if isinstance(e, Read) and e.tensor is stage.tensor else None
+
+    return user.map(lambda e: rewrite.transform(e, rule))
+
+
+def _pays(stage: ir.Define, users: Collection[ir.Stage]) -> bool:
+    nodes = list(rewrite.walk(stage.value))
+    if len(nodes) > _MOST_NODES or any(isinstance(e, Reduce) for e in nodes):
+        return False
+    reads = sum(isinstance(e, Read) for e in nodes)
+    extra = cost.arithmetic(stage.value) + cost.OPERATION * max(0, reads - 1)
+    evaluations = sum(
+        count
+        for user in users
+        for part in ir.parts(user)
+        for count in _evaluations(stage.tensor, part.expressions, cost.points(part.axes))
+    )
+    return (evaluations / cost.points(stage.axes) - 1) * extra <= _MOST_EXTRA_CYCLES
+
+
+def _evaluations(tensor: Tensor, roots: Collection[Expr], times: int) -> Iterator[int]:
+    for e in rewrite.walk(*roots, enter=lambda e: e.reads_memory and not isinstance(e, Reduce)):
+        if isinstance(e, Read) and e.tensor is tensor:
+            yield times
+        elif isinstance(e, Reduce):
+            yield from _evaluations(tensor, e.args, times * cost.points(e.axes))
+
+
+def write_outputs_in_place(program: ir.Program, added: Collection[Tensor] = ()) -> ir.Program:
+    """Where an output is a copy of a temporary, compute the temporary in the output instead.
+
+    An output in `added` may be added to what its array holds, so nothing can read it back.
+    """
+    for output in program.outputs:
+        stages = {stage.tensor: stage for stage in ir.stages(program.body)}
+        copy = stages[output]
+        if not isinstance(copy, ir.Define) or not isinstance(copy.value, Read):
+            continue
+        source = stages.get(copy.value.tensor)
+        if (
+            source is None
+            or source.tensor in program.outputs
+            or source.tensor.shape != output.shape
+        ):
+            continue
+        if copy.value.args != tuple(axis.value for axis in copy.axes) or copy not in program.body:
+            continue
+        if output in added:
+            others = (read for s in stages.values() if s is not copy for read in ir.reads(s))
+            if any(read.tensor is source.tensor for read in others) or not _can_add(source):
+                continue
+        program = _renamed(program, source.tensor, copy)
+    return program
+
+
+def _can_add(stage: ir.Stage) -> bool:
+    if isinstance(stage, ir.Scatter):
+        return stage.kind == "sum"
+    return not isinstance(stage.value, Reduce) or stage.value.kind == "sum"
+
+
+def _renamed(program: ir.Program, source: Tensor, copy: ir.Define) -> ir.Program:
+    def rule(stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
+        if stage is copy:
+            return []
+        if any(read.tensor is source for read in ir.reads(stage)):
+            stage = stage.map(lambda e: rewrite.rename_tensors(e, {source: copy.tensor}))
+        return [replace(stage, tensor=copy.tensor) if stage.tensor is source else stage]
+
+    return replace(program, body=ir.expand(program.body, rule))

@@ -1,0 +1,211 @@
+"""The loop IR: loops over flat buffers.
+
+It has the expressions of the tensor IR, with `Load` in place of `Read`. An expression that depends
+on a `Lane` is a vector, with one element for each value of the lane.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from einsmith.frontend import build, rewrite
+from einsmith.frontend.dtypes import DType
+from einsmith.frontend.nodes import (
+    FALSE,
+    ONE,
+    TRUE,
+    Expr,
+    Interval,
+    Param,
+    Var,
+    const,
+    intern,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    dtype: DType
+    size: Expr
+    """In elements."""
+    bounds: Interval | None = None
+    padded: bool = False
+    """Whether whole vectors may be loaded from it, past the end of the data."""
+
+
+class Lane(Var):
+    def __init__(self, width: int) -> None:
+        super().__init__("lane", const(width))
+        self.width = width
+
+
+def lane_of(e: Expr) -> Lane | None:
+    return next((index for index in e.free if isinstance(index, Lane)), None)
+
+
+class Load(Expr):
+    """An element of a buffer where `guard` holds, and zero elsewhere."""
+
+    def __init__(self, buffer: Buffer, offset: Expr, guard: Expr) -> None:
+        super().__init__(buffer.dtype, (offset, guard), buffer.bounds)
+        self.buffer, self.offset, self.guard = buffer, offset, guard
+        self.reads_memory = True
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return load(self.buffer, *args)
+
+
+def load(buffer: Buffer, offset: Expr, guard: Expr = TRUE) -> Expr:
+    if guard is FALSE:
+        return build.after_checks([offset], const(0, buffer.dtype))
+    return intern((buffer, offset, guard), lambda: Load(buffer, offset, guard))
+
+
+class Local(Expr):
+    """A register that `Assign` changes."""
+
+    def __init__(self, name: str, dtype: DType, lane: Lane) -> None:
+        super().__init__(dtype)
+        self.name = name
+        self.free = lane.value.free
+        self.reads_memory = True
+
+
+class Across(Expr):
+    """The lanes of a vector, combined by the operator `op`."""
+
+    def __init__(self, op: str, vector: Expr, lane: Lane) -> None:
+        super().__init__(vector.dtype, (vector,), vector.bounds if op.endswith("imum") else None)
+        self.op, self.lane = op, lane
+        self.free -= {lane}
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return across(self.op, args[0], self.lane)
+
+
+def across(op: str, vector: Expr, lane: Lane) -> Expr:
+    if lane.width == 1 or (lane not in vector.free and op not in ("add", "mul")):
+        return vector
+    return intern((op, vector, lane), lambda: Across(op, vector, lane))
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Where `guard` holds, convert `value` and put it in the buffer, lane after lane.
+
+    Unless the element is `fresh`, the operator `combine` joins the value to what it holds.
+    """
+
+    buffer: Buffer
+    offset: Expr
+    value: Expr
+    guard: Expr = TRUE
+    combine: str = "add"
+    fresh: Expr = TRUE
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.offset, self.value, self.guard, self.fresh]
+
+    def map(self, change: Callable[[Expr], Expr]) -> Store:
+        offset, value, guard, fresh = map(change, self.expressions)
+        return replace(self, offset=offset, value=value, guard=guard, fresh=fresh)
+
+
+@dataclass(frozen=True, eq=False)
+class Assign:
+    """Evaluate all the values, then set the registers. `transposed` swaps register and lane."""
+
+    values: Mapping[Local, Expr]
+    transposed: bool = False
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return list(self.values.values())
+
+
+@dataclass(frozen=True, eq=False)
+class For:
+    index: Var
+    body: tuple[Statement, ...]
+    reverse: bool = False
+    unrolled: bool = False
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.index.extent]
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    """The condition is no vector."""
+
+    condition: Expr
+    body: tuple[Statement, ...]
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.condition]
+
+
+Statement = Store | Assign | For | If
+Block = list[Statement]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Runs `body` once for each value of `task`, in any order and on any threads."""
+
+    task: Var
+    body: tuple[Statement, ...]
+    private: tuple[Buffer, ...]
+    """The buffers of which each thread has its own."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    parameters: tuple[Param, ...]
+    arguments: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
+    offsets: Mapping[Buffer, Expr]
+    """In bytes: of a temporary in the shared memory, or of a private buffer in its thread's."""
+    shared_bytes: Expr
+    private_bytes: Expr
+
+
+def loop(
+    index: Var, body: Iterable[Statement], reverse: bool = False, unrolled: bool = False
+) -> Block:
+    """A `For`. The body refers to the index as `index.value`."""
+    body = tuple(body)
+    if index.extent.bounds[1] <= 0 or not body:
+        return []
+    return list(body) if index.extent is ONE else [For(index, body, reverse, unrolled)]
+
+
+def loops(indices: Iterable[Var], body: Block) -> Block:
+    for index in reversed(list(indices)):
+        body = loop(index, body)
+    return body
+
+
+def when(condition: Expr, body: Block) -> Block:
+    if condition is FALSE or not body:
+        return []
+    return body if condition is TRUE else [If(condition, tuple(body))]
+
+
+def statements(body: Iterable[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, For | If):
+            yield from statements(statement.body)
+
+
+def buffers(body: Iterable[Statement]) -> list[Buffer]:
+    """Those that `body` loads from or stores to."""
+    found = list(statements(body))
+    nodes = rewrite.walk(*(e for statement in found for e in statement.expressions))
+    return list(dict.fromkeys(x.buffer for x in (*nodes, *found) if isinstance(x, Load | Store)))

@@ -1,0 +1,263 @@
+"""Reductions with the vector along a kept axis: one register tile, for any body and reducer.
+
+The tile has several vectors of columns, and several rows if an operand is the same for all of
+them. Matrix products, convolutions and max-plus products differ only in their operands.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from einsmith.frontend import rewrite
+from einsmith.frontend.nodes import ONE, TRUE, ZERO, Apply, Expr, Var
+from einsmith.lowering import cost, loops
+from einsmith.lowering.loops import Block, Lane, Load
+from einsmith.lowering.nests import accumulate, pack, summation, vectors
+from einsmith.lowering.nests.accumulate import Accumulator, Term
+from einsmith.lowering.nests.nest import Context, Nest, block_sizes, flattened, in_blocks
+from einsmith.lowering.nests.vectors import Place
+from einsmith.lowering.target import Target
+
+_PACKED_TERMS = 256
+_STREAMED_TERMS = 16
+"""Without packing each term is a stream of its own, and the prefetcher follows only so many."""
+_PACKED_ROWS = 96
+_LEAST_REUSE = 12
+_LATENCY = 4
+_MOST_ROWS = 12
+_MOST_TILE_CYCLES = 48
+
+
+@dataclass(frozen=True)
+class Across:
+    cycles: float
+    """For one term."""
+    column: Var | None
+    row: Var | None
+    width: int
+    vectors: int
+    rows: int
+    packs: bool
+
+    def loops(self, nest: Nest, context: Context) -> Block:
+        limit = _PACKED_TERMS if self.packs or not self._streams(nest, context) else _STREAMED_TERMS
+        depth = summation.reduction_blocks(nest, limit)
+        build = self._packed if self.packs else self._streamed
+        return summation.accurately(nest, depth, context, lambda n: build(n, depth, context))
+
+    def _streams(self, nest: Nest, context: Context) -> bool:
+        """Whether a tile takes a little from each of many rows that are not in cache."""
+        if self.column is None or cost.length(self.column) <= self.vectors * self.width:
+            return False
+        return 4 * cost.points([self.column, *nest.reduced]) > 2 * context.target.l1_bytes
+
+    def _within(self, axes: dict[Var, Var]) -> Across:
+        """This plan for a block, whose `axes` replace some of the nest's."""
+        column, row = (axes.get(axis, axis) if axis else None for axis in (self.column, self.row))
+        return replace(self, column=column, row=row)
+
+    def _streamed(self, nest: Nest, depth: dict[Var, int], context: Context) -> Block:
+        outer = [axis for axis in nest.kept if axis not in (self.column, self.row)]
+        inside = in_blocks(nest.without(outer), depth, lambda block, _: self._tiles(block, [], []))
+        return loops.loops(outer, inside)
+
+    def _packed(self, nest: Nest, depth: dict[Var, int], context: Context) -> Block:
+        assert self.column and self.row
+        tall, wide = (
+            pack.operands(nest, self.row, self.column),
+            pack.operands(nest, self.column, self.row),
+        )
+        others = [axis for axis in nest.kept if axis not in (self.column, self.row)]
+        in_wide = [axis for axis in others if any(axis in e.free for e in wide)]
+        batch = [axis for axis in in_wide if any(axis in e.free for e in tall)]
+        columns = [*(axis for axis in in_wide if axis not in batch), self.column]
+        terms = (
+            min(cost.points(nest.reduced), _PACKED_TERMS) if depth else cost.points(nest.reduced)
+        )
+        room = context.target.l2_bytes // 2 // (terms * sum(e.dtype.size for e in wide))
+        sizes = block_sizes(columns, room, self.vectors * self.width) | depth
+
+        def panel_block(block: Nest, axes: dict[Var, Var]) -> Block:
+            return self._within(axes)._panel_block(block, context)
+
+        return loops.loops(batch, in_blocks(nest.without(batch), sizes, panel_block))
+
+    def _panel_block(self, nest: Nest, context: Context) -> Block:
+        assert self.column and self.row
+        wide = pack.operands(nest, self.column, self.row)
+        packing, nest = pack.panels(nest, wide, self.column, self.vectors * self.width, context)
+        columns = [a for a in nest.kept if a is not self.column and any(a in e.free for e in wide)]
+        rows = [axis for axis in nest.kept if axis not in (*columns, self.column, self.row)]
+
+        def awkward(nest: Nest, plan: Across) -> list[Expr]:
+            assert plan.column and plan.row
+            found = pack.operands(nest, plan.row, plan.column)
+            return [e for e in found if _needs_packing(e, nest)]
+
+        def row_block(block: Nest, axes: dict[Var, Var]) -> Block:
+            plan = self._within(axes)
+            packing, block = pack.rows(block, awkward(block, plan), context)
+            outer = [axis for axis in block.kept if axis not in (*columns, plan.column, plan.row)]
+            return packing + plan._tiles(flattened(block, kept=False), outer, columns)
+
+        sizes = (
+            block_sizes([*rows, self.row], _PACKED_ROWS, self.rows) if awkward(nest, self) else {}
+        )
+        return packing + in_blocks(nest, sizes, row_block)
+
+    def _tiles(self, nest: Nest, outer: Sequence[Var], inner: Sequence[Var]) -> Block:
+        """Loop over `outer`, the rows, `inner` and the columns."""
+        lane = Lane(self.width)
+        row, column = (
+            axis if axis and axis.extent is not ONE else None for axis in (self.row, self.column)
+        )
+
+        def tile(rows: Sequence[Place], columns: Sequence[Place]) -> Block:
+            terms, inside = [], []
+            for r in rows:
+                for c in columns:
+                    values = {axis: p.index for axis, p in ((row, r), (column, c)) if axis}
+                    terms += [accumulate.term(x, nest, values, c.inside) for x in nest.results]
+                    inside += [r.inside & c.inside] * len(nest.results)
+            sums = [Accumulator(term.result, lane, nest.ragged) for term in terms]
+
+            def step(terms: Sequence[Term]) -> Block:
+                return [accumulate.step([(a, term.result) for a, term in zip(sums, terms)])]
+
+            return [
+                accumulate.start(sums),
+                *accumulate.reduction_loops(terms, nest.reduced, [], step),
+                *(term.store(a.lanes(), mask) for term, a, mask in zip(terms, sums, inside)),
+            ]
+
+        def strip(rows: Sequence[Place]) -> Block:
+            if column is None:
+                return tile(rows, [Place(ZERO)])
+            return loops.loops(
+                inner, vectors.sweep(column.extent, lane, self.vectors, lambda c: tile(rows, c))
+            )
+
+        return loops.loops(
+            outer, vectors.rows(row.extent, self.rows, strip) if row else strip([Place(ZERO)])
+        )
+
+
+def _needs_packing(operand: Expr, nest: Nest) -> bool:
+    """Whether an operand that is broadcast is too dear to evaluate, or too scattered, in place."""
+    if not isinstance(operand, Load) or operand.guard is not TRUE:
+        return True
+    steps = [vectors.stride(operand.offset, axis) for axis in nest.reduced if axis in operand.free]
+    return None in steps or min(abs(step or 0) for step in steps) * operand.dtype.size > 512
+
+
+def options(nest: Nest, most: int, target: Target) -> Iterator[Across]:
+    # Lanes and rows that run for different lengths would all wait for the longest.
+    uneven = {axis for r in nest.results for axis in r.guard.free} if nest.ragged else set()
+    candidates = [axis for axis in reversed(nest.kept) if axis not in uneven]
+    for column in (*candidates, None):
+        yield from _Model(nest, column, None, most, target).options()
+        for row in candidates if column else ():
+            if column and row is not column and pack.operands(nest, column, row):
+                yield from _Model(nest, column, row, most, target).options()
+
+
+class _Model:
+    """The costs of the tiles over two axes."""
+
+    def __init__(
+        self, nest: Nest, column: Var | None, row: Var | None, most: int, target: Target
+    ) -> None:
+        self.nest, self.column, self.row, self.target = nest, column, row, target
+        self.width = width = vectors.width_for(column, most)
+        self.packs, self.overhead = False, 0.0
+        wide: list[Expr] = []
+        tall: list[Expr] = []
+        if column and row:
+            wide, tall = pack.operands(nest, column, row), pack.operands(nest, row, column)
+            reuse = self._reuse(wide)
+            scattered = vectors.load_cycles(_loads(wide), column, width) > 2 * len(_loads(wide))
+            self.packs = not nest.ragged and reuse >= (2 if scattered else _LEAST_REUSE)
+        roots = [e for r in nest.results for e in (r.store.value, r.guard)]
+        self.arithmetic = cost.arithmetic(*roots) - cost.arithmetic(*wide, *tall)
+        for result in nest.results:
+            fused = (
+                result.kind == "sum"
+                and isinstance(e := result.store.value, Apply)
+                and e.op == "mul"
+            )
+            self.arithmetic += 0 if fused else cost.OPERATION * (1 if result.kind == "sum" else 3)
+            self.arithmetic += cost.OPERATION * (result.guard is not TRUE)
+        own = [x for x in _loads(roots) if x not in _loads([*wide, *tall])]
+        self.each = vectors.load_cycles(own, column, width)
+        self.per_column = self.per_row = 0.0
+        if self.packs:
+            self.per_column, self.per_row = cost.OPERATION * len(wide), cost.OPERATION * len(tall)
+            self.overhead += sum(self._packing(e, column) for e in wide) / self._reuse(wide)
+            awkward = [e for e in tall if _needs_packing(e, nest)]
+            self.overhead += sum(self._packing(e, nest.reduced[-1]) for e in awkward) / self._reuse(
+                tall
+            )
+        elif column and row:
+            self.per_column = cost.arithmetic(*wide) + vectors.load_cycles(
+                _loads(wide), column, width
+            )
+            self.per_row = cost.arithmetic(*tall) + cost.OPERATION * len(_loads(tall))
+        stores = sum(
+            vectors.access_cycles(r.store.offset, column, width, True) for r in nest.results
+        )
+        terms = min(_PACKED_TERMS, cost.points(nest.reduced))
+        self.overhead += (1 + stores) * vectors.per_element(column, width) / terms
+
+    def _reuse(self, operands: Sequence[Expr]) -> int:
+        return cost.points(a for a in self.nest.kept if not any(a in e.free for e in operands))
+
+    def _packing(self, operand: Expr, along: Var | None) -> float:
+        """Cycles for an element."""
+        loads, axes = (
+            _loads([operand]),
+            [a for a in (*self.nest.kept, *self.nest.reduced) if a in operand.free],
+        )
+        width = self.width
+        options = [
+            (
+                vectors.load_cycles(loads, axis, width)
+                + cost.arithmetic(operand)
+                + (2 if axis is along else 5)
+            )
+            * vectors.per_element(axis, width)
+            for axis in axes
+        ]
+        return min(options)
+
+    def _step(self, rows: int, count: int) -> float:
+        loads = count * self.per_column + rows * self.per_row + rows * count * self.each
+        return max(rows * count * self.arithmetic, loads, _LATENCY) + 0.1 * loads
+
+    def options(self) -> Iterator[Across]:
+        columns = cost.length(self.column) if self.column else 1
+        height = cost.length(self.row) if self.row else 1
+        each = sum(map(accumulate.registers, self.nest.results))
+        spare = 1 if self.arithmetic <= cost.OPERATION else 3
+        total = -(-columns // self.width)
+        for count in range(1, min(4, total) + 1):
+            fit = (self.target.registers - count - spare) // (count * each)
+            small = int(_MOST_TILE_CYCLES / (count * max(self.arithmetic, cost.OPERATION)))
+            most = min(fit, small, _MOST_ROWS, height)
+            for rows in range(max(1, most - 2), max(most, count == 1) + 1):
+                cycles = sum(
+                    times * repeats * self._step(r, c)
+                    for r, times in _pieces(height, rows)
+                    for c, repeats in _pieces(total, count)
+                )
+                cycles = cycles / (height * columns) + self.overhead
+                yield Across(cycles, self.column, self.row, self.width, count, rows, self.packs)
+
+
+def _pieces(total: int, size: int) -> list[tuple[int, int]]:
+    """The sizes of the tiles that cover `total`, and how many there are of each."""
+    return [(size, total // size), (total % size, int(total % size > 0))]
+
+
+def _loads(roots: Sequence[Expr]) -> list[Load]:
+    return [e for e in rewrite.walk(*roots) if isinstance(e, Load)]

@@ -1,0 +1,73 @@
+"""The nest for one tile of a stage."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from einsmith.frontend import algebra, build
+from einsmith.frontend import program as ir
+from einsmith.frontend.nodes import FALSE, POSITIONAL, Apply, Expr, Reduce, Tensor, Var
+from einsmith.lowering.loops import Store
+from einsmith.lowering.nests.nest import Nest, Result
+from einsmith.lowering.storage import View, unused_checks, with_loads
+
+
+class Range(NamedTuple):
+    start: Expr
+    extent: Expr
+
+
+class Sink(NamedTuple):
+    """Where a stage writes, and the condition that nothing is there yet to combine with."""
+
+    view: View
+    fresh: Expr
+
+
+def nest_of(
+    stage: ir.Stage,
+    part: ir.Define | ir.Update,
+    ranges: Mapping[Var, Range],
+    views: Mapping[Tensor, View],
+    sink: Sink,
+) -> Nest:
+    """Reads become loads before `ranges` narrow the axes, while their bounds are still evident."""
+    if isinstance(part, ir.Update):
+        assert isinstance(stage, ir.Scatter)
+        nest = _update(stage, part, sink.view)
+    else:
+        nest = _definition(part, sink)
+    return nest.map(lambda e: with_loads(e, views)).narrowed(ranges)[0]
+
+
+def _definition(stage: ir.Define, sink: Sink) -> Nest:
+    offset = sink.view.offset([axis.value for axis in stage.axes])
+    store = Store(sink.view.buffer, offset, stage.value, fresh=sink.fresh)
+    e = stage.value
+    if isinstance(e, Apply) and e.op == "cast":
+        e = e.args[0]
+    if not isinstance(e, Reduce) or e.kind == "first":
+        return Nest(stage.axes, (), (Result(store),))
+    store = replace(store, value=e.body, combine=build.COMBINERS.get(e.kind, "add"))
+    result = Result(store, e.kind, e.guard)
+    if e.kind in POSITIONAL:
+        result = replace(result, position=algebra.ravel(e.axes, (axis.extent for axis in e.axes)))
+    return Nest(stage.axes, e.axes, (result,))
+
+
+def _update(stage: ir.Scatter, update: ir.Update, view: View) -> Nest:
+    offset = view.offset(update.indices)
+    guard = build.all_of([update.guard, build.in_range(update.indices, stage.tensor.shape)])
+    value = build.after_checks(unused_checks(update.indices, offset), update.value)
+    store = Store(view.buffer, offset, value, guard, build.COMBINERS[stage.kind], FALSE)
+    return Nest(update.axes, (), (Result(store),))
+
+
+def fill(stage: ir.Scatter, ranges: Mapping[int, Range], view: View) -> Nest:
+    """Sets a scatter's tensor to its identity, within `ranges` on some of its axes."""
+    axes = ir.axes_of(stage.tensor)
+    neutral = build.identity(stage.kind, stage.tensor.dtype)
+    store = Store(view.buffer, view.offset([axis.value for axis in axes]), neutral)
+    return Nest(axes, (), (Result(store),)).narrowed({axes[n]: r for n, r in ranges.items()})[0]

@@ -1,0 +1,75 @@
+"""Turns conditions on an index into the bounds of its loop."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from einsmith.frontend import algebra, build
+from einsmith.frontend.nodes import ONE, UNBOUNDED, ZERO, Apply, Expr, Var
+from einsmith.lowering import cost
+from einsmith.lowering.loops import across, lane_of
+
+_SHORTEST = 16
+"""Shorter loops gain less from bounds than they lose by no longer being regular."""
+
+
+class Bounds(NamedTuple):
+    start: Expr
+    stop: Expr
+    rest: Expr
+    """The part of the guard that the bounds do not imply."""
+
+
+def bounds(guard: Expr, axis: Var, inner: Collection[Var]) -> Bounds:
+    """The range of `axis` outside which `guard` is false, whatever the `inner` indices are."""
+    start, stop = ZERO + 0, axis.extent
+    before: list[Expr] = []
+    rest: list[Expr] = []
+    for part in build.conjuncts(guard):
+        limit = part.args[0] if isinstance(part, Apply) and part.op == "nonneg" else None
+        slope, offset = (algebra.linear(limit, axis) if limit is not None else None) or (ZERO, ZERO)
+        # A check may run early only if nothing that stays in the loop stands before it.
+        if not part.free.isdisjoint(inner) or (
+            part.fallible and rest and axis.extent is not UNBOUNDED
+        ):
+            rest.append(part)
+        elif axis not in part.free:
+            before.append(part)
+        elif slope is ONE:
+            start = build.maximum(start, -offset)
+        elif build.is_constant(slope, -1):
+            stop = build.minimum(stop, offset + 1)
+        else:
+            rest.append(part)
+    runs = build.all_of(before)
+    return Bounds(build.where(runs, start), build.where(runs, stop), build.all_of(rest))
+
+
+def narrowed(
+    guards: Sequence[Expr], hints: Sequence[Expr], axis: Var, inner: Collection[Var]
+) -> tuple[Expr, Var, list[Expr]]:
+    """A value of `axis` in terms of a new index that covers all `guards`, and what is left of them.
+
+    Where its hint is false, a guard need not be covered.
+    """
+    if axis.extent is not UNBOUNDED and cost.length(axis) < _SHORTEST:
+        return axis, axis, list(guards)
+    found = [bounds(build.all_of(pair), axis, inner) for pair in zip(hints, guards)]
+    starts, stops = (
+        list(dict.fromkeys(b.start for b in found)),
+        list(dict.fromkeys(b.stop for b in found)),
+    )
+    exact = len(starts) == len(stops) == 1 and not (lane_of(starts[0]) or lane_of(stops[0]))
+    start, stop = _hull("minimum", starts), _hull("maximum", stops)
+    left = [b.rest for b in found] if exact else list(guards)
+    if start is ZERO and stop is axis.extent:
+        return axis, axis, left
+    index = Var(axis.name, build.maximum(stop - start, 0))
+    return start + index.value, index, left
+
+
+def _hull(op: str, values: Sequence[Expr]) -> Expr:
+    value = functools.reduce(functools.partial(build.apply, op), values)
+    return across(op, value, lane) if (lane := lane_of(value)) else value

@@ -1,0 +1,68 @@
+"""Merges nests that run over the same points and load the same data, so that it is loaded once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from einsmith.frontend import rewrite
+from einsmith.frontend.nodes import FALSE, POSITIONAL
+from einsmith.lowering import loops
+from einsmith.lowering.loops import Block, Buffer
+from einsmith.lowering.nests.nest import Nest
+
+_MOST_RESULTS = 4
+
+
+def merge(items: Iterable[Nest | Block]) -> list[Nest | Block]:
+    """Each nest moves up to a sibling, past anything that shares no written buffer with it."""
+    done: list[Nest | Block] = []
+    for item in items:
+        for n in reversed(range(len(done))):
+            earlier = done[n]
+            if _written(earlier) & _used(item) or _written(item) & _used(earlier):
+                done.append(item)
+                break
+            if (
+                isinstance(item, Nest)
+                and isinstance(earlier, Nest)
+                and (both := _merged(earlier, item))
+            ):
+                done[n] = both
+                break
+        else:
+            done.append(item)
+    return done
+
+
+def _written(item: Nest | Block) -> set[Buffer]:
+    if isinstance(item, Nest):
+        return {result.store.buffer for result in item.results}
+    return {s.buffer for s in loops.statements(item) if isinstance(s, loops.Store)}
+
+
+def _used(item: Nest | Block) -> set[Buffer]:
+    if isinstance(item, Nest):
+        return _written(item) | {load.buffer for load in item.loads}
+    return set(loops.buffers(item))
+
+
+def _merged(first: Nest, second: Nest) -> Nest | None:
+    results = (*first.results, *second.results)
+    shapes = [
+        [[axis.extent for axis in axes] for axes in (n.kept, n.reduced)] for n in (first, second)
+    ]
+    if shapes[0] != shapes[1] or len(results) > _MOST_RESULTS or first.ragged:
+        return None
+    if any(result.store.fresh is FALSE for result in results):
+        return None
+    axes = (*first.kept, *first.reduced)
+    same = dict(zip((*second.kept, *second.reduced), axes))
+    second = second.map(lambda e: rewrite.substitute(e, same))
+    common = set(first.loads).intersection(second.loads)
+    # Contractions need all the registers, unless one only adds the position to the other.
+    twins = (
+        any(r.kind in POSITIONAL for r in results) and len({r.store.value for r in results}) == 1
+    )
+    if not twins and not any(load.free.issuperset(axes) for load in common):
+        return None
+    return Nest(first.kept, first.reduced, (*first.results, *second.results))

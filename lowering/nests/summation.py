@@ -1,0 +1,42 @@
+"""Cuts a reduction into blocks, for the cache and so that long sums stay accurate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from einsmith.frontend import algebra
+from einsmith.frontend.dtypes import F32, F64
+from einsmith.frontend.nodes import POSITIONAL, Var, product
+from einsmith.lowering.loops import Block, Store, load
+from einsmith.lowering.nests.elementwise import elementwise
+from einsmith.lowering.nests.nest import Context, Nest, Result, block_sizes, upper
+
+_LONGEST_CHAIN = 128
+"""How many blocks may be added one after the other in `f32`."""
+
+
+def reduction_blocks(nest: Nest, limit: int, multiple: int = 1) -> dict[Var, int]:
+    if nest.ragged or any(result.kind in POSITIONAL for result in nest.results):
+        return {}
+    return block_sizes(nest.reduced, limit, multiple)
+
+
+def accurately(
+    nest: Nest, sizes: Mapping[Var, int], context: Context, body: Callable[[Nest], Block]
+) -> Block:
+    """Run `body`, which reduces in blocks of `sizes`. If they are many, they add up in `f64`."""
+    if math.prod(-(-axis.extent.bounds[1] // n) for axis, n in sizes.items()) <= _LONGEST_CHAIN:
+        return body(nest)
+    shape = [upper(axis.extent) for axis in nest.kept]
+    offset = algebra.ravel(nest.kept, shape)
+    results, copies = [], []
+    for result in nest.results:
+        if result.kind == "sum" and result.store.buffer.dtype is F32:
+            wide = context.scratch("total", F64, product(shape))
+            copies.append(Result(replace(result.store, value=load(wide, offset))))
+            result = replace(result, store=Store(wide, offset, result.store.value))
+        results.append(result)
+    block = body(replace(nest, results=tuple(results)))
+    return block + elementwise(Nest(nest.kept, (), tuple(copies)), context) if copies else block

@@ -1,0 +1,80 @@
+"""The loop IR as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from einsmith.frontend.nodes import FALSE, ONE, TRUE, Expr
+from einsmith.frontend.printer import Printer
+from einsmith.lowering import loops
+from einsmith.lowering.loops import (
+    Across,
+    Assign,
+    Buffer,
+    For,
+    If,
+    Kernel,
+    Lane,
+    Load,
+    Local,
+    Store,
+)
+
+
+class _Printer(Printer):
+    def text(self, e: Expr) -> str:
+        match e:
+            case Lane():
+                return f"lane{e.width}"
+            case Load():
+                return f"{self.name(e.buffer, e.buffer.name)}[{self.text(e.offset)}{self.guard(e.guard)}]"
+            case Local():
+                return self.name(e, e.name)
+            case Across():
+                return f"across_{e.op}({self.text(e.args[0])})"
+        return super().text(e)
+
+    def buffer(self, buffer: Buffer) -> str:
+        return f"{self.name(buffer, buffer.name)}: {buffer.dtype}[{self.text(buffer.size)}]"
+
+    def lines(self, body: Iterable[loops.Statement], indent: str) -> Iterator[str]:
+        for s in body:
+            match s:
+                case For() | If():
+                    yield f"{indent}{self._header(s)} {{"
+                    yield from self.lines(s.body, indent + "  ")
+                    yield f"{indent}}}"
+                case Assign(values):
+                    yield from (
+                        f"{indent}{self.text(k)} = {self.expression(v)}" for k, v in values.items()
+                    )
+                    if s.transposed:
+                        yield f"{indent}transpose {self.listed(values)}"
+                case Store():
+                    place = f"{self.name(s.buffer, s.buffer.name)}[{self.text(s.offset)}{self.guard(s.guard)}]"
+                    operator = "=" if s.fresh is TRUE else f"{s.combine}="
+                    fresh = "" if s.fresh in (TRUE, FALSE) else f", fresh if {self.text(s.fresh)}"
+                    yield f"{indent}{place} {operator} {self.expression(s.value)}{fresh}"
+
+    def _header(self, s: For | If) -> str:
+        if isinstance(s, If):
+            return f"if {self.text(s.condition)}"
+        return f"for {self.ranges([s.index])}{' reversed' * s.reverse}{' unrolled' * s.unrolled}"
+
+
+def format_kernel(kernel: Kernel) -> str:
+    printer = _Printer()
+    private = {buffer for step in kernel.steps for buffer in step.private}
+    lines = [
+        f"kernel({', '.join(map(printer.buffer, kernel.arguments))})",
+        f"memory: {printer.text(kernel.shared_bytes)} bytes shared, "
+        f"{printer.text(kernel.private_bytes)} for each thread",
+        *(f"shared {printer.buffer(b)}" for b in kernel.offsets if b not in private),
+    ]
+    for step in kernel.steps:
+        lines.append(
+            "serial {" if step.task.extent is ONE else f"parallel {printer.ranges([step.task])} {{"
+        )
+        lines += [f"  private {printer.buffer(buffer)}" for buffer in step.private]
+        lines += [*printer.lines(step.body, "  "), "}"]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,55 @@
+"""Decides what the forward pass saves for the backward pass, and what that one recomputes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from einsmith.frontend import program as ir
+from einsmith.frontend import rewrite
+from einsmith.frontend.job import Passes
+from einsmith.frontend.nodes import Reduce, Tensor
+from einsmith.lowering import cost, simplify
+
+_SMALL_BYTES = 1 << 16
+_LEAST_RATIO = 2
+_TERMS_PER_RATIO = 32
+
+
+def split(primal: ir.Program, joint: ir.Program) -> Passes:
+    """Inputs and outputs are free to keep. Of the rest, save what is small or dear."""
+    cotangents = joint.inputs[len(primal.inputs) :]
+    gradients = joint.outputs[len(primal.outputs) :]
+    joint = simplify.run(simplify.NORMALIZE, joint, added=gradients)
+    stages = {s.tensor: (s, bool(scans)) for s, scans in ir.stages_in_scans(joint.body)}
+    backward_only = _dependents(joint, {*cotangents, *gradients})
+    largest = max(map(cost.size, (*primal.inputs, *primal.outputs)))
+    worth_saving = [
+        tensor
+        for tensor, (stage, recurrent) in stages.items()
+        if tensor not in backward_only and _is_worth_saving(stage, recurrent, largest)
+    ]
+    needed = ir.needed(joint.body, gradients, [*primal.outputs, *worth_saving])
+    saved = [tensor for tensor in worth_saving if tensor in needed and tensor not in primal.outputs]
+    kept = (*primal.outputs, *saved)
+    forward = replace(primal, outputs=kept, rules=()).with_body(joint.body)
+    body = ir.prune(joint.body, gradients, kept)
+    return Passes(forward, ir.Program((*primal.inputs, *kept, *cotangents), body, gradients))
+
+
+def _dependents(program: ir.Program, roots: set[Tensor]) -> set[Tensor]:
+    sources = {s.tensor: {read.tensor for read in ir.reads(s)} for s in ir.stages(program.body)}
+    while new := {
+        t for t, read in sources.items() if t not in roots and not roots.isdisjoint(read)
+    }:
+        roots = roots | new
+    return roots
+
+
+def _is_worth_saving(stage: ir.Stage, recurrent: bool, largest: int) -> bool:
+    """A tensor may outgrow the arguments in proportion to the work in each of its elements."""
+    reductions = [e for e in rewrite.walk(*stage.expressions) if isinstance(e, Reduce)]
+    if isinstance(stage, ir.Define) and not reductions and not recurrent:
+        return False
+    terms = sum(cost.points(e.axes) for e in reductions)
+    ratio = max(_LEAST_RATIO, terms / _TERMS_PER_RATIO)
+    return cost.size(stage.tensor) <= max(_SMALL_BYTES, ratio * largest)

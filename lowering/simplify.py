@@ -1,0 +1,64 @@
+"""The rewrites of the tensor IR that come before any loop is chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from einsmith.frontend import program as ir
+from einsmith.frontend import rewrite
+from einsmith.frontend.nodes import Apply, Expr, Tensor
+from einsmith.frontend.separate import is_reduction, separate
+from einsmith.lowering import cost
+from einsmith.lowering.factor import factor_sums
+from einsmith.lowering.inline import inline_cheap_stages, write_outputs_in_place
+from einsmith.lowering.phases import split_phases
+from einsmith.lowering.unroll import unroll_short_reductions
+
+Pass = Callable[[ir.Program], ir.Program]
+
+
+def _drop_stop_gradients(program: ir.Program) -> ir.Program:
+    def rule(e: Expr) -> Expr | None:
+        return e.args[0] if isinstance(e, Apply) and e.op == "stop_gradient" else None
+
+    program = program.with_body(program.body)
+    return program.with_body(s.map(lambda e: rewrite.transform(e, rule)) for s in program.body)
+
+
+def _separate_reductions(program: ir.Program) -> ir.Program:
+    return program.with_body(separate(program.body))
+
+
+def _separate_expensive(program: ir.Program) -> ir.Program:
+    """Inlining then puts back those that are neither repeated nor invariant."""
+
+    def wanted(e: Expr) -> bool:
+        return is_reduction(e) or (cost.is_expensive(e) and bool(e.free))
+
+    return program.with_body(separate(program.body, wanted))
+
+
+NORMALIZE: tuple[Pass, ...] = (
+    _drop_stop_gradients,
+    _separate_reductions,
+    inline_cheap_stages,
+    factor_sums,
+    _separate_expensive,
+    inline_cheap_stages,
+)
+"""After these each reduction is a stage of its own, and nothing dear is computed twice."""
+
+SIMPLIFY: tuple[Pass, ...] = (
+    *NORMALIZE,
+    unroll_short_reductions,
+    split_phases,
+    inline_cheap_stages,
+)
+
+
+def run(
+    passes: tuple[Pass, ...], program: ir.Program, added: Collection[Tensor] = ()
+) -> ir.Program:
+    for rewrite_program in passes:
+        program = rewrite_program(program)
+    return write_outputs_in_place(program, added)

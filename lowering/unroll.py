@@ -1,0 +1,42 @@
+"""Writes out the reductions that have only a few terms."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+from einsmith.frontend import build, rewrite
+from einsmith.frontend import program as ir
+from einsmith.frontend.nodes import ZERO, Const, Expr, Reduce, const, product
+
+_MOST_TERMS = 9
+_MOST_NODES = 600
+
+
+def unroll_short_reductions(program: ir.Program) -> ir.Program:
+    return program.with_body(s.map(lambda e: rewrite.transform(e, _unrolled)) for s in program.body)
+
+
+def _unrolled(e: Expr) -> Expr | None:
+    if not isinstance(e, Reduce) or e.kind == "first":
+        return None
+    count = product(axis.extent for axis in e.axes)
+    if not isinstance(count, Const) or count.value > _MOST_TERMS:
+        return None
+    if count.value * sum(1 for _ in rewrite.walk(e)) > _MOST_NODES:
+        return None
+    places = itertools.product(*(map(const, range(axis.extent.bounds[1])) for axis in e.axes))
+    terms = [[rewrite.substitute(x, dict(zip(e.axes, p))) for x in e.args] for p in places]
+    kind = e.kind.removeprefix("arg")
+    neutral = build.identity(kind, e.body.dtype)
+    total = functools.reduce(
+        functools.partial(build.apply, build.COMBINERS[kind]),
+        (build.select(guard, body, neutral) for body, guard in terms),
+    )
+    if kind == e.kind:
+        return total
+    position: Expr = ZERO
+    for n, (body, guard) in reversed(list(enumerate(terms))):
+        wins = body.equals(total) | body.differs(body)
+        position = build.select(guard & wins, const(n), position)
+    return position

@@ -1,0 +1,49 @@
+"""The invariants of the loop IR. A failure here is a bug in the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from einsmith.frontend import rewrite
+from einsmith.frontend.dtypes import BOOL, I64
+from einsmith.frontend.nodes import Read, Var
+from einsmith.frontend.verify import InvalidProgramError, expect
+from einsmith.lowering import loops
+from einsmith.lowering.loops import Assign, For, If, Kernel, Lane, Local, Store, lane_of
+from einsmith.lowering.printer import format_kernel
+
+
+def verify(kernel: Kernel) -> None:
+    try:
+        for step in kernel.steps:
+            for buffer in loops.buffers(step.body):
+                expect(
+                    buffer in kernel.arguments or buffer in kernel.offsets, "a buffer has no place"
+                )
+                expect(not buffer.size.free, f"the size of `{buffer.name}` varies")
+            _check(step.body, {step.task}, set())
+    except InvalidProgramError as error:
+        error.add_note(format_kernel(kernel))
+        raise
+
+
+def _check(body: Iterable[loops.Statement], bound: set[Var], assigned: set[Local]) -> None:
+    for s in body:
+        free = {index for e in s.expressions for index in e.free} - bound
+        expect(all(isinstance(index, Lane) for index in free), "an index is unbound")
+        expect(len(free) <= 1, "a statement mixes two lanes")
+        for e in rewrite.walk(*s.expressions):
+            expect(not isinstance(e, Read), "a read was not lowered")
+            expect(not isinstance(e, Local) or e in assigned, "a register is read before it is set")
+        match s:
+            case For() | If():
+                expect(not free, "control flow depends on a lane")
+                _check(s.body, bound | {s.index} if isinstance(s, For) else bound, set(assigned))
+            case Assign(values):
+                for local, value in values.items():
+                    expect(local.dtype is value.dtype, "a register gets the wrong type")
+                    expect(lane_of(value) in (None, lane_of(local)), "a register gets another lane")
+                assigned.update(values)
+            case Store():
+                expect(s.offset.dtype is I64 and s.guard.dtype is BOOL, "a store is ill-typed")
+                expect(lane_of(s.fresh) is None, "whether a store is fresh depends on a lane")
