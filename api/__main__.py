@@ -1,0 +1,5 @@
+"""`python -m einsmith`"""
+
+from einsmith._cli import main
+
+main()

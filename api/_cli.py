@@ -1,0 +1,177 @@
+"""The `einsmith` command."""
+
+import statistics
+import sys
+import textwrap
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from einsmith import _cli_values as values
+from einsmith._arguments import element_type
+from einsmith._check_grads import check_bound
+from einsmith._cli_call import module, parse
+from einsmith._settings import get_num_threads
+from einsmith.backends.state import MOST_THREADS
+from einsmith.dsl.diagnostics import Error, count
+from einsmith.frontend.semantics import Array
+
+app = typer.Typer(
+    help="Compile, run and differentiate the tensor ops in a .ein file.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+File = Annotated[str, typer.Argument(help="A .ein file, or `std` for the standard library.")]
+Name = Annotated[str, typer.Argument(help="The name of an op in it.")]
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[NAME=VALUE]...",
+        help="A value is a .npy file, a literal, or a type for random data: f32[8,16], i64[8]<100.",
+    ),
+]
+Inputs = Annotated[
+    Path | None, typer.Option("--input", "-i", help="An .npz file of inputs, by name.")
+]
+Grad = Annotated[
+    list[str] | None, typer.Option(metavar="A,B", help="The inputs to differentiate by.")
+]
+Seed = Annotated[int, typer.Option(min=0, help="The seed of the random data.")]
+Backend = Annotated[str, typer.Option(help="cpu or reference.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, max=MOST_THREADS, help="By default, one a core.")
+]
+
+
+@app.command()
+def run(
+    file: File,
+    op: Name,
+    arguments: Arguments = None,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="An .npz file for the results.")
+    ] = None,
+    grad: Grad = None,
+    seed: Seed = 0,
+    backend: Backend = "cpu",
+    threads: Threads = None,
+) -> None:
+    """Run an op, and with --grad its gradient. Cotangents are ones unless given as d_OUTPUT=VALUE."""
+    call = parse(
+        file, op, arguments, archive=inputs, grad=grad, seed=seed, backend=backend, threads=threads
+    )
+    results = call.run()
+    if output:
+        values.save(output, results)
+    _show(results, elements=output is None)
+
+
+def _show(results: Mapping[str, Array], elements: bool) -> None:
+    for name, array in results.items():
+        print(f"{name}: {element_type(array)}{list(array.shape)}")
+        if elements:
+            print(np.array2string(array, separator=", ", threshold=200, edgeitems=2))
+
+
+@app.command()
+def check(files: Annotated[list[str], typer.Argument(metavar="FILE...")]) -> None:
+    """Find the mistakes that do not depend on an op's arguments."""
+    for file in files:
+        print(f"{file}: ok, {count(len(list(module(file))), 'op')}")
+
+
+@app.command("list")
+def list_ops(file: File) -> None:
+    """Show the signature and the docstring of each op."""
+    ops = module(file)
+    for name in ops:
+        syntax = ops[name]._definition.source.syntax
+        print(f"{syntax.signature}\n{textwrap.indent(syntax.doc, '    ')}".rstrip())
+
+
+@app.command()
+def emit(
+    file: File,
+    op: Name,
+    arguments: Arguments = None,
+    stage: Annotated[str, typer.Option(help="ir, loops, llvm or asm.")] = "ir",
+    inputs: Inputs = None,
+    grad: Grad = None,
+    seed: Seed = 0,
+    backend: Backend = "cpu",
+) -> None:
+    """Show what the compiler makes of an op, or with --grad of its gradient."""
+    call = parse(file, op, arguments, archive=inputs, grad=grad, seed=seed, backend=backend)
+    print(call.lower().text(stage).rstrip())
+
+
+@app.command()
+def bench(
+    file: File,
+    op: Name,
+    arguments: Arguments = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to repeat it for.")] = 1.0,
+    inputs: Inputs = None,
+    grad: Grad = None,
+    seed: Seed = 0,
+    backend: Backend = "cpu",
+    threads: Threads = None,
+) -> None:
+    """Time an op, and with --grad its gradient too."""
+    call = parse(
+        file, op, arguments, archive=inputs, grad=grad, seed=seed, backend=backend, threads=threads
+    )
+    times: list[float] = []
+    spent = 0.0
+    while len(times) <= 3 or spent - times[0] < seconds:
+        start = time.perf_counter()
+        call.run()
+        times.append(time.perf_counter() - start)
+        spent += times[-1]
+    first, *rest = (1e3 * t for t in times)
+    print(
+        f"{op}, {'forward and backward' if call.wrt else 'forward'}, {count(get_num_threads(), 'thread')}"
+    )
+    print(
+        f"median {statistics.median(rest):.4g} ms, fastest {min(rest):.4g} ms, of {len(rest)} runs"
+    )
+    print(f"first call, with compiling: {first:.0f} ms")
+
+
+@app.command()
+def gradcheck(
+    file: File,
+    op: Name,
+    arguments: Arguments = None,
+    order: Annotated[int, typer.Option(min=1, help="The highest derivative to check.")] = 1,
+    inputs: Inputs = None,
+    grad: Grad = None,
+    seed: Seed = 0,
+    backend: Backend = "cpu",
+    threads: Threads = None,
+) -> None:
+    """Compare an op's gradients with finite differences."""
+    call = parse(
+        file, op, arguments, archive=inputs, grad=grad, seed=seed, backend=backend, threads=threads
+    )
+    check_bound(
+        call.op, *call.op._binder.bind((), call.inputs | call.attributes), order, call.wrt or None
+    )
+    print(f"{op}: ok, the gradients match finite differences to order {order}")
+
+
+def main() -> None:
+    try:
+        app(prog_name="einsmith")
+    except Error as error:
+        sys.exit(str(error))
+    except MemoryError as error:
+        sys.exit(f"error: out of memory: {error}")

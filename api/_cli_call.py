@@ -1,0 +1,101 @@
+"""One call of an op, as the command line describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from einsmith import _cli_values as values
+from einsmith._arguments import element_type
+from einsmith._module import Module, load, std
+from einsmith._op import Lowered, Op
+from einsmith._settings import set_num_threads
+from einsmith.dsl.diagnostics import Error
+from einsmith.frontend.semantics import Array
+
+
+def module(file: str) -> Module:
+    return std if file == "std" else load(file)
+
+
+@dataclass(frozen=True)
+class Call:
+    op: Op
+    inputs: dict[str, Array]
+    attributes: dict[str, Any]
+    cotangents: dict[str, Any]
+    """By the name of the output."""
+    wrt: tuple[str, ...]
+
+    def run(self) -> dict[str, Array]:
+        """The outputs, then the gradients."""
+        names = self.op._definition.outputs(())
+        if not self.wrt:
+            return _named(names, self.op(**self.inputs, **self.attributes))
+        result, pull = self.op.vjp(wrt=self.wrt, **self.inputs, **self.attributes)
+        gradients = pull(*(self.cotangents.get(name, 1) for name in names))
+        return _named(names, result) | {f"d_{name}": g for name, g in gradients.items()}
+
+    def lower(self) -> Lowered:
+        if not self.wrt:
+            return self.op.lower(**self.inputs, **self.attributes)
+        outputs = _named(self.op._definition.outputs(()), self.op(**self.inputs, **self.attributes))
+        back = self.op.grad(self.wrt)
+        names = back._definition.inputs(())[-len(outputs) :]
+        seeds = {
+            k: np.ones_like(y) for k, y in zip(names, outputs.values()) if element_type(y).is_float
+        }
+        return back.lower(**self.inputs, **seeds, **self.attributes)
+
+
+def _named(names: Sequence[str], result: Any) -> dict[str, Array]:
+    return dict(zip(names, result if isinstance(result, tuple) else [result]))
+
+
+def parse(
+    file: str,
+    name: str,
+    arguments: Sequence[str] | None,
+    *,
+    archive: Path | None,
+    grad: Sequence[str] | None,
+    seed: int,
+    backend: str,
+    threads: int | None = None,
+) -> Call:
+    op = module(file)[name].on(backend)
+    if threads:
+        set_num_threads(threads)
+    binder, inputs = op._binder, op._definition.inputs(())
+    cotangents = {f"d_{y}": y for y in op._definition.outputs(()) if f"d_{y}" not in inputs}
+    given: dict[str, Any] = values.archive(archive, [*inputs, *cotangents]) if archive else {}
+    seen = set()
+    for argument in arguments or ():
+        key, equals, text = argument.partition("=")
+        if not equals or not key:
+            raise Error(
+                f"expected NAME=VALUE, not `{argument}`", note=f"the inputs are {', '.join(inputs)}"
+            )
+        if key in seen:
+            raise Error(f"`{key}` is given twice")
+        seen.add(key)
+        if key in inputs or (key in cotangents and key not in binder.kinds):
+            given[key] = values.tensor(key, text, seed)
+        else:
+            given[key] = values.attribute(text, binder.kinds.get(key))
+    wrt = tuple(n.strip() for names in grad or () for n in names.split(",") if n.strip())
+    seeds = {
+        y: given.pop(key)
+        for key, y in cotangents.items()
+        if key in given and key not in binder.kinds
+    }
+    if not wrt and (unused := sorted(seen - given.keys())):
+        raise Error(
+            f"`{unused[0]}` is a cotangent, but no gradient is asked for", note="add `--grad`"
+        )
+    arrays, _ = binder.bind((), given)
+    return Call(op, arrays, {k: v for k, v in given.items() if k in binder.kinds}, seeds, wrt)

@@ -1,0 +1,124 @@
+"""The values of the command line: literals, random data of a type, and NumPy's files."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+import tempfile
+import zipfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from einsmith._arguments import element_type
+from einsmith.dsl.diagnostics import Error, suggest
+from einsmith.frontend import dtypes
+from einsmith.frontend.builtins import CONSTANTS
+from einsmith.frontend.semantics import Array
+
+_TYPE = re.compile(r"\s*(\w+)\s*\[([^\]]*)\]\s*(?:<\s*(\d+)\s*)?")
+_DEFAULT_LIMIT = 10
+_UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile)
+
+
+class _Constants(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(CONSTANTS[node.id]) if node.id in CONSTANTS else node
+
+
+def _literal(text: str) -> Any:
+    """Python's, with the language's constants. It raises ValueError for anything else."""
+    try:
+        return ast.literal_eval(_Constants().visit(ast.parse(text.strip(), mode="eval")))
+    except (SyntaxError, TypeError, RecursionError) as error:
+        raise ValueError(text) from error
+
+
+def attribute(text: str, kind: str | None) -> Any:
+    """A word needs no quotes."""
+    try:
+        value = _literal(text)
+    except ValueError:
+        return text
+    return text if kind == "str" and not isinstance(value, str) else value
+
+
+def tensor(name: str, text: str, seed: int) -> Any:
+    if text.lower().endswith(".npy"):
+        array = _load(Path(text))
+        if not isinstance(array, np.ndarray):
+            raise Error(f"{text} holds several arrays", note=f"pass it as `-i {text}`")
+        return array
+    if match := _TYPE.fullmatch(text):
+        return _random(name, match, np.random.default_rng([seed, *name.encode()]))
+    try:
+        return _literal(text)
+    except ValueError:
+        note = "a value is a .npy file, a literal such as [1, 2], or a type such as f32[2,3]"
+        raise Error(f"cannot make sense of `{name}={text}`", note=note) from None
+
+
+def _random(name: str, match: re.Match[str], random: np.random.Generator) -> Array:
+    element, sizes, limit = match.groups()
+    if (dtype := dtypes.BY_NAME.get(element)) is None:
+        raise Error(f"unknown element type `{element}`", note=suggest(element, dtypes.BY_NAME))
+    extents = [size.strip() for size in sizes.strip().removesuffix(",").split(",") if sizes.strip()]
+    if not all(extent.isdecimal() for extent in extents):
+        raise Error(f"the sizes of `{name}` must be whole numbers, not [{sizes}]")
+    if limit and not (dtype.is_integer and 1 <= int(limit) <= dtype.range[1] + 1):
+        raise Error(f"`<{limit}` is no limit for random values of type {dtype}")
+    shape = tuple(map(int, extents))
+    try:
+        if dtype.is_float:
+            return np.asarray(random.standard_normal(shape, dtype.computed.numpy), dtype.numpy)
+        high = int(limit or _DEFAULT_LIMIT) if dtype.is_integer else 2
+        return np.asarray(random.integers(0, high, shape, dtype.numpy))
+    except ValueError:
+        raise Error(f"`{name}` would be too large: [{sizes}]") from None
+
+
+def _load(path: Path) -> Any:
+    try:
+        return np.load(path)
+    except _UNREADABLE as error:
+        reason = getattr(error, "strerror", None) or "it is not a NumPy file of numbers"
+        raise Error(f"cannot read {path}: {reason}") from None
+
+
+def archive(path: Path, names: Collection[str]) -> dict[str, Array]:
+    """Those of `names` that an .npz file has."""
+    loaded = _load(path)
+    if isinstance(loaded, np.ndarray):
+        raise Error(f"{path} holds one array, without a name", note=f"pass it as `NAME={path}`")
+    try:
+        with loaded:
+            return {name: loaded[name] for name in names if name in loaded}
+    except _UNREADABLE as error:
+        raise Error(f"cannot read {path}: {error}") from None
+
+
+def save(path: Path, arrays: Mapping[str, Array]) -> None:
+    """An .npz file, or one array to an .npy. A file that is there stays whole if this fails."""
+    # NumPy's format has no bf16, and f32 holds every value of it.
+    arrays = {
+        k: a.astype(np.float32) if element_type(a) is dtypes.BF16 else a for k, a in arrays.items()
+    }
+    if path.suffix == ".npy" and len(arrays) > 1:
+        raise Error(f"{path} can hold only one of {', '.join(arrays)}", note="name an .npz file")
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name or "draft")
+            if path.suffix == ".npy":
+                np.save(draft, next(iter(arrays.values())))
+            else:
+                # Not `np.savez`, which takes an output called `file` for its own argument.
+                with zipfile.ZipFile(draft, "w") as zipped:
+                    for name, array in arrays.items():
+                        with zipped.open(f"{name}.npy", "w", force_zip64=True) as file:
+                            np.save(file, array)
+            os.replace(draft, path)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None
