@@ -1,0 +1,123 @@
+"""The workloads: an op, its inputs and its attributes. Peers define a function of each `kind`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Maker = Callable[[np.random.Generator], Array]
+
+
+def normal(*shape: int, scale: float = 1.0) -> Maker:
+    return lambda random: (scale * random.standard_normal(shape)).astype(np.float32)
+
+
+def uniform(*shape: int, low: float, high: float) -> Maker:
+    return lambda random: random.uniform(low, high, shape).astype(np.float32)
+
+
+def integers(*shape: int, low: int = 0, high: int) -> Maker:
+    return lambda random: random.integers(low, high, shape)
+
+
+@dataclass(frozen=True)
+class Workload:
+    op: str
+    """`std.name`, or the name of an op in `examples/tour.ein`."""
+    makers: tuple[Maker, ...]
+    trainable: int
+    """How many of the first inputs get a gradient. With none, only the forward pass runs."""
+    attributes: dict[str, Any] = field(default_factory=dict)
+    skipped: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> str:
+        return self.op.removeprefix("std.")
+
+    def inputs(self) -> list[Array]:
+        random = np.random.default_rng(0)
+        return [make(random) for make in self.makers]
+
+
+def cotangent(shape: tuple[int, ...]) -> Array:
+    return normal(*shape)(np.random.default_rng(1))
+
+
+def _batch_dot(a: tuple[int, ...], b: tuple[int, ...], trainable: int = 2) -> Workload:
+    attributes = {"transpose_b": True} if trainable else {}
+    return Workload("std.batch_dot", (normal(*a), normal(*b)), trainable, attributes)
+
+
+def _batch_norm(*shape: int) -> Workload:
+    channels = [normal(shape[1])] * 3
+    return Workload(
+        "std.batch_norm", (normal(*shape), *channels, uniform(shape[1], low=1, high=2)), 3
+    )
+
+
+def _layer_norm(rows: int, width: int) -> Workload:
+    return Workload("std.layer_norm", (normal(rows, width), normal(width), normal(width)), 3)
+
+
+def _ctc(samples: int, frames: int, classes: int, labels: int) -> Workload:
+    lengths = integers(samples, low=labels * 3 // 4, high=labels + 1)
+    return Workload(
+        "ctc",
+        (normal(samples, frames, classes), integers(samples, labels, low=1, high=classes), lengths),
+        1,
+    )
+
+
+def _selective_scan(b: int, steps: int, d: int, n: int) -> Workload:
+    rates = uniform(b, steps, d, low=0.001, high=0.1), uniform(d, n, low=-2, high=-0.5)
+    makers = (normal(b, steps, d), *rates, normal(b, steps, n), normal(b, steps, n))
+    # torch.compile unrolls the loop over steps, and takes many minutes to compile it.
+    return Workload("selective_scan", makers, 5, skipped=("compile",))
+
+
+STANDARD = {
+    "batch_dot": _batch_dot((32, 128, 768), (32, 128, 768)),
+    "batch_dot_row": _batch_dot((32, 1, 768), (32, 128, 768)),
+    "matmul": _batch_dot((1024, 1024), (1024, 1024), trainable=0),
+    "dense_gelu": Workload(
+        "dense_gelu", (normal(512, 768), normal(3072, 768, scale=0.03), normal(3072)), 3
+    ),
+    "conv": Workload("conv", (normal(8, 64, 56, 56), normal(64, 64, 3, 3)), 2, {"pad": 1}),
+    "causal_attention": Workload("causal_attention", (normal(2, 12, 512, 64),) * 3, 3),
+    "batch_norm": _batch_norm(32, 64, 56, 56),
+    "layer_norm": _layer_norm(4096, 768),
+    "softmax": Workload("softmax", (normal(4096, 1024),), 1),
+    "softmax_cross_entropy": Workload(
+        "std.softmax_cross_entropy", (normal(256, 32000), integers(256, high=32000)), 1
+    ),
+    "global_avg_pool": Workload("std.global_avg_pool", (normal(64, 512, 14, 14),), 1),
+    "max_pool": Workload(
+        "std.max_pool", (normal(8, 64, 112, 112),), 1, {"window": 3, "stride": 2, "pad": 1}
+    ),
+    "embedding": Workload("embedding", (normal(30000, 256), integers(64, 256, high=30000)), 1),
+    "ctc": _ctc(32, 200, 64, 40),
+    "selective_scan": _selective_scan(4, 256, 256, 16),
+    "gaussian_sum": Workload("gaussian_sum", (normal(4096, 3), normal(4096, 3), normal(4096)), 3),
+    "max_plus": Workload("max_plus", (normal(256, 256),) * 2, 2),
+    "cost_volume": Workload("cost_volume", (normal(4, 64, 48, 64),) * 2, 2, {"radius": 3}),
+}
+
+ODD = {
+    "batch_dot_odd": _batch_dot((27, 101, 603), (27, 139, 603)),
+    "batch_dot_row_odd": _batch_dot((27, 1, 603), (27, 139, 603)),
+    "matmul_odd": _batch_dot((1001, 907), (907, 1103), trainable=0),
+    "batch_norm_odd": _batch_norm(23, 75, 49, 51),
+    "layer_norm_odd": _layer_norm(3001, 923),
+    "softmax_odd": Workload("softmax", (normal(5003, 777),), 1),
+    "global_avg_pool_odd": Workload("std.global_avg_pool", (normal(61, 1021, 7, 7),), 1),
+    "ctc_odd": _ctc(21, 301, 29, 53),
+    "selective_scan_odd": _selective_scan(3, 199, 301, 12),
+}
+"""Some of the same ops at sizes that no vector or tile divides."""
+
+WORKLOADS = STANDARD | ODD
