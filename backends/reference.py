@@ -221,6 +221,8 @@ class _Machine:
         return np.where(inside, args[0], 0)
 
     def _reduce(self, e: Reduce, outer: _Grid) -> Array:
+        if not outer.indices.keys().isdisjoint(e.axes):
+            return self.value(rewrite.rebind(e, {}), outer)
         if e.kind == "first":
             return self._first(e, outer)
         grid = outer

@@ -104,6 +104,8 @@ class Store:
     guard: Expr = TRUE
     combine: str = "add"
     fresh: Expr = TRUE
+    lanes: int = 1
+    """How many times it happens at least, even if nothing in it depends on a lane."""
 
     @property
     def expressions(self) -> list[Expr]:

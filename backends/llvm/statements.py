@@ -71,7 +71,9 @@ def _store(emit: Expressions, store: Store, condition: Expr) -> None:
     mask = None if condition is TRUE else emit(condition)
     with emit.only_where(mask) if mask else contextlib.nullcontext():
         value = emit(store.value)
-        at = emit.address(store.buffer, store.offset, max(map(width, (value, mask or value))))
+        at = emit.address(
+            store.buffer, store.offset, max(store.lanes, width(value), width(mask or value))
+        )
     lanes = _leading_lanes(condition) or (mask and code.splat(mask, at.lanes))
     source = store.value.dtype
     joint = (F64 if F64 in (source, dtype) else dtype.computed) if dtype.is_float else dtype

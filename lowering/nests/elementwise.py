@@ -95,6 +95,9 @@ def _loops(stores: Sequence[Store], outer: Sequence[Var], along: Var | None, lan
             stores = [store.map(lambda e: rewrite.substitute(e, {axis: value})) for store in stores]
         return loops.loop(index, _loops(stores, rest, along, lane))
 
+    if stores[0].fresh is FALSE:
+        stores = [replace(store, lanes=lane.width) for store in stores]
+
     def body(places: Sequence[Place]) -> Block:
         return _together([_at(store, along, place) for place in places for store in stores], lane)
 

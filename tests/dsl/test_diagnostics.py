@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+from support import normal, op, same
+
+import einsmith as es
+
+ONE = "op f(x: T[N]) -> y {{\n    {}\n}}\n"
+
+
+def test_a_size_mismatch_is_explained_in_full(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = "op mm(a: T[M, K], b: T[P, Q]) -> c {\n    c[m, n] = sum(a[m, k] * b[k, n])\n}\n"
+    (tmp_path / "ops.ein").write_text(source)
+    with pytest.raises(es.ShapeError) as caught:
+        es.load("ops.ein").mm(np.zeros((32, 768), "f"), np.zeros((128, 768), "f"))
+    assert str(caught.value).splitlines() == [
+        "error: index `k` has two different sizes",
+        " --> ops.ein:2:24",
+        "  |",
+        "2 |     c[m, n] = sum(a[m, k] * b[k, n])",
+        "  |                        ^ 768 here",
+        "  |                               ^ 128 here",
+        "  = `a` is f32[32, 768] and `b` is f32[128, 768]; did you mean `b[n, k]`?",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [
+        ("y[i] = x[i] +* 2", "unexpected `*`"),
+        ("y[i] = x[i] $ 2", "`$`"),
+        ("y[i] = (x[i]", "`(`"),
+        ("y[i] = z[i]", "`z`"),
+        ("y[i] = expp(x[i])", "did you mean `exp`?"),
+        ("y[i] = softmax(x)", "std.softmax"),
+        ("y[i] = x[i] + x[j]", "`j`"),
+        ("y[i] = x[i + 1]", "range"),
+        ("y[i, i] = x[i]", "`i`"),
+        ("y[N] = x[N]", "`N`"),
+        ("y[i] = sum(x[i])", "binds"),
+        ("y[i] = exp(x[i], 2)", "argument"),
+        ("y[i] = x[i]\n    y[i] = x[i]", "twice"),
+        ("x[i] = 1", "`x`"),
+        ("z[i] = x[i]", "`y`"),
+        ("y[i] = x[i - 1] ?? 0 ** 2", "parenthes"),
+        ("y[0] += x[i]", "declared"),
+        ("y = f(x)", "recursive"),
+        ("y[i < N] = x", "whole tensor"),
+        ("y[i < x[0]] = 1", "not known before"),
+        ("if x[0] > 0 { y = x } else { y = x }", "where"),
+        ("scan t < N { y[t] = x[t] + y[t] }", "has not run yet"),
+        ("scan t < N { y[t] = x[t] + y[t + 1] ?? 0 }", "has not run yet"),
+        ("scan t < N { y[i] = x[i] }", "`t`"),
+    ],
+)
+def test_a_mistake_in_the_source_is_marked(statement, words):
+    with pytest.raises(es.Error) as caught:
+        op(ONE.format(statement))(np.arange(3))
+    text = str(caught.value)
+    assert isinstance(caught.value, es.CompileError)
+    assert words in text and "--> <source>:" in text and "^" in text
+
+
+@pytest.mark.parametrize("name", ["out", "wrt"])
+def test_the_reserved_names_cannot_be_parameters(name):
+    with pytest.raises(es.CompileError, match=name):
+        op(f"op f({name}: T[N]) -> y {{ y = {name} }}")
+
+
+CLEAN = "## Dérivée.\nop doublé(α: T[N]) -> y {\n    y[i] = α[i] *\n        2  # deux\n}\n"  # noqa: RUF001
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("    ", "\t").encode(),
+        CLEAN.rstrip().encode(),
+    ],
+    ids=["crlf", "bom", "tabs", "no last newline"],
+)
+def test_files_as_editors_save_them(tmp_path, saved):
+    path = tmp_path / "é {x} %s.ein"
+    path.write_bytes(saved)
+    double = es.load(path).doublé
+    same(double(normal(3)), 2 * normal(3))
+    assert "Dérivée." in double.__doc__
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
+def test_another_encoding_is_named(tmp_path, encoding):
+    (tmp_path / "a.ein").write_bytes("# é\n".encode(encoding))
+    with pytest.raises(es.CompileError, match="UTF-8"):
+        es.load(tmp_path / "a.ein")
+
+
+def test_missing_and_circular_files(tmp_path):
+    with pytest.raises(es.CompileError, match=r"cannot read .*absent\.ein"):
+        es.load(tmp_path / "absent.ein")
+    (tmp_path / "a.ein").write_text('use "b.ein" as b\n')
+    (tmp_path / "b.ein").write_text('use "a.ein" as a\n')
+    with pytest.raises(es.CompileError, match="use each other"):
+        es.load(tmp_path / "a.ein")
+
+
+def test_an_error_inside_a_call_names_the_caller():
+    with pytest.raises(es.ShapeError, match=r"in the call of `std\.softmax` at <source>:2"):
+        op(ONE.format("y = std.softmax(x, axis = 3)"))(normal(3))

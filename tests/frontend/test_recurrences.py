@@ -1,0 +1,167 @@
+"""Scans, ragged bounds and `first`."""
+
+import numpy as np
+import pytest
+from support import close, integers, normal, op, same
+
+import einsmith as es
+
+
+def test_an_rnn(on):
+    f = on(
+        op("""
+        op rnn(x: T[L, B, H], u: T[H, H]) -> h {
+            scan t < L { h[t, b, j] = tanh(x[t, b, j] + sum((h[t - 1, b, k] ?? 0) * u[k, j])) }
+        }""")
+    )
+    x, u, states = normal(6, 14, 19), normal(19, 19) / 4, [np.zeros((14, 19))]
+    for step in x:
+        states.append(np.tanh(step + states[-1] @ u))
+    close(f(x, u), states[1:])
+    es.check_grads(f, x, u)
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2, 23])
+def test_a_reversed_scan_along_the_last_axis(on, steps):
+    f = op("op f(x: T[B, L]) -> y { scan t < L reversed { y[b, t] = x[b, t] + y[b, t + 1] ?? 0 } }")
+    x = normal(10, steps)
+    y, pull = on(f).vjp(x)
+    close(y, x[:, ::-1].cumsum(1)[:, ::-1])
+    close(pull(x)["x"], x.cumsum(1))
+
+
+def test_several_tensors_and_a_window_of_two(on):
+    f = on(
+        op("""
+        op f(x: T[L, B]) -> last {
+            scan t < L {
+                a[t, i] = x[t, i] + (b[t - 1, i] ?? 1) * 0.5
+                b[t, i] = sin(a[t, i]) - a[t - 2, i] ?? 0
+            }
+            last[i] = b[L - 1, i] + a[L - 2, i]
+        }""")
+    )
+    x, a, b = normal(13, 9), [0, 0], 1
+    for step in x:
+        a.append(step + b * 0.5)
+        b = np.sin(a[-1]) - a[-3]
+    close(f(x), b + a[-2])
+    es.check_grads(f, x, order=2)
+
+
+def test_a_step_may_read_its_whole_history(on):
+    f = on(
+        op(
+            "op solve(m: T[N, N], b: T[N]) -> x { scan i < N { x[i] = (b[i] - sum[j in 0..i](m[i, j] * x[j])) / m[i, i] } }"
+        )
+    )
+    m, b = normal(20, 20) + 6 * np.eye(20), normal(20)
+    close(f(m, b), np.linalg.solve(np.tril(m), b))
+    es.check_grads(f, m, b, order=2)
+
+
+def test_a_step_chosen_by_data(on):
+    f = on(
+        op(
+            "op depth(w: T[N], parent: I[N]) -> y { scan i < N { y[i] = w[i] + y[parent[i]] ?? 0 } }"
+        )
+    )
+    w = np.array([1.0, 2, 4, 8, 16])
+    y, pull = f.vjp(w, [-1, 0, 0, 2, 3])
+    same(y, [1, 3, 5, 13, 29])
+    same(pull(1.0)["w"], [5, 1, 3, 2, 1])
+    with pytest.raises(es.BoundsError, match="has not run yet"):
+        f(w, [-1, 0, 3, 2, 3])
+
+
+def test_an_integer_recurrence_in_nested_scans(on):
+    f = op("""
+        op edits(a: I[M], b: I[N]) -> distance {
+            scan i < M + 1 {
+                scan j < N + 1 {
+                    d[i, j] = where(i == 0 or j == 0, i + j, minimum(
+                        d[i - 1, j - 1] + (a[i - 1] != b[j - 1]),
+                        1 + minimum(d[i - 1, j], d[i, j - 1]),
+                    ))
+                }
+            }
+            distance = d[M, N]
+        }""")
+    assert on(f)(list(b"intention"), list(b"execution")) == 5
+
+
+def test_a_scatter_in_a_scan(on):
+    f = on(
+        op("""
+        op flow(x: T[N], goes: I[L, N]) -> y {
+            let arrived: T[L, N]
+            scan t < L {
+                arrived[t, goes[t, i]] += where(t == 0, x[i], kept[t - 1, i])
+                kept[t, i] = sin(arrived[t, i])
+            }
+            y[i] = kept[L - 1, i]
+        }""")
+    )
+    expected = x = normal(6)
+    for row in (goes := integers(6, 4, 6)):
+        expected = np.sin(np.bincount(row, expected, 6))
+    close(f(x, goes), expected)
+    es.check_grads(f, x, goes, order=2)
+
+
+@pytest.mark.parametrize("kind", ["sum", "prod", "max", "mean", "logsumexp"])
+def test_bounds_from_data(on, kind):
+    f = on(
+        op(
+            f"op f(x: T[N, D], lo: I[M], hi: I[M]) -> y {{ y[m, d] = {kind}[p in lo[m]..hi[m]](x[p, d]) }}"
+        )
+    )
+    x, lo, hi = normal(30, 5), np.array([0, 4, 29, 3, 9, 99]), np.array([30, 5, 30, 22, 9, -99])
+    reduce = np.logaddexp.reduce if kind == "logsumexp" else getattr(np, kind)
+    empty = {"sum": 0, "prod": 1, "mean": np.nan}.get(kind, -np.inf)
+    close(f(x, lo, hi), [reduce(x[a:b], axis=0) if a < b else [empty] * 5 for a, b in zip(lo, hi)])
+    es.check_grads(f, x, lo, hi)
+    with pytest.raises(es.BoundsError, match="index 30"):
+        f(x, lo, hi + 1)
+
+
+def test_nothing_outside_the_bounds_leaks_in(on):
+    f = op("op f(p: T[L, L], v: T[L, E]) -> y { y[i, e] = sum[j in 0..i + 1](p[i, j] * v[j, e]) }")
+    p, v = np.where(np.tri(37), normal(37, 37), np.nan), normal(37, 21)
+    expected = np.tril(p) @ v
+    v[-1] = expected[-1] = np.nan
+    close(on(f)(p, v), expected)
+
+
+def test_a_sliding_window_and_its_argmax(on):
+    f = op(
+        "op f(x: T[N]) -> (y, at) {\n y[i < N] = sum[j in maximum(i - 11, 0)..i + 1](x[j])\n at[i < N] = argmax[j in i..N](x[j]) }"
+    )
+    x = normal(50)
+    y, at = on(f)(x)
+    close(y, np.convolve(x, np.ones(12))[:50])
+    same(at, [i + x[i:].argmax() for i in range(50)])
+
+
+def test_a_reduction_inside_a_ragged_one(on):
+    f = on(
+        op("op f(x: T[N, D], n: I[M]) -> y { y[m] = sum[p in 0..n[m]](tanh(sum(x[p, d]) * m)) }")
+    )
+    x, n = normal(9, 12), np.array([9, 0, 4, 7])
+    close(f(x, n), [np.tanh(x[:k].sum(1) * m).sum() for m, k in enumerate(n)])
+    es.check_grads(f, x, n)
+
+
+def test_first_stops_at_the_first_true(on):
+    f = op("""
+        op f(x: T[M, N], ids: I[N]) -> (at, late, safe) {
+            at[m] = first(x[m, n] > 1)
+            late[m] = first[n in m..N](x[m, n] > 1)
+            safe = first[n < N](x[0, ids[n]] > 1)
+        }""")
+    x = normal(19, 7)
+    x[0, 2] = 5
+    at, late, safe = on(f)(x, np.array([2, 99, 99, 99, 99, 99, 99]))
+    same(at, [next((n for n in range(7) if row[n] > 1), 7) for row in x])
+    same(late, [next((n for n in range(m, 7) if row[n] > 1), 7) for m, row in enumerate(x)])
+    assert safe == 0

@@ -1,0 +1,82 @@
+"""Helpers for the tests."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+import einsmith as es
+from einsmith.backends.cpu.backend import split
+from einsmith.frontend.autodiff.reverse import reverse
+from einsmith.lowering import lower
+from einsmith.lowering.target import Target
+
+ROOT = Path(__file__).parents[1]
+TOUR = es.load(ROOT / "examples" / "tour.ein")
+TARGET = Target(32, 16, 32 << 10, 512 << 10, 32 << 20, threads=2)
+"""Tests of structure do not depend on the machine that runs them."""
+
+_TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+
+def op(source):
+    """The last op of `source`."""
+    return es.compile(source)[re.findall(r"^\s*op (\w+)", source, re.MULTILINE)[-1]]
+
+
+def elementwise(expression, inputs="x"):
+    """`y = expression` over vectors, in which each input stands for its element."""
+    names = inputs.split()
+    signature = ", ".join(f"{name}: T{name}[N]" for name in names)
+    elements = ", ".join(f"{name}[i]" for name in names)
+    return op(
+        f"fn f({', '.join(names)}) = {expression}\nop g({signature}) -> r {{ r[i] = f({elements}) }}"
+    )
+
+
+def normal(*shape, dtype=np.float64, seed=0):
+    """The values depend on the shape and `seed` alone."""
+    return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), dtype)
+
+
+def integers(high, *shape):
+    return np.random.default_rng([high, *shape]).integers(0, high, shape)
+
+
+def shaped(*shape, dtype=np.float32):
+    """An argument for compiling only. Its pages are never touched."""
+    return np.empty(shape, dtype)
+
+
+def close(actual, expected):
+    """Equal to the precision of the type of `actual`, relative to the largest finite element."""
+    expected = np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    tolerance = _TOLERANCES[actual.dtype.name]
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, tolerance, tolerance * scale)
+
+
+def same(actual, expected, dtype=None):
+    np.testing.assert_array_equal(actual, np.asarray(expected, dtype or actual.dtype), strict=True)
+
+
+def gradients(op, *inputs, seed=1.0, **attributes):
+    return op.vjp(*inputs, **attributes)[1](seed)
+
+
+def kernel(op, *inputs, **attributes):
+    """The loop IR of a plain call, for `TARGET`."""
+    plan, _ = op._plan(inputs, attributes)
+    return lower.lower(plan.job(plan.variant.program), TARGET)
+
+
+def passes(op, *inputs, wrt=None, **attributes):
+    """The loop IR of the forward and of the backward pass, for `TARGET`."""
+    plan, _ = op._plan(inputs, attributes)
+    primal = plan.variant.program
+    both = split(
+        primal, reverse(primal, [plan.variant.tensors[n] for n in plan.wrt(wrt)], plan.span)
+    )
+    jobs = plan.job(both.forward), plan.job(both.backward, adds=True)
+    return [lower.lower(job, TARGET) for job in jobs]
