@@ -1,0 +1,121 @@
+"""Threads, processes and the kernel cache."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from llvmlite import binding
+from support import close, integers, normal, op, same
+
+import einsmith as es
+from einsmith.backends.cpu import runtime
+from einsmith.backends.cpu.host import host
+
+
+def work(_=None):
+    x = normal(700, 300, dtype=np.float32)
+    return es.std.layer_norm.vjp(x, x[0], x[1])[1](x)["gamma"]
+
+
+@pytest.fixture
+def threads():
+    before = es.get_num_threads()
+    yield es.set_num_threads
+    es.set_num_threads(before)
+
+
+def test_the_same_bits_at_any_thread_count_without_recompiling(threads):
+    expected, before = work(), es.stats()
+    for count in (1, 2, 7, 3) * 5:
+        threads(count)
+        same(work(), expected)
+    assert es.stats() == before
+    with pytest.raises(ValueError, match="from 1"):
+        threads(0)
+
+
+def test_calls_from_several_threads():
+    f = op("op f(x: T[N]) -> y { y = sum(sin(x[i])) }")
+    inputs = [normal(100_000 + n) for n in range(60)]
+    with ThreadPoolExecutor(6) as pool:
+        for x, y in zip(inputs, pool.map(f, inputs)):
+            close(y, np.sin(x).sum())
+
+
+def test_a_failure_on_another_thread_is_reported_and_leaves_the_pool_usable():
+    f, ids = op("op f(x: T[N], ids: I[M]) -> y { y[i] = x[ids[i]] }"), integers(9, 1_000_000)
+    same(f(np.arange(9), ids), ids)
+    for position in (0, 500_001, 999_999):
+        with pytest.raises(es.BoundsError, match="index 77"):
+            f(np.arange(9), np.where(np.arange(len(ids)) == position, 77, ids))
+    same(f(np.arange(9), ids), ids)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_after_fork():
+    expected = work()
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        for found in pool.map_async(work, range(4)).get(60):
+            same(found, expected)
+
+
+def test_temporaries_that_do_not_fit_are_a_memory_error():
+    f = op(
+        "op f(; n: int) -> y {\n scan t < n { h[t] = sin(h[t // 2 - 1] ?? 1.0) }\n y = h[n - 1] }"
+    )
+    with pytest.raises(MemoryError):
+        f(n=2**47)
+
+
+def python(script, cwd, **environment):
+    command = [sys.executable, "-c", f"import einsmith as es, numpy as np\n{script}"]
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    return done.stdout.strip() or done.stderr
+
+
+def test_the_cache_is_used_never_stale_and_disposable(tmp_path):
+    (tmp_path / "main.ein").write_text('use "lib.ein" as lib\nop f(x: T[]) -> y { y = lib.g(x) }')
+    script = "print(es.load('main.ein').f(2.0), es.stats().compiles, es.stats().cache_hits)"
+
+    def run(body, cache=tmp_path / "cache"):
+        (tmp_path / "lib.ein").write_text(f"fn g(x) = {body}")
+        return python(script, tmp_path, EINSMITH_CACHE_DIR=str(cache))
+
+    assert run("x * 3") == "6.0 1 0"
+    assert run("x * 3") == "6.0 0 1"
+    assert run("x * 4") == "8.0 1 0"
+    for file in (tmp_path / "cache").iterdir():
+        file.write_bytes(file.read_bytes()[:-9])
+    assert run("x * 4") == "8.0 1 0"
+    assert run("x * 4", tmp_path / "main.ein" / "not a folder") == "8.0 1 0"
+
+
+def test_the_environment_sets_the_threads(tmp_path):
+    assert python("print(es.get_num_threads())", tmp_path, EINSMITH_NUM_THREADS="3") == "3"
+    assert "EINSMITH_NUM_THREADS must be" in python(
+        "es.std.softmax([1.0])", tmp_path, EINSMITH_NUM_THREADS="x"
+    )
+
+
+@pytest.mark.skipif(not host().x86, reason="the level is one of x86's")
+def test_the_oldest_processor(tmp_path):
+    script = """
+x = np.linspace(-9, 9, 1200).reshape(30, 40).astype("f2")
+f = es.compile("op f(x: T[M, K]) -> y { y[m, n] = sum(floor(x[m, k]) * tanh(x[n, k])) }").f
+print(np.allclose(f(x), f.on("reference")(x), 2e-3), "ymm" in f.lower(x).text("asm"))"""
+    assert python(script, tmp_path, EINSMITH_CPU="sse2") == "True False"
+
+
+def test_the_runtime_for_arm_compiles():
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine()
+    assert (
+        "FPCR" in machine.emit_assembly(binding.parse_assembly(runtime.source(x86=False))).upper()
+    )

@@ -1,0 +1,61 @@
+"""The index algebra against Python's integers, on random expressions."""
+
+import itertools
+import operator
+import random
+
+import pytest
+
+from einsmith.frontend import algebra, build, rewrite
+from einsmith.frontend.dtypes import I64
+from einsmith.frontend.nodes import Param, Var, const
+
+N = Param("n", I64, 4, (2, 5))
+ROW, COLUMN = Var("i", N), Var("j", const(4))
+OPERATORS = [(f, f) for f in (operator.add, operator.sub, operator.mul)] + [
+    (build.minimum, min),
+    (build.maximum, max),
+]
+
+
+def expression(rng, depth):
+    """An expression, and a function of `(n, i, j)` that gives its value."""
+    if depth == 0:
+        k = rng.randint(-4, 6)
+        return rng.choice(
+            [
+                (const(k), lambda *v: k),
+                *((e, lambda *v, n=n: v[n]) for n, e in enumerate((N, ROW, COLUMN))),
+            ]
+        )
+    a, f = expression(rng, depth - 1)
+    if rng.random() < 0.4:
+        k, divide = rng.choice([2, 3, 4, 6]), rng.choice([operator.floordiv, operator.mod])
+        b, g = rng.choice([(const(k), lambda *v: k), (N, lambda *v: v[0])])
+        return divide(a, b), lambda *v: divide(f(*v), g(*v))
+    (b, g), (ours, plain) = expression(rng, rng.randrange(depth)), rng.choice(OPERATORS)
+    return ours(a, b), lambda *v: plain(f(*v), g(*v))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_simplification_bounds_and_proofs_are_sound(seed):
+    rng = random.Random(seed)
+    for _ in range(150):
+        e, value = expression(rng, 4)
+        forms = (e, algebra.recombine(e), *algebra.extremes(e, [ROW, COLUMN]))
+        for n in (2, 5):
+            for i, j in itertools.product(range(n), range(4)):
+                place = {ROW: const(i), COLUMN: const(j)}
+                plain, folded, low, high = (
+                    rewrite.evaluate(rewrite.substitute(x, place), {N: n}) for x in forms
+                )
+                assert plain == folded == value(n, i, j)
+                assert max(low, e.bounds[0]) <= plain <= min(high, e.bounds[1])
+                assert plain >= 0 or not algebra.proves(e)
+
+
+def test_what_subscripts_need_is_proved():
+    flat = ROW * 4 + COLUMN
+    assert algebra.unravel(flat, (N, const(4))) == (ROW, COLUMN)
+    assert algebra.proves(N * 4 - 1 - flat)
+    assert not algebra.proves(N * 4 - 2 - flat)

@@ -1,0 +1,191 @@
+"""The loops and buffers that the scheduler chooses, which is what speed and memory come from."""
+
+import math
+
+import numpy as np
+import pytest
+from support import TOUR, kernel, op, passes, shaped
+
+import einsmith as es
+from einsmith.frontend import rewrite
+from einsmith.lowering import loops
+from einsmith.lowering.loops import Assign, For, If, Load, Store, lane_of
+
+
+def executed(body, around=()):
+    """Each store and assignment, with the indices of the loops around it."""
+    for statement in body:
+        if isinstance(statement, For | If):
+            yield from executed(
+                statement.body, (*around, statement.index) if isinstance(statement, For) else around
+            )
+        else:
+            yield statement, around
+
+
+def accesses(kernel, name=None):
+    """About how many elements the kernel loads and stores, in all buffers or in one."""
+    total = 0
+    for step in kernel.steps:
+        for statement, around in executed(step.body, (step.task,)):
+            nodes = [e for e in rewrite.walk(*statement.expressions) if isinstance(e, Load)]
+            for access in [*nodes, *[statement] * isinstance(statement, Store)]:
+                lane = lane_of(access.offset)
+                times = math.prod(rewrite.hint(index.extent) for index in around)
+                total += times * (lane.width if lane else 1) * (name in (None, access.buffer.name))
+    return total
+
+
+def temporary_bytes(kernel):
+    return rewrite.hint(kernel.shared_bytes + 2 * kernel.private_bytes)
+
+
+def all_bytes(kernel):
+    return temporary_bytes(kernel) + sum(
+        rewrite.hint(b.size) * b.dtype.size for b in kernel.arguments
+    )
+
+
+def steps_that_touch(kernel, name):
+    return [step for step in kernel.steps if name in [b.name for b in loops.buffers(step.body)]]
+
+
+def test_batch_norm_goes_backward_in_two_passes():
+    x = shaped(32, 64, 56, 56)
+    forward, backward = passes(es.std.batch_norm, x, *[shaped(64)] * 4, wrt=("x", "gamma", "beta"))
+    assert accesses(backward, "x") == accesses(backward, "d_y") == 2 * x.size
+    assert len(steps_that_touch(forward, "x")) == len(steps_that_touch(backward, "x")) == 1
+    assert temporary_bytes(forward) + temporary_bytes(backward) < x.nbytes / 1000
+
+
+@pytest.mark.parametrize(
+    ("f", "others"), [(es.std.softmax, 0), (TOUR.softmax, 0), (es.std.layer_norm, 2)]
+)
+def test_rows_are_normalised_in_one_parallel_pass(f, others):
+    x = shaped(4096, 768)
+    for lowered in passes(f, x, *[shaped(768)] * others):
+        (step,) = steps_that_touch(lowered, "x")
+        assert rewrite.hint(step.task.extent) >= 2
+        assert temporary_bytes(lowered) < x.nbytes / 20
+
+
+def test_attention_never_holds_all_its_scores():
+    q = shaped(2, 12, 512, 64)
+    for lowered in passes(TOUR.causal_attention, q, q, q):
+        assert all_bytes(lowered) < 9 * q.nbytes + 24 * 512 * 512
+
+
+@pytest.mark.parametrize(
+    ("f", "inputs", "least"),
+    [
+        (es.std.batch_dot, (shaped(512, 512), shaped(512, 512)), 12),
+        (TOUR.max_plus, (shaped(256, 256), shaped(256, 256)), 8),
+        (TOUR.conv, (shaped(8, 64, 34, 34), shaped(64, 64, 3, 3)), 12),
+    ],
+)
+def test_contractions_get_a_packed_register_tile(f, inputs, least):
+    (step,) = kernel(f, *inputs).steps
+    updates = [
+        s
+        for s, _ in executed(step.body)
+        if isinstance(s, Assign) and any(e.reads_memory for e in s.expressions)
+    ]
+    tile = max((s for s in updates if not s.transposed), key=lambda s: len(s.values))
+    assert len(tile.values) >= least and all(lane_of(local).width == 8 for local in tile.values)
+    assert "panels" in [buffer.name for buffer in step.private]
+
+
+def test_small_work_stays_on_the_calling_thread():
+    assert [
+        rewrite.hint(step.task.extent) for step in kernel(es.std.softmax, shaped(8, 100)).steps
+    ] == [1]
+
+
+def test_a_gradient_that_is_not_asked_for_is_not_computed():
+    a = shaped(256, 256)
+    assert accesses(passes(es.std.batch_dot, a, a, wrt="a")[1], "a") == 0
+
+
+def test_max_keeps_its_argmax_in_the_narrowest_type():
+    forward, _ = passes(es.std.max_pool, shaped(8, 16, 64, 64), window=3, stride=2)
+    assert [buffer.dtype.name for buffer in forward.arguments] == ["f32", "f32", "u8"]
+
+
+def test_a_long_scan_keeps_only_its_window():
+    f = op("""
+        op last(x: T[B], u: T[B, B]; steps: int) -> y {
+            scan t < steps { h[t, j] = tanh(x[j] + sum((h[t - 1, k] ?? 0) * u[k, j])) }
+            y[j] = h[steps - 1, j]
+        }""")
+    sizes = [
+        temporary_bytes(kernel(f, shaped(64), shaped(64, 64), steps=n))
+        for n in (1000, 100_000, 10**7)
+    ]
+    assert sizes[0] == sizes[1] == sizes[2] < 2048
+    x = np.float32([0.5, -0.25])
+    np.testing.assert_allclose(f(x, np.zeros((2, 2), "f"), steps=100_000), np.tanh(x), 1e-6)
+
+
+def test_a_large_cheap_history_is_recomputed_one_slice_at_a_time():
+    x, b = shaped(4, 256, 256), shaped(4, 256, 16)
+    history = x.nbytes * 16
+    for lowered in passes(TOUR.selective_scan, x, x, shaped(256, 16), b, b):
+        assert all_bytes(lowered) < history * 0.6
+        (step,) = steps_that_touch(lowered, "dt")
+        assert rewrite.hint(step.task.extent) >= 2
+
+
+def test_the_gradient_of_a_scan_runs_in_reverse():
+    f = op("op f(x: T[L, B]) -> y { scan t < L { y[t, b] = x[t, b] * (y[t - 1, b] ?? 1) } }")
+    for lowered, reverse in zip(passes(f, shaped(100, 64)), (False, True)):
+        found = [
+            s for step in lowered.steps for s in loops.statements(step.body) if isinstance(s, For)
+        ]
+        assert [s.reverse for s in found if s.index.name == "t"] == [reverse]
+
+
+def test_ragged_loops_skip_what_is_outside_their_bounds():
+    ids = shaped(1001, dtype=np.int64), shaped(9000, dtype=np.int64)
+    for lowered in passes(TOUR.csr_matmul, *ids, shaped(9000), shaped(500, 64)):
+        found = [
+            s for step in lowered.steps for s in loops.statements(step.body) if isinstance(s, For)
+        ]
+        assert {s.index.extent.reads_memory for s in found if s.index.name == "p"} == {True}
+    triangle = kernel(
+        op("op f(x: T[N, N]) -> y { y[i] = sum[j in 0..i](x[i, j]) }"), shaped(999, 999)
+    )
+    found = [
+        s for step in triangle.steps for s in loops.statements(step.body) if isinstance(s, For)
+    ]
+    assert found[-1].index.extent.free
+
+
+GROWING = {
+    "scan": (
+        "op f(x: T[L, B]) -> y { scan t < L { y[t, b] = tanh(x[t, b] + y[t - 1, b] ?? 0) } }",
+        lambda n: (shaped(n, 64),),
+    ),
+    "gather": (
+        "op f(x: T[V, D], ids: I[N]) -> y { y[i, d] = x[ids[i], d] }",
+        lambda n: (shaped(n, 64), shaped(n, dtype=np.int64)),
+    ),
+    "strided convolution": (
+        "op f(x: T[C, S], w: T[K, C, R]) -> y { y[k, o < (S - R) // 3 + 1] = sum(x[c, 3 * o + r] * w[k, c, r]) }",
+        lambda n: (shaped(32, 3 * n), shaped(32, 32, 6)),
+    ),
+    "max": ("op f(x: T[M, N]) -> y { y[m] = max(x[m, n]) }", lambda n: (shaped(64, n),)),
+    "prod": ("op f(x: T[M, N]) -> y { y[m] = prod(x[m, n]) }", lambda n: (shaped(64, n),)),
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_a_gradient_grows_as_its_forward_pass_does(name):
+    source, inputs = GROWING[name]
+    ratios = []
+    for size in (2000, 20_000):
+        plain, both = kernel(op(source), *inputs(size)), passes(op(source), *inputs(size))
+        ratios.append(
+            [sum(map(measure, both)) / measure(plain) for measure in (accesses, all_bytes)]
+        )
+    assert np.all(np.array(ratios[1]) < 1.25 * np.array(ratios[0]))
+    assert np.max(ratios) < 12
