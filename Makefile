@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test oracle lint bench
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/test.installed
 	$(BIN)/python -m pytest -n auto
+
+# The tests that compare with PyTorch are skipped without it.
+oracle: .venv/oracle.installed
 
 # mypy cannot follow an editable install's mapping of folders, so it checks a built copy.
 lint: .venv/lint.installed

@@ -64,7 +64,7 @@ def run(
     backend: Backend = "cpu",
     threads: Threads = None,
 ) -> None:
-    """Run an op, and with --grad its gradient. Cotangents are ones unless given as d_OUTPUT=VALUE."""
+    """Run an op, and with --grad its gradient. A cotangent is ones, or given as d_OUTPUT=VALUE."""
     call = parse(
         file, op, arguments, archive=inputs, grad=grad, seed=seed, backend=backend, threads=threads
     )
@@ -137,9 +137,8 @@ def bench(
         times.append(time.perf_counter() - start)
         spent += times[-1]
     first, *rest = (1e3 * t for t in times)
-    print(
-        f"{op}, {'forward and backward' if call.wrt else 'forward'}, {count(get_num_threads(), 'thread')}"
-    )
+    passes = "forward and backward" if call.wrt else "forward"
+    print(f"{op}, {passes}, {count(get_num_threads(), 'thread')}")
     print(
         f"median {statistics.median(rest):.4g} ms, fastest {min(rest):.4g} ms, of {len(rest)} runs"
     )

@@ -81,7 +81,7 @@ class Plan:
     def backward(
         self, wrt: Names, wanted: Names, given: Sequence[bool], adds: Sequence[bool]
     ) -> Kernel:
-        """The gradients by `wanted`, from the cotangents of those float outputs that are `given`."""
+        """The gradients by `wanted`, from the cotangents that are `given`, of float outputs."""
 
         def program() -> ir.Program:
             whole = self.passes(wrt).backward

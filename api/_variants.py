@@ -111,7 +111,7 @@ def _structure(arrays: Mapping[str, Array], attributes: Mapping[str, Attribute])
     def kind(value: Attribute) -> Hashable:
         if isinstance(value, tuple):
             return tuple(map(kind, value))
-        return type(value) if type(value) in (int, float) else value
+        return type(value).__name__ if type(value) in (int, float) else (value,)
 
     inputs = tuple((name, a.dtype, a.ndim, a.flags.c_contiguous) for name, a in arrays.items())
     return inputs, tuple((name, kind(value)) for name, value in attributes.items())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def initial(random: np.random.Generator) -> tuple[dict[str, Array], dict[str, Ar
         "bias": np.zeros(10),
     }
     running = {}
-    for n, (before, after) in enumerate(zip(CHANNELS, CHANNELS[1:]), 1):
+    for n, (before, after) in enumerate(itertools.pairwise(CHANNELS), 1):
         weights[f"w{n}"] = random.normal(0, (2 / 9 / before) ** 0.5, (after, before, 3, 3))
         weights[f"gamma{n}"], weights[f"beta{n}"] = np.ones(after), np.zeros(after)
         running[f"running{n}"] = np.stack([np.zeros(after), np.ones(after)], dtype=np.float32)
@@ -36,7 +37,7 @@ def main(epochs: int = EPOCHS) -> float:
     weights, running = initial(random)
     adam, batches, accuracy = Adam(weights), len(images) // BATCH, 0.0
     print(
-        f"Training on {len(images)} digits, with {len(held_images)} held out. The first step compiles."
+        f"Training on {len(images)} digits, {len(held_images)} held out. The first step compiles."
     )
     for epoch in range(epochs):
         losses = []
@@ -52,10 +53,8 @@ def main(epochs: int = EPOCHS) -> float:
         held = network(held_images[:, None], held_labels, training=False, **weights, **running)
         accuracy = float(np.mean(held.digit == held_labels))
         elapsed = time.perf_counter() - start
-        print(
-            f"epoch {epoch + 1:2}  loss {np.mean(losses):.4f}  held-out accuracy {accuracy:.1%}  {elapsed:.1f} s",
-            flush=True,
-        )
+        scores = f"loss {np.mean(losses):.4f}  held-out accuracy {accuracy:.1%}"
+        print(f"epoch {epoch + 1:2}  {scores}  {elapsed:.1f} s", flush=True)
     return accuracy
 
 

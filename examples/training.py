@@ -16,7 +16,8 @@ _OPS = es.compile("""
 op adam(w: T[N], g: T[N], m: T[N], v: T[N]; rate = 0.01, step = 1.0) -> (new_w, new_m, new_v) {
     new_m[i] = 0.9 * m[i] + 0.1 * g[i]
     new_v[i] = 0.999 * v[i] + 0.001 * g[i] ** 2
-    new_w[i] = w[i] - rate * new_m[i] / (1 - 0.9 ** step) / (sqrt(new_v[i] / (1 - 0.999 ** step)) + 1e-8)
+    spread[i] = sqrt(new_v[i] / (1 - 0.999 ** step)) + 1e-8
+    new_w[i] = w[i] - rate * new_m[i] / (1 - 0.9 ** step) / spread[i]
 }
 """)
 

@@ -78,7 +78,7 @@ def mul(a: Expr, b: Expr) -> Expr:
 
 def exact(e: Expr) -> bool:
     """Whether `e` has the value that unbounded integers would give it, with room to add."""
-    if -(2**61) <= e.bounds[0] and e.bounds[1] <= 2**61:
+    if e.bounds[0] >= -(2**61) and e.bounds[1] <= 2**61:
         return True
     # Products of sizes and indices count the elements of something, whatever their bounds allow.
     if isinstance(e, Poly):

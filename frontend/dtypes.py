@@ -45,7 +45,8 @@ class DType:
         if self is BF16:
             import ml_dtypes  # slow to import, so only for those who use it
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return np.dtype(self.numpy_name)
 
     def __repr__(self) -> str:

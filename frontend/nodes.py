@@ -251,8 +251,10 @@ class Reduce(Expr):
 
 
 POSITIONAL = ("argmax", "argmin", "first")
-ZERO, ONE = const(0), const(1)
-TRUE, FALSE = const(True, BOOL), const(False, BOOL)
+ZERO: Expr = const(0)
+ONE: Expr = const(1)
+TRUE: Expr = const(True, BOOL)
+FALSE: Expr = const(False, BOOL)
 
 UNBOUNDED = Param("unbounded", I64, 64, (2**48, 2**48))
 """The extent of an index whose range only the data can tell. A guard always limits it."""

@@ -59,7 +59,8 @@ class Printer:
         """`root`, with the large subexpressions that it repeats named after a `with`."""
         nodes = list(rewrite.walk(root))
         uses = Counter(arg for e in nodes for arg in e.args)
-        self._shared, definitions = {}, []
+        self._shared = {}
+        definitions: list[str] = []
         for e in nodes:
             if uses[e] > 1 and e.depth > _DEEPEST_REPEATED:
                 definitions.append(f"%{len(definitions)} = {self.text(e)}")

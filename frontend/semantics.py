@@ -85,14 +85,15 @@ def _threefry(key: Array, counter: Array) -> Array:
     """Threefry-2x32 with 20 rounds (Salmon et al., 2011); the first word is the low half."""
     k0, k1 = key.astype(np.uint32), (key >> 32).astype(np.uint32)
     keys = (k0, k1, k0 ^ k1 ^ THREEFRY_PARITY)
-    a, b = counter.astype(np.uint32) + k0, (counter >> 32).astype(np.uint32) + k1
+    a: Array = counter.astype(np.uint32) + k0
+    b: Array = (counter >> 32).astype(np.uint32) + k1
     for step in range(20):
         rotation = THREEFRY_ROTATIONS[step % 8]
         a = a + b
         b = ((b << rotation) | (b >> (32 - rotation))) ^ a
         if step % 4 == 3:
             n = step // 4 + 1
-            a, b = a + keys[n % 3], b + keys[(n + 1) % 3] + n
+            a, b = a + keys[n % 3], b + keys[(n + 1) % 3] + np.uint32(n)
     return np.asarray(a.astype(np.uint64) | (b.astype(np.uint64) << 32))
 
 

@@ -115,7 +115,9 @@ class _Splitter:
         order += self.steps
         key = (shape, self.steps)
         if key not in self.known:
-            stage = ir.define(f"{self.stage.tensor.name}'", domain, value, self.stage.span)
+            stage = ir.define(
+                self.stage.tensor.name.rstrip("'") + "'", domain, value, self.stage.span
+            )
             if self.steps:
                 # Steps that have not run hold anything, and may be read speculatively.
                 stage = replace(stage, tensor=replace(stage.tensor, bounds=None))

@@ -1,4 +1,4 @@
-"""Merges statements into groups that run tile by tile, for as long as the model sees a gain."""
+"""Merges statements into groups that run tile by tile, where the model sees a gain."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from einsmith.lowering import sharing
 from einsmith.lowering.sharing import Group
 from einsmith.lowering.tiling import Tiler, Tiling
 
-_MOST_STAGES = 48
+_MOST_STAGES = 32
 
 
 class Privacy:
@@ -31,30 +31,35 @@ class Privacy:
 
 
 def fuse_shared_loops(program: ir.Program, tiler: Tiler) -> list[Tiling]:
-    """The groups with their tiles, in an order in which they can run."""
+    """The groups with their tiles, in an order in which they can run.
+
+    A merge may pay only once others follow it, as when a temporary's last reader joins. So merge
+    the best pair until none is left, then keep of each merge the whole or its parts.
+    """
     privacy = Privacy(program)
 
     def tiled(group: Group) -> Tiling:
         return tiler.best(group, privacy.of(group))
 
     order = [sharing.single(statement) for statement in program.body]
-    tilings = {group: tiled(group) for group in order}
+    plans = {group: [tiled(group)] for group in order}
     merges: dict[tuple[Group, Group], Tiling | None] = {}
     while True:
         before = _ancestors(order)
-        gains: list[tuple[float, Group, Group, Tiling]] = []
+        options: list[tuple[float, Group, Group, Tiling]] = []
         for first, second in itertools.combinations(order, 2):
+            if any(first in before[between] for between in before[second]):
+                continue
             if (first, second) not in merges:
                 both = sharing.merged(first, second) if _are_related(first, second) else None
                 merges[first, second] = tiled(both) if both else None
-            merge = merges[first, second]
-            if merge and not any(first in before[between] for between in before[second]):
-                gain = tilings[first].cycles + tilings[second].cycles - merge.cycles
-                gains += [(gain, first, second, merge)] * (gain > 0)
-        if not gains:
-            return [tilings[group] for group in order]
-        _, first, second, merge = max(gains, key=lambda option: option[0])
-        tilings[merge.group] = merge
+            if merge := merges[first, second]:
+                gain = sum(part.cycles for part in plans[first] + plans[second]) - merge.cycles
+                options.append((gain, first, second, merge))
+        if not options:
+            return [tiling for group in order for tiling in plans[group]]
+        gain, first, second, merge = max(options, key=lambda option: option[0])
+        plans[merge.group] = [merge] if gain > 0 else plans[first] + plans[second]
         rest = [group for group in order if group not in (first, second)]
         early = [g for g in rest if g in before[second] or order.index(g) < order.index(first)]
         order = [*early, merge.group, *(group for group in rest if group not in early)]

@@ -25,6 +25,9 @@ def inline_cheap_stages(program: ir.Program) -> ir.Program:
             readers[read.tensor][stage.tensor] = None
     for tensor in list(current):
         stage = current[tensor] = _without_zeros(current[tensor])
+        if isinstance(stage, ir.Scatter) and not stage.updates:
+            neutral = build.identity(stage.kind, tensor.dtype)
+            stage = ir.Define(tensor, ir.axes_of(tensor), neutral, stage.span)
         if (
             tensor in program.outputs
             or tensor in readers[tensor]
@@ -46,7 +49,7 @@ def inline_cheap_stages(program: ir.Program) -> ir.Program:
 
 
 def _without_zeros(stage: ir.Stage) -> ir.Stage:
-    """Drop the updates that change nothing. A scatter with none left is a constant."""
+    """Drop the updates that change nothing."""
     if isinstance(stage, ir.Define):
         return stage
     neutral = build.identity(stage.kind, stage.tensor.dtype)

@@ -36,7 +36,7 @@ def assign_buffers(
 
 
 def _room(slot: Iterable[Buffer]) -> Expr:
-    """One line more than it takes, so that equal powers of two do not meet in the same cache sets."""
+    """One line more than it takes, so that equal powers of two start in different cache sets."""
     room: Expr = ZERO
     for buffer in slot:
         lines = algebra.ceildiv(buffer.size * buffer.dtype.size, ALIGNMENT)

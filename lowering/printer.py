@@ -27,12 +27,16 @@ class _Printer(Printer):
             case Lane():
                 return f"lane{e.width}"
             case Load():
-                return f"{self.name(e.buffer, e.buffer.name)}[{self.text(e.offset)}{self.guard(e.guard)}]"
+                return self._element(e)
             case Local():
                 return self.name(e, e.name)
             case Across():
                 return f"across_{e.op}({self.text(e.args[0])})"
         return super().text(e)
+
+    def _element(self, access: Load | Store) -> str:
+        name = self.name(access.buffer, access.buffer.name)
+        return f"{name}[{self.text(access.offset)}{self.guard(access.guard)}]"
 
     def buffer(self, buffer: Buffer) -> str:
         return f"{self.name(buffer, buffer.name)}: {buffer.dtype}[{self.text(buffer.size)}]"
@@ -51,10 +55,9 @@ class _Printer(Printer):
                     if s.transposed:
                         yield f"{indent}transpose {self.listed(values)}"
                 case Store():
-                    place = f"{self.name(s.buffer, s.buffer.name)}[{self.text(s.offset)}{self.guard(s.guard)}]"
                     operator = "=" if s.fresh is TRUE else f"{s.combine}="
                     fresh = "" if s.fresh in (TRUE, FALSE) else f", fresh if {self.text(s.fresh)}"
-                    yield f"{indent}{place} {operator} {self.expression(s.value)}{fresh}"
+                    yield f"{indent}{self._element(s)} {operator} {self.expression(s.value)}{fresh}"
 
     def _header(self, s: For | If) -> str:
         if isinstance(s, If):

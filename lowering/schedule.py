@@ -54,7 +54,7 @@ class Scheduler:
         self.views, self.layouts, self.adds, self.target = views, layouts, adds, target
 
     def step(self, tiling: Tiling, private: Collection[Tensor]) -> tuple[Step, list[ir.Define]]:
-        """The step for a group, and the stages that must then combine its tasks' partial results."""
+        """The step for a group, and the stages that then combine its tasks' partial results."""
         task, splits = _splits(tiling, self.target.threads if tiling.parallel else 1)
         context, own = Context(self.target), {}
         sinks: dict[Tensor, Sink] = {}

@@ -22,10 +22,10 @@ class View:
     """The axes of which only so many positions are kept, in a ring."""
 
     def offset(self, indices: Sequence[Expr]) -> Expr:
-        offset = self.base
+        offset = ZERO
         for n, (index, stride) in enumerate(zip(indices, self.strides)):
             offset = offset + (index % self.windows[n] if n in self.windows else index) * stride
-        return algebra.recombine(offset)
+        return self.base + algebra.recombine(offset)
 
 
 def argument(tensor: Tensor, strides: tuple[Expr, ...] | None) -> View:
@@ -61,7 +61,7 @@ class Layouts:
         sizes = {**{n: size for n, (_, size) in tile.items()}, **windows}
         shape = [const(sizes[n]) if n in sizes else extent for n, extent in enumerate(tensor.shape)]
         strides = _strides(shape, self._steps.get(tensor, ()))
-        base = sum((-origin * strides[n] for n, (origin, _) in tile.items()), start=ZERO + 0)
+        base = sum((-origin * strides[n] for n, (origin, _) in tile.items()), start=ZERO)
         return View(
             Buffer(tensor.name, tensor.dtype, product(shape), tensor.bounds), strides, base, windows
         )
@@ -72,7 +72,7 @@ def _windows(
     dimensions: Sequence[int],
     reads: Sequence[tuple[Read, tuple[ir.Scan, ...]]],
 ) -> dict[int, int]:
-    """A scan inside another can forget steps only if the outer one needs none of its earlier ones."""
+    """A scan inside another can forget steps only if the outer one keeps no earlier ones."""
     windows = {}
     for scan, n in zip(scans, dimensions):
         last = ZERO if scan.reverse else scan.index.extent - 1

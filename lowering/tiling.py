@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from einsmith.frontend import program as ir
@@ -22,6 +24,9 @@ _LAUNCH_CYCLES = 6000
 _SLACK = 0.03
 """The share of a task for which the other threads are expected to wait."""
 _ROUND = 16
+_HOPELESS = 1.5
+
+Tile = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,10 @@ class Tiler:
         self._footprints: dict[ir.Stage, list[Footprint]] = {}
 
     def best(self, group: Group, private: Collection[Tensor]) -> Tiling:
-        """Halve whichever axis gains most, again and again. `private` tensors shrink to the tile."""
+        """Halve the axis that gains most, again and again, then refine each axis by itself.
+
+        The `private` tensors shrink to the tile.
+        """
         for stage, scans in ir.stages_in_scans(group.statements):
             if stage not in self._footprints:
                 steps = [scan.index for scan in scans]
@@ -48,25 +56,29 @@ class Tiler:
                     for part in ir.parts(stage)
                 ]
         whole = tuple(cost.elements([axis.extent]) for axis in group.axes)
-        tile = whole
-        best = self._rate(group, private, whole, tile)
+        rate = functools.cache(functools.partial(self._rate, group, private, whole))
+
+        def cheapest(tiles: Iterable[Tile]) -> Tile:
+            return min(tiles, key=lambda tile: rate(tile).cycles)
+
+        best = tile = whole
         while options := [
-            (*tile[:n], _halved(size), *tile[n + 1 :]) for n, size in enumerate(tile) if size > 1
+            _resized(tile, n, _halved(size)) for n, size in enumerate(tile) if size > 1
         ]:
-            rated = [(self._rate(group, private, whole, option), option) for option in options]
-            current, tile = min(rated, key=lambda pair: pair[0].cycles)
-            if current.cycles < best.cycles:
-                best = current
-            elif current.cycles > 1.5 * best.cycles:
+            tile = cheapest(options)
+            best = cheapest([best, tile])
+            if rate(tile).cycles > _HOPELESS * rate(best).cycles:
                 break
-        return best
+        for n, extent in enumerate(whole):
+            best = cheapest([best, *(_resized(best, n, size) for size in _candidates(extent))])
+        return rate(best)
 
     def _rate(
         self,
         group: Group,
         private: Collection[Tensor],
-        whole: tuple[int, ...],
-        tile: tuple[int, ...],
+        whole: Tile,
+        tile: Tile,
     ) -> Tiling:
         cycles, touches = 0.0, defaultdict(list)
         for tensor, stage in group.stages.items():
@@ -80,7 +92,8 @@ class Tiler:
         serial = cycles * tiles + self._traffic(group, private, touches, tiles)
         counts = [-(-n // size) for n, size in zip(whole, tile)]
         threads, tasks = self.target.threads, math.prod(counts)
-        parallel = serial / tiles * (-(-tasks // threads) + _SLACK) + _LAUNCH_CYCLES
+        busiest = max(-(-tasks // threads) / tasks, 1 / tiles) + _SLACK / tiles
+        parallel = serial * busiest + _LAUNCH_CYCLES
         if math.prod(n for n, axis in zip(counts, group.axes) if not axis.carried) < threads:
             summed = {
                 t for a in group.axes for t, port in a.ports.items() if port.dimension is None
@@ -119,14 +132,23 @@ class Tiler:
         knees = [(1.0, _L1), (target.l1_bytes / 2, _L1), (2 * target.l1_bytes, _L2)]
         knees += [(target.l2_bytes / 2, 1.1 * _L2), (2 * target.l2_bytes, _L3), (2 * shared, _FAR)]
         knees.append((2.0**62, 4 * _FAR))
-        for (low, cheap), (high, dear) in zip(knees, knees[1:]):
+        for (low, cheap), (high, dear) in itertools.pairwise(knees):
             if size < high:
                 return cheap + (dear - cheap) * math.log(max(size, low) / low, high / low)
         return knees[-1][1]
 
 
+def _resized(tile: Tile, axis: int, size: int) -> Tile:
+    return (*tile[:axis], size, *tile[axis + 1 :])
+
+
 def _halved(size: int) -> int:
-    """About half: a multiple of any vector's length, or else a power of two."""
-    if size > 4 * _ROUND:
-        return -(-size // (2 * _ROUND)) * _ROUND
-    return 1 << (size - 1).bit_length() - 1
+    """About half, and if that is long, a multiple of any vector's length."""
+    return -(-size // (2 * _ROUND)) * _ROUND if size > 4 * _ROUND else -(-size // 2)
+
+
+def _candidates(extent: int) -> list[int]:
+    sizes = [extent]
+    while sizes[-1] > 1:
+        sizes.append(_halved(sizes[-1]))
+    return [*sizes, *(size for size in (32, 16, 8, 4) if size < extent)]

@@ -14,11 +14,12 @@ from einsmith.dsl.diagnostics import BackendError
 from einsmith.lowering.target import Target
 
 _LEVELS = {
-    "sse2": ("x86-64", "sse2"),
-    "avx2": ("x86-64-v3", "avx2"),
-    "avx512": ("x86-64-v4", "avx512f"),
+    "x86-64": ("sse2", 16, 16),
+    "haswell": ("avx2", 32, 16),
+    "skylake-avx512": ("avx512f", 64, 32),
 }
-"""The values of EINSMITH_CPU, with LLVM's name for each and the feature that shows it."""
+"""The values of EINSMITH_CPU: the feature that shows each, its vector bytes and its registers."""
+_NEON = ("neon", 16, 32)
 _USUAL_CACHES = (32 << 10, 1 << 20, 16 << 20)
 
 
@@ -43,21 +44,16 @@ def host() -> Host:
             f"einsmith has no CPU backend for {triple}", note='use `.on("reference")`'
         )
     cpu, features = binding.get_host_cpu_name(), found.flatten()
-    available = [name for name, (_, feature) in _LEVELS.items() if found.get(feature)]
-    level = available[-1] if available else "neon"
+    available = [name for name, (feature, _, _) in _LEVELS.items() if found.get(feature)]
+    level = available[-1] if available else ""
     if chosen := os.environ.get("EINSMITH_CPU"):
         if chosen not in available:
             note = f"this processor allows: {', '.join(available) or 'none'}"
             raise BackendError(f"EINSMITH_CPU cannot be `{chosen}`", note=note)
-        level, cpu, features = chosen, _LEVELS[chosen][0], ""
-    vector_bytes, registers = {
-        "sse2": (16, 16),
-        "avx2": (32, 16),
-        "avx512": (64, 32),
-        "neon": (16, 32),
-    }[level]
+        level, cpu, features = chosen, chosen, ""
+    feature, vector_bytes, registers = _LEVELS.get(level, _NEON)
     target = Target(vector_bytes, registers, *_cache_sizes(), threads=cores())
-    return Host(triple, cpu, features, level != "sse2", target)
+    return Host(triple, cpu, features, feature != "sse2", target)
 
 
 def _cache_sizes() -> tuple[int, int, int]:

@@ -20,10 +20,13 @@ from einsmith.backends.llvm.code import (
     width,
 )
 from einsmith.backends.llvm.operators import convert, operate
-from einsmith.frontend import algebra, dtypes, rewrite
+from einsmith.frontend import algebra, build, dtypes, rewrite
 from einsmith.frontend.dtypes import BOOL, DType
 from einsmith.frontend.nodes import TRUE, Apply, Checked, Const, Expr, Interval, Poly, Reduce, Site
+from einsmith.lowering import cost
 from einsmith.lowering.loops import Across, Buffer, Lane, Load, Local, lane_of
+
+_BRANCH_CYCLES = 8
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,18 @@ class Known(Expr):
 def _depends_on_path(e: Expr) -> bool:
     """Whether it matters in which lanes `e` is wanted: it may fail, or loop for long."""
     return e.fallible or (e.depth > 2 and any(isinstance(x, Reduce) for x in rewrite.walk(e)))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _worth_a_branch(e: Apply) -> Expr:
+    """For a choice of something dear, the part of its condition that is easy to predict."""
+    if e.op != "select" or e.args[0].fallible or _depends_on_path(e.args[2]):
+        return TRUE
+    regular = build.all_of(part for part in build.conjuncts(e.args[0]) if not part.reads_memory)
+    if regular is TRUE or not regular.free:
+        return TRUE
+    saved = cost.arithmetic(*e.args) - cost.arithmetic(e.args[0], e.args[2])
+    return regular if saved >= _BRANCH_CYCLES else TRUE
 
 
 class Expressions:
@@ -95,7 +110,9 @@ class Expressions:
         if not isinstance(e, Apply):
             return False
         lazy = e.op in ("select", "and", "or") and e.args[0].dtype is BOOL
-        return e.op in ("rarely", "nonneg") or (lazy and any(map(_depends_on_path, e.args[1:])))
+        if e.op in ("rarely", "nonneg") or _worth_a_branch(e) is not TRUE:
+            return True
+        return lazy and any(map(_depends_on_path, e.args[1:]))
 
     def _node(self, e: Expr) -> Value:
         match e:
@@ -144,19 +161,14 @@ class Expressions:
         return self.code.b.icmp_unsigned("!=", value, like(value, 0)) if dtype is BOOL else value
 
     def _special(self, e: Apply) -> Value:
-        code, b = self.code, self.code.b
+        code = self.code
         if e.op == "nonneg":
             return indices.nonneg(self, e.args[0])
-        test = self(e.args[0])
         if e.op == "rarely":
-            usual = self(e.args[2])
-            before = b.block
-            with b.if_then(code.any(test), likely=False), self.region():
-                rare, inside = code.select(test, self(e.args[1]), usual), b.block
-            merged = b.phi(usual.type)
-            merged.add_incoming(usual, before)
-            merged.add_incoming(rare, inside)
-            return merged
+            return self._branch(e, e.args[0])
+        if (regular := _worth_a_branch(e)) is not TRUE:
+            return self._branch(e, regular)
+        test = self(e.args[0])
         sides = []
         for side, wanted in zip(e.args[1:], (e.op != "or", False)):
             with self.only_where(test if wanted else code.negated(test)):
@@ -166,6 +178,22 @@ class Expressions:
             if e.op == "select"
             else operate(code, e.op, BOOL, test, *sides)
         )
+
+    def _branch(self, e: Apply, needed: Expr) -> Value:
+        """A choice whose first side is skipped unless `needed` holds in some lane."""
+        code, b = self.code, self.code.b
+        other, wanted = self(e.args[2]), code.any(self(needed))
+        before = b.block
+        with b.if_then(wanted), self.region():
+            with self.only_where(test := self(e.args[0])):
+                value = self(e.args[1])
+            chosen, inside = code.select(test, value, other), b.block
+        with b.goto_block(before):
+            other = code.splat(other, width(chosen))
+        merged = b.phi(chosen.type)
+        merged.add_incoming(other, before)
+        merged.add_incoming(chosen, inside)
+        return merged
 
     def _apply(self, e: Apply) -> Value:
         code, op, dtype = self.code, e.op, e.args[-1].dtype

@@ -30,7 +30,7 @@ def _libm(name: str, *args: Expr) -> Expr:
 
 
 def _pieces(number: Fraction, digits: int, count: int) -> list[float]:
-    """Floats that sum to `number`. All but the last are short, so that their multiples are exact."""
+    """Floats that sum to `number`. All but the last are short, so their multiples are exact."""
     pieces = []
     for _ in range(count - 1):
         unit = Fraction(2) ** (math.frexp(number)[1] - digits)

@@ -13,7 +13,7 @@ from einsmith.lowering.nests.vectors import WIDEST_STRIDE
 
 @dataclass(frozen=True)
 class Address:
-    """Lane `n` is at `pointer + offset + n * stride`. With a stride of None, `offset` is a vector."""
+    """Lane `n` is at `pointer + offset + n * stride`. With no stride, `offset` is a vector."""
 
     pointer: Value
     offset: Value

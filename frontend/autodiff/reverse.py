@@ -165,7 +165,8 @@ class _Sweep:
         scatters: defaultdict[Tensor, list[ir.Statement]] = defaultdict(list)
         # A scatter's cotangent is no tensor but an expression, complete once its readers, which
         # stand below it or are definitions, have been through.
-        for stage in sorted(reversed(stages.values()), key=lambda s: isinstance(s, ir.Scatter)):
+        upwards = list(reversed(stages.values()))
+        for stage in sorted(upwards, key=lambda s: isinstance(s, ir.Scatter)):
             own = totals[stage.tensor]
             if isinstance(stage, ir.Define):
                 own = replace(own, value=own.element())

@@ -60,7 +60,7 @@ def _in_range(index: Expr, extent: Expr, scope: Scope) -> bool:
 
 
 def _has_run(use: Use, subscripts: Sequence[Expr], tensor: Recurrent, scope: Scope) -> Expr:
-    """The condition that the step read has run: TRUE if that is certain, an error if it is not so."""
+    """The condition that the step read has run: TRUE if that is certain. Never is an error."""
     shared = [(step, subscripts[axis]) for step, axis in tensor.steps if step in scope.steps]
     condition: Expr = TRUE if tensor.defined else FALSE
     for step, when in reversed(shared):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
@@ -56,7 +57,7 @@ def index(items: Vector, key: Scalar | Vector, span: Span, scope: Scope) -> Scal
 
 def contains(items: Vector, span: Span, wanted: Scalar) -> Scalar:
     matches = (arithmetic.binary("==", span, wanted, item).expr for item in items)
-    return weak(functools.reduce(Expr.__or__, matches, FALSE))
+    return weak(functools.reduce(operator.or_, matches, FALSE))
 
 
 def call(name: str, arguments: list[Value], span: Span, scope: Scope) -> Scalar | Vector:
@@ -93,11 +94,11 @@ def fold(node: s.Reducer, items: Vector) -> Scalar:
     """A reducer over the elements of a tuple."""
     match node.kind:
         case "sum" | "prod":
-            operator, start = ("+", 0) if node.kind == "sum" else ("*", 1)
-            step = functools.partial(arithmetic.binary, operator, node.span)
+            symbol, start = ("+", 0) if node.kind == "sum" else ("*", 1)
+            step = functools.partial(arithmetic.binary, symbol, node.span)
             return functools.reduce(step, items, weak(literal(start).expr))
         case "any":
-            return weak(functools.reduce(Expr.__or__, map(truth, items), FALSE))
+            return weak(functools.reduce(operator.or_, map(truth, items), FALSE))
         case "all":
             return weak(build.all_of(map(truth, items)))
         case "max" | "min" if items:

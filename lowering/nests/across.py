@@ -117,7 +117,7 @@ class Across:
             terms, inside = [], []
             for r in rows:
                 for c in columns:
-                    values = {axis: p.index for axis, p in ((row, r), (column, c)) if axis}
+                    values = {axis: p.at for axis, p in ((row, r), (column, c)) if axis}
                     terms += [accumulate.term(x, nest, values, c.inside) for x in nest.results]
                     inside += [r.inside & c.inside] * len(nest.results)
             sums = [Accumulator(term.result, lane, nest.ragged) for term in terms]

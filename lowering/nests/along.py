@@ -50,9 +50,7 @@ class Along:
 
         def tile(places: Sequence[Place]) -> Block:
             pairs = [(place, result) for place in places for result in nest.results]
-            terms = [
-                accumulate.term(r, nest, {row: p.index} if row else {}, TRUE) for p, r in pairs
-            ]
+            terms = [accumulate.term(r, nest, {row: p.at} if row else {}, TRUE) for p, r in pairs]
             sums = [[Accumulator(r, lane, nest.ragged) for _ in range(count)] for _, r in pairs]
             return [
                 accumulate.start([accumulator for own in sums for accumulator in own]),

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.nodes import FALSE, TRUE, UNBOUNDED, ZERO, Expr, Var
+from einsmith.frontend.nodes import FALSE, TRUE, UNBOUNDED, Const, Expr, Var
 from einsmith.lowering import cost, loops
-from einsmith.lowering.loops import Assign, Block, Lane, Local, Store
-from einsmith.lowering.nests import ragged, vectors
+from einsmith.lowering.loops import Assign, Block, Lane, Load, Local, Store
+from einsmith.lowering.nests import borders, ragged, vectors
 from einsmith.lowering.nests.nest import Context, Nest, flattened
 from einsmith.lowering.nests.vectors import Place
 
@@ -64,9 +64,11 @@ def cheapest(nest: Nest, most: int) -> tuple[float, Var | None, Var | None]:
 def _loop_order(nest: Nest, axes: Iterable[Var], context: Context) -> list[Var]:
     """Long strides go outside, above all in memory that is not the thread's own."""
 
+    accesses: list[Load | Store] = [*nest.loads, *(result.store for result in nest.results)]
+
     def reach(axis: Var) -> float:
         total = 0.0
-        for access in (*nest.loads, *(result.store for result in nest.results)):
+        for access in accesses:
             step = vectors.stride(access.offset, axis)
             weight = 0.25 if access.buffer in context.private else 1
             total += weight * math.log2(1 + (1 << 12 if step is None else abs(step)))
@@ -75,10 +77,8 @@ def _loop_order(nest: Nest, axes: Iterable[Var], context: Context) -> list[Var]:
     return sorted(axes, key=lambda axis: math.inf if axis.extent is UNBOUNDED else -reach(axis))
 
 
-def _at(store: Store, axis: Var | None, place: Place) -> Store:
-    if axis is None:
-        return store
-    store = store.map(lambda e: rewrite.substitute(e, {axis: place.index}))
+def _at(store: Store, axis: Var, place: Place) -> Store:
+    store = store.map(lambda e: rewrite.substitute(e, {axis: place.at}))
     offset, value, guard = (vectors.guard_loads(e, place.inside) for e in store.expressions[:3])
     return replace(store, offset=offset, value=value, guard=build.all_of([place.inside, guard]))
 
@@ -98,14 +98,24 @@ def _loops(stores: Sequence[Store], outer: Sequence[Var], along: Var | None, lan
     if stores[0].fresh is FALSE:
         stores = [replace(store, lanes=lane.width) for store in stores]
 
-    def body(places: Sequence[Place]) -> Block:
-        return _together([_at(store, along, place) for place in places for store in stores], lane)
-
     if along is None:
-        return body([Place(ZERO)])
+        return _together(stores, lane)
+    roots = [e for store in stores for e in store.expressions]
+    pieces = borders.pieces(roots, along, lane.width)
+    return [s for piece in pieces for s in _sweep(stores, along, piece, lane)]
+
+
+def _sweep(stores: Sequence[Store], along: Var, piece: borders.Piece, lane: Lane) -> Block:
+    if piece.known:
+        stores = [store.map(lambda e: rewrite.replace(e, piece.known)) for store in stores]
+
+    def body(places: Sequence[Place]) -> Block:
+        shifted = [Place(piece.start + index, inside) for index, inside in places]
+        return _together([_at(store, along, place) for place in shifted for store in stores], lane)
+
     light = cost.arithmetic(*(store.value for store in stores)) <= _MOST_UNROLLED_CYCLES
-    regular = along.extent.bounds[0] == along.extent.bounds[1] and stores[0].fresh is not FALSE
-    return vectors.sweep(along.extent, lane, 2 if light and regular else 1, body)
+    regular = isinstance(piece.extent, Const) and stores[0].fresh is not FALSE
+    return vectors.sweep(piece.extent, lane, 2 if light and regular else 1, body)
 
 
 def _together(stores: Sequence[Store], lane: Lane) -> Block:

@@ -24,7 +24,7 @@ class Bounds(NamedTuple):
 
 def bounds(guard: Expr, axis: Var, inner: Collection[Var]) -> Bounds:
     """The range of `axis` outside which `guard` is false, whatever the `inner` indices are."""
-    start, stop = ZERO + 0, axis.extent
+    start, stop = ZERO, axis.extent
     before: list[Expr] = []
     rest: list[Expr] = []
     for part in build.conjuncts(guard):

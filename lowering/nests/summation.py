@@ -13,7 +13,7 @@ from einsmith.lowering.loops import Block, Store, load
 from einsmith.lowering.nests.elementwise import elementwise
 from einsmith.lowering.nests.nest import Context, Nest, Result, block_sizes, upper
 
-_LONGEST_CHAIN = 128
+_LONGEST_CHAIN = 32
 """How many blocks may be added one after the other in `f32`."""
 
 
@@ -27,7 +27,10 @@ def accurately(
     nest: Nest, sizes: Mapping[Var, int], context: Context, body: Callable[[Nest], Block]
 ) -> Block:
     """Run `body`, which reduces in blocks of `sizes`. If they are many, they add up in `f64`."""
-    if math.prod(-(-axis.extent.bounds[1] // n) for axis, n in sizes.items()) <= _LONGEST_CHAIN:
+    blocks = math.prod(-(-axis.extent.bounds[1] // n) for axis, n in sizes.items())
+    # The chain goes on from tile to tile, where they add to the same elements.
+    goes_on = any(result.store.fresh.free for result in nest.results)
+    if blocks <= (_LONGEST_CHAIN // 8 if goes_on else _LONGEST_CHAIN):
         return body(nest)
     shape = [upper(axis.extent) for axis in nest.kept]
     offset = algebra.ravel(nest.kept, shape)

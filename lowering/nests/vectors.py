@@ -19,7 +19,7 @@ WIDEST_STRIDE = 4
 class Place(NamedTuple):
     """A value for an axis, and the condition that it is within the axis."""
 
-    index: Expr
+    at: Expr
     inside: Expr = TRUE
 
 

@@ -67,8 +67,8 @@ def test_random_data_follows_the_seed(einsmith):
     ("line", "words"),
     [
         ("check ops.ein std", "ops.ein: ok, 2 ops"),
-        ("list ops.ein", "-> file\n    A dense layer.\nop pick("),
-        ("list std", "op batch_dot("),
+        ("list ops.ein", "-> file\n    A dense layer.\npick("),
+        ("list std", "batch_dot(a: "),
         ("emit std softmax x=f32[4,64] --stage llvm", "define"),
         ("emit std softmax x=f32[4,64] --stage loops --grad x", "d_x["),
         ("bench std softmax x=f32[4,64] --seconds 0 --grad x", "median"),

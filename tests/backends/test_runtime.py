@@ -109,7 +109,7 @@ def test_the_oldest_processor(tmp_path):
 x = np.linspace(-9, 9, 1200).reshape(30, 40).astype("f2")
 f = es.compile("op f(x: T[M, K]) -> y { y[m, n] = sum(floor(x[m, k]) * tanh(x[n, k])) }").f
 print(np.allclose(f(x), f.on("reference")(x), 2e-3), "ymm" in f.lower(x).text("asm"))"""
-    assert python(script, tmp_path, EINSMITH_CPU="sse2") == "True False"
+    assert python(script, tmp_path, EINSMITH_CPU="x86-64") == "True False"
 
 
 def test_the_runtime_for_arm_compiles():

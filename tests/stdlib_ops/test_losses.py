@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 from pathlib import Path
@@ -41,7 +42,7 @@ def test_ctc_counts_the_alignments_of_equal_logits(on):
     rows = [[], [1], [1, 1], [1, 2, 3], [2, 2, 2, 2], [1, 1, 2, 2, 3], [1, 1, 1, 1, 1], [1, 2] * 3]
     frames, classes = 7, 4
     labels = np.array([row + [-1] * (6 - len(row)) for row in rows])
-    repeats = [sum(a == b for a, b in zip(row, row[1:])) for row in rows]
+    repeats = [sum(a == b for a, b in itertools.pairwise(row)) for row in rows]
     paths = np.array(
         [math.comb(frames + len(row) - r, 2 * len(row)) for row, r in zip(rows, repeats)]
     )

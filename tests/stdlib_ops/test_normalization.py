@@ -19,7 +19,7 @@ def normalized(x, axes, dy):
     ("rank", "axis"), [(r, a) for r in range(2, 6) for a in (*range(r - 1), -1)]
 )
 def test_batch_norm(on, rank, axis):
-    shape, fix_gamma = (11, 5, 3, 2, 9)[-rank:], (rank + axis) % 3 == 0
+    shape, fix_gamma = (2, 3, 5, 11, 9)[-rank:], (rank + axis) % 3 == 0
     x, dy = (normal(*shape, dtype=np.float32, seed=n) for n in range(2))
     gamma, beta, mean, var = (normal(shape[axis], dtype=np.float32, seed=n) for n in range(4))
     result, pull = on(es.std.batch_norm).vjp(
