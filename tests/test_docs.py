@@ -1,0 +1,21 @@
+import re
+import runpy
+
+import pytest
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_python_examples_run(page):
+    text = page.read_text("utf-8")
+    for target in re.findall(r"\]\(([\w./]+)(?:#[\w-]+)?\)", text):
+        assert (page.parent / target).exists(), target
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(example, {})
+
+
+def test_the_library_page_is_current():
+    generate = runpy.run_path(str(ROOT / "docs" / "generate.py"))
+    assert generate["PAGE"].read_text("utf-8") == generate["page"](), "run docs/generate.py"
