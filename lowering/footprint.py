@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,12 +11,6 @@ from einsmith.frontend import algebra, rewrite
 from einsmith.frontend import program as ir
 from einsmith.frontend.nodes import Expr, Reduce, Tensor, Var
 from einsmith.lowering import cost
-from einsmith.lowering.target import Target
-
-_NEST_CYCLES = 25
-_RUN_CYCLES = 5
-_PACK_CYCLES = 0.4
-_LEAST_REUSE = 8
 
 
 @dataclass(frozen=True)
@@ -57,8 +52,27 @@ def _slopes(index: Expr) -> dict[Var, int | None]:
     return {axis: abs(rewrite.hint(parts[0])) if parts else None for axis, parts in found.items()}
 
 
+@dataclass(frozen=True, eq=False)
+class Usage:
+    """One tile of a footprint."""
+
+    footprint: Footprint
+    lengths: Mapping[Var, int]
+    touches: list[Touch]
+    """One for each read, then one for the write."""
+
+    @functools.cached_property
+    def points(self) -> int:
+        return math.prod(self.lengths.values())
+
+    @functools.cached_property
+    def largest(self) -> list[Touch]:
+        """One for each tensor."""
+        return list({t.tensor: t for t in sorted(self.touches, key=lambda t: t.size)}.values())
+
+
 class Footprint:
-    """The costs of one part of a stage."""
+    """What one part of a stage does in each of its `steps`."""
 
     def __init__(
         self,
@@ -66,7 +80,6 @@ class Footprint:
         part: ir.Define | ir.Update,
         steps: Sequence[Var],
         strides: Mapping[Tensor, tuple[Expr, ...]],
-        target: Target,
     ) -> None:
         reduction = part.value if isinstance(part.value, Reduce) else None
         roots = [*reduction.args] if reduction is not None else part.expressions
@@ -78,39 +91,12 @@ class Footprint:
         self.reduced = reduction.axes if reduction is not None else ()
         self.whole = {axis: cost.length(axis) for axis in (*self.kept, *self.reduced)}
         self.steps = cost.points(steps)
-        self.lanes = target.vector_bytes // max(4, stage.tensor.dtype.size)
         self.arithmetic = max(cost.OPERATION, cost.arithmetic(*roots))
-        self._known: dict[tuple[int, ...], tuple[float, list[Touch]]] = {}
+        self._known: dict[tuple[int, ...], Usage] = {}
 
-    def of(self, tile: Mapping[Var, int]) -> tuple[float, list[Touch]]:
-        """The cycles that a tile computes for, and what it touches."""
+    def of(self, tile: Mapping[Var, int]) -> Usage:
         key = tuple(tile.get(axis, n) for axis, n in self.whole.items())
         if key not in self._known:
             lengths = dict(zip(self.whole, key))
-            touches = [access.touch(lengths) for access in self.accesses]
-            largest: dict[Tensor, Touch] = {}
-            for touch in sorted(touches, key=lambda touch: touch.size):
-                largest[touch.tensor] = touch
-            self._known[key] = self._cycles(lengths, touches), list(largest.values())
+            self._known[key] = Usage(self, lengths, [a.touch(lengths) for a in self.accesses])
         return self._known[key]
-
-    def _cycles(self, lengths: Mapping[Var, int], touches: Sequence[Touch]) -> float:
-        points = math.prod(lengths.values())
-        widest = max(touches, key=lambda touch: touch.size // touch.tensor.dtype.size)
-        run = min(points, widest.run // widest.tensor.dtype.size)
-        run = max(run, min(max(lengths.values(), default=1), self.lanes) // 2)
-        filled = run / -(-run // self.lanes)
-        plain = (self.arithmetic + cost.OPERATION * len(touches)) / filled + _RUN_CYCLES / run
-        return self.steps * (_NEST_CYCLES + min(points * plain, self._as_contraction(lengths)))
-
-    def _as_contraction(self, lengths: Mapping[Var, int]) -> float:
-        """The cycles with a register tile, which needs each operand to be reused."""
-        operands = [a.free for a in self.accesses[:-1] if not a.free.isdisjoint(self.reduced)]
-        reuse = [math.prod(lengths[a] for a in self.kept if a not in free) for free in operands]
-        if len(reuse) < 2 or min(reuse) < 2 or max(reuse) < _LEAST_REUSE:
-            return math.inf
-        points, terms = math.prod(lengths.values()), math.prod(lengths[a] for a in self.reduced)
-        columns = max(lengths[self.kept[-1]], min(self.lanes, max(reuse)))
-        waste = max(1, 2 * self.lanes / columns, 4 / min(reuse))
-        packing = _PACK_CYCLES * (sum(1 / n for n in reuse) + 1 / terms)
-        return points * (waste * self.arithmetic / self.lanes + packing)

@@ -41,7 +41,7 @@ def fuse_shared_loops(program: ir.Program, tiler: Tiler) -> list[Tiling]:
     def tiled(group: Group) -> Tiling:
         return tiler.best(group, privacy.of(group))
 
-    order = [sharing.single(statement) for statement in program.body]
+    order = [tiler.single(statement) for statement in program.body]
     plans = {group: [tiled(group)] for group in order}
     merges: dict[tuple[Group, Group], Tiling | None] = {}
     while True:

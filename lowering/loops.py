@@ -7,7 +7,7 @@ on a `Lane` is a vector, with one element for each value of the lane.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from einsmith.frontend import build, rewrite
 from einsmith.frontend.dtypes import DType
@@ -106,6 +106,8 @@ class Store:
     fresh: Expr = TRUE
     lanes: int = 1
     """How many times it happens at least, even if nothing in it depends on a lane."""
+    atomic: bool = False
+    """Whether other threads may be changing the same element."""
 
     @property
     def expressions(self) -> list[Expr]:
@@ -152,18 +154,44 @@ class If:
         return [self.condition]
 
 
-Statement = Store | Assign | For | If
+@dataclass(frozen=True, eq=False)
+class Collective:
+    """What all the threads of a GPU's block, or of one of its warps, do together.
+
+    barrier: waits for the block, and shows each thread what the others have stored.
+    shuffle: gives the first operand of the thread whose number differs in the bits of the second.
+    load_matrices, load_matrices_transposed: PTX's `ldmatrix.x4`, at the place of a `Load`.
+    multiply_f16, multiply_bf16: PTX's `mma.m16n8k16`, on 4, 2 and 4 registers.
+    """
+
+    op: str
+    results: tuple[Local, ...] = ()
+    operands: tuple[Expr, ...] = ()
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return list(self.operands)
+
+
+BARRIER = Collective("barrier")
+
+Statement = Store | Assign | For | If | Collective
 Block = list[Statement]
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """Runs `body` once for each value of `task`, in any order and on any threads."""
+    """Runs `body` once for each value of `task`, in any order, each on a core or a GPU's block."""
 
     task: Var
     body: tuple[Statement, ...]
     private: tuple[Buffer, ...]
-    """The buffers of which each thread has its own."""
+    """The buffers of which each core or block has its own."""
+    thread: Var | None = None
+    """Numbers the threads of a block. All of them run `body`."""
+    on_chip: Mapping[Buffer, int] = field(default_factory=dict)
+    """The buffers in a block's shared memory, with their offsets in bytes."""
+    on_chip_bytes: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,7 +200,7 @@ class Kernel:
     arguments: tuple[Buffer, ...]
     steps: tuple[Step, ...]
     offsets: Mapping[Buffer, Expr]
-    """In bytes: of a temporary in the shared memory, or of a private buffer in its thread's."""
+    """In bytes: of a temporary in the shared memory, or of a private buffer in its owner's."""
     shared_bytes: Expr
     private_bytes: Expr
 
@@ -204,6 +232,14 @@ def statements(body: Iterable[Statement]) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, For | If):
             yield from statements(statement.body)
+
+
+def loads(*roots: Expr) -> list[Load]:
+    return [e for e in rewrite.walk(*roots) if isinstance(e, Load)]
+
+
+def written(body: Iterable[Statement]) -> set[Buffer]:
+    return {s.buffer for s in statements(body) if isinstance(s, Store)}
 
 
 def buffers(body: Iterable[Statement]) -> list[Buffer]:

@@ -16,7 +16,10 @@ def assign_buffers(
     parameters: Iterable[Param], arguments: Sequence[Buffer], steps: Sequence[Step]
 ) -> Kernel:
     """Temporaries that no step needs together share a slot."""
-    used = [[b for b in loops.buffers(s.body) if b not in (*arguments, *s.private)] for s in steps]
+    used = [
+        [b for b in loops.buffers(s.body) if b not in (*arguments, *s.private, *s.on_chip)]
+        for s in steps
+    ]
     last_use = {buffer: n for n, buffers in enumerate(used) for buffer in buffers}
     slots: list[list[Buffer]] = []
     for n, buffers in enumerate(used):

@@ -11,6 +11,7 @@ from einsmith.lowering.loops import (
     Across,
     Assign,
     Buffer,
+    Collective,
     For,
     If,
     Kernel,
@@ -54,8 +55,11 @@ class _Printer(Printer):
                     )
                     if s.transposed:
                         yield f"{indent}transpose {self.listed(values)}"
+                case Collective():
+                    results = f"{self.listed(s.results)} = " if s.results else ""
+                    yield f"{indent}{results}{s.op}({self.listed(s.operands)})"
                 case Store():
-                    operator = "=" if s.fresh is TRUE else f"{s.combine}="
+                    operator = "=" if s.fresh is TRUE else f"{'atomic ' * s.atomic}{s.combine}="
                     fresh = "" if s.fresh in (TRUE, FALSE) else f", fresh if {self.text(s.fresh)}"
                     yield f"{indent}{self._element(s)} {operator} {self.expression(s.value)}{fresh}"
 
@@ -71,13 +75,13 @@ def format_kernel(kernel: Kernel) -> str:
     lines = [
         f"kernel({', '.join(map(printer.buffer, kernel.arguments))})",
         f"memory: {printer.text(kernel.shared_bytes)} bytes shared, "
-        f"{printer.text(kernel.private_bytes)} for each thread",
+        f"{printer.text(kernel.private_bytes)} private",
         *(f"shared {printer.buffer(b)}" for b in kernel.offsets if b not in private),
     ]
     for step in kernel.steps:
-        lines.append(
-            "serial {" if step.task.extent is ONE else f"parallel {printer.ranges([step.task])} {{"
-        )
+        indices = [i for i in (step.task, step.thread) if i and i.extent is not ONE]
+        lines.append(f"parallel {printer.ranges(indices)} {{" if indices else "serial {")
+        lines += [f"  on chip {printer.buffer(buffer)}" for buffer in step.on_chip]
         lines += [f"  private {printer.buffer(buffer)}" for buffer in step.private]
         lines += [*printer.lines(step.body, "  "), "}"]
     return "\n".join(lines) + "\n"

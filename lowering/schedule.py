@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
+import abc
 import math
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Protocol
 
-from einsmith.frontend import algebra, build, rewrite
+from einsmith.frontend import algebra, build
 from einsmith.frontend import program as ir
 from einsmith.frontend.dtypes import F32, F64
-from einsmith.frontend.nodes import ONE, ZERO, Expr, Param, Tensor, Var, const, product
-from einsmith.lowering import loops
-from einsmith.lowering.loops import Block, Step
+from einsmith.frontend.job import Job
+from einsmith.frontend.nodes import ONE, ZERO, Expr, Tensor, Var, const, product
+from einsmith.lowering import loops, sharing, storage
+from einsmith.lowering.fuse import Privacy, fuse_shared_loops
+from einsmith.lowering.loops import Block, Buffer, Kernel, Step
+from einsmith.lowering.memory import assign_buffers
 from einsmith.lowering.nests import siblings
-from einsmith.lowering.nests.choose import nest_loops
 from einsmith.lowering.nests.from_stage import Range, Sink, fill, nest_of
-from einsmith.lowering.nests.nest import Context, Nest
+from einsmith.lowering.nests.nest import Nest
 from einsmith.lowering.sharing import SharedAxis
 from einsmith.lowering.storage import Layouts, View
-from einsmith.lowering.target import Target
-from einsmith.lowering.tiling import Tiling
+from einsmith.lowering.tiling import Tiler, Tiling
 
-_TASKS_PER_THREAD = 8
-_CARRIED_TASKS_PER_THREAD = 2
 _LONGEST_CHAIN = 32
 """How many tiles may be added one after the other in `f32`."""
 
@@ -41,40 +42,74 @@ class _Split:
     range: Range
 
 
-class Scheduler:
-    """Schedules groups in order. It adds the tensors that they share to `views`."""
+class Worker(Protocol):
+    """What runs one task: a core, or a block of threads."""
 
-    def __init__(
-        self,
-        views: dict[Tensor, View],
-        layouts: Layouts,
-        adds: Mapping[Tensor, Param],
-        target: Target,
-    ) -> None:
-        self.views, self.layouts, self.adds, self.target = views, layouts, adds, target
+    private: list[Buffer]
 
-    def step(self, tiling: Tiling, private: Collection[Tensor]) -> tuple[Step, list[ir.Define]]:
-        """The step for a group, and the stages that then combine its tasks' partial results."""
-        task, splits = _splits(tiling, self.target.threads if tiling.parallel else 1)
-        context, own = Context(self.target), {}
+    def loops(self, nest: Nest) -> Block: ...
+
+    def step(self, task: Var, body: Block) -> Step: ...
+
+
+class Scheduler(abc.ABC):
+    def __init__(self, job: Job, program: ir.Program, tiler: Tiler) -> None:
+        self.parameters, self.adds, self.program, self.tiler = (
+            job.parameters,
+            job.adds,
+            program,
+            tiler,
+        )
+        arguments = (*program.inputs, *program.outputs)
+        self.views = {t: storage.argument(t, job.strides.get(t)) for t in arguments}
+        """Of the tensors that outlive a task."""
+        self.layouts, self._privacy = Layouts(program), Privacy(program)
+
+    @abc.abstractmethod
+    def worker(self, tiling: Tiling) -> Worker: ...
+
+    @abc.abstractmethod
+    def parts(self, tiling: Tiling, tiles: Mapping[SharedAxis, Expr]) -> dict[SharedAxis, Expr]:
+        """Between how many tasks to divide the tiles along each axis."""
+
+    def kernel(self) -> Kernel:
+        arguments = [view.buffer for view in self.views.values()]
+        tilings = fuse_shared_loops(self.program, self.tiler)
+        steps = [step for tiling in tilings for step in self.steps(tiling) if step.body]
+        return assign_buffers(self.parameters, arguments, steps)
+
+    def view(self, tensor: Tensor) -> View:
+        if tensor not in self.views:
+            self.views[tensor] = self.layouts.temporary(tensor, {})
+        return self.views[tensor]
+
+    def steps(self, tiling: Tiling) -> list[Step]:
+        """The step for a group, and those that then combine its tasks' partial results."""
+        group, worker = tiling.group, self.worker(tiling)
+        sizes = {axis: size for axis, size in zip(group.axes, tiling.sizes) if size}
+        tiles = {a: build.maximum(algebra.ceildiv(a.extent, n), 1) for a, n in sizes.items()}
+        task, splits = _splits(sizes, tiles, self.parts(tiling, tiles))
+        private, own = self._privacy.of(group), {}
         sinks: dict[Tensor, Sink] = {}
         finishes: list[ir.Define] = []
-        for tensor, stage in tiling.group.stages.items():
+        for tensor, stage in group.stages.items():
             if tensor in private:
                 ports = [(s.axis.ports[tensor].dimension, s) for s in splits]
                 tile = {n: (s.range.start, s.size) for n, s in ports if n is not None}
                 own[tensor] = self.layouts.temporary(tensor, tile)
-                context.private.append(own[tensor].buffer)
-            elif tensor not in self.views:
-                self.views[tensor] = self.layouts.temporary(tensor, {})
+                worker.private.append(own[tensor].buffer)
             sinks[tensor] = self._sink(
-                stage, own.get(tensor) or self.views[tensor], splits, finishes
+                stage, own.get(tensor) or self.view(tensor), splits, finishes
             )
-        tile_body = _Tile(splits, ChainMap(own, self.views), sinks, context).block(
-            tiling.group.statements
-        )
-        body = loops.loops((split.counter for split in splits), tile_body)
-        return Step(task, tuple(body), tuple(context.private)), finishes
+        body = _Tile(splits, ChainMap(own, self.views), sinks, worker).block(group.statements)
+        step = worker.step(task, loops.loops((split.counter for split in splits), body))
+        return [step, *(last for finish in finishes for last in self.finish(finish))]
+
+    def finish(self, stage: ir.Define) -> list[Step]:
+        """Combines partial results, without making more."""
+        group = sharing.single(stage)
+        group = replace(group, axes=tuple(axis for axis in group.axes if not axis.carried))
+        return Scheduler.steps(self, self.tiler.best(group, ()))
 
     def _sink(
         self, stage: ir.Stage, view: View, splits: Iterable[_Split], finishes: list[ir.Define]
@@ -93,28 +128,22 @@ class Scheduler:
         partial = Tensor(
             f"{tensor.name}.partial", F64 if widen else tensor.dtype, (copy.extent, *tensor.shape)
         )
-        self.views[partial] = whole = self.layouts.temporary(partial, {})
+        whole = self.view(partial)
         total = build.reduce(kind, [copy], build.read(partial, [a.value for a in (copy, *axes)]))
         finishes.append(ir.Define(tensor, axes, build.cast(total, tensor.dtype), stage.span))
         mine = algebra.ravel((split.part for split in carried), parts)
         return Sink(replace(whole, strides=whole.strides[1:], base=mine * whole.strides[0]), first)
 
 
-def _splits(tiling: Tiling, threads: int) -> tuple[Var, list[_Split]]:
-    """Tasks take the axes that need no partial results first, and the others only if they must."""
-    cut = [(axis, size) for axis, size in zip(tiling.group.axes, tiling.sizes) if size]
-    tiles = {axis: build.maximum(algebra.ceildiv(axis.extent, size), 1) for axis, size in cut}
-    parts: dict[SharedAxis, Expr] = {}
-    tasks = 1
-    for axis in sorted(tiles, key=lambda axis: axis.carried):
-        wanted = threads * (_CARRIED_TASKS_PER_THREAD if axis.carried else _TASKS_PER_THREAD)
-        enough = threads == 1 or (axis.carried and tasks % threads == 0)
-        parts[axis] = ONE if enough else build.minimum(tiles[axis], -(-wanted // tasks))
-        tasks *= rewrite.hint(parts[axis])
+def _splits(
+    sizes: Mapping[SharedAxis, int],
+    tiles: Mapping[SharedAxis, Expr],
+    parts: Mapping[SharedAxis, Expr],
+) -> tuple[Var, list[_Split]]:
     task = Var("task", product(parts.values()))
     places = dict(zip(parts, algebra.unravel(task.value, parts.values())))
     splits = []
-    for axis, size in cut:
+    for axis, size in sizes.items():
         count, part = tiles[axis], places[axis]
         start, stop = (
             p if parts[axis] is count else p * count // parts[axis] for p in (part, part + 1)
@@ -133,7 +162,7 @@ class _Tile:
     splits: list[_Split]
     views: Mapping[Tensor, View]
     sinks: Mapping[Tensor, Sink]
-    context: Context
+    worker: Worker
 
     def block(self, statements: Iterable[ir.Statement], steps: tuple[Var, ...] = ()) -> Block:
         items: list[Nest | Block] = []
@@ -153,11 +182,11 @@ class _Tile:
                 items.append(nest_of(statement, part, ranges, self.views, self.sinks[tensor]))
         block: Block = []
         for item in siblings.merge(items):
-            block += nest_loops(item, self.context) if isinstance(item, Nest) else item
+            block += self.worker.loops(item) if isinstance(item, Nest) else item
         return block
 
     def _fill(self, scatter: ir.Scatter) -> Block:
         ports = [(split.axis.ports[scatter.tensor].dimension, split.range) for split in self.splits]
         sink = self.sinks[scatter.tensor]
         nest = fill(scatter, {n: span for n, span in ports if n is not None}, sink.view)
-        return loops.when(sink.fresh, nest_loops(nest, self.context))
+        return loops.when(sink.fresh, self.worker.loops(nest))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 
 from einsmith.frontend import program as ir
 from einsmith.frontend import rewrite
+from einsmith.frontend.job import Job
 from einsmith.frontend.nodes import Apply, Expr, Tensor
 from einsmith.frontend.separate import is_reduction, separate
 from einsmith.lowering import cost
@@ -62,3 +63,7 @@ def run(
     for rewrite_program in passes:
         program = rewrite_program(program)
     return write_outputs_in_place(program, added)
+
+
+def simplified(job: Job) -> ir.Program:
+    return run(SIMPLIFY, job.program, job.adds)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Target:
+class Cpu:
     vector_bytes: int
     registers: int
     """How many vector registers there are."""
@@ -16,3 +16,14 @@ class Target:
     l3_bytes: int
     threads: int
     """How many threads to divide work for. A kernel is right on any number."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    processors: int
+    """How many multiprocessors to divide work for. A kernel is right on any number."""
+    block_bytes: int = 48 << 10
+    """The shared memory that a block may take."""
+    vector_bytes: int = 16
+    """The widest access. Every buffer starts at a multiple of it."""
+    matrix_units: bool = True

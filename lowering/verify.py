@@ -9,7 +9,7 @@ from einsmith.frontend.dtypes import BOOL, I64
 from einsmith.frontend.nodes import Read, Var
 from einsmith.frontend.verify import InvalidProgramError, expect
 from einsmith.lowering import loops
-from einsmith.lowering.loops import Assign, For, If, Kernel, Lane, Local, Store, lane_of
+from einsmith.lowering.loops import Assign, Collective, For, If, Kernel, Lane, Local, Store, lane_of
 from einsmith.lowering.printer import format_kernel
 
 
@@ -17,11 +17,10 @@ def verify(kernel: Kernel) -> None:
     try:
         for step in kernel.steps:
             for buffer in loops.buffers(step.body):
-                expect(
-                    buffer in kernel.arguments or buffer in kernel.offsets, "a buffer has no place"
-                )
+                places = kernel.arguments, kernel.offsets, step.on_chip
+                expect(any(buffer in place for place in places), "a buffer has no place")
                 expect(not buffer.size.free, f"the size of `{buffer.name}` varies")
-            _check(step.body, {step.task}, set())
+            _check(step.body, {step.task, step.thread or step.task}, set())
     except InvalidProgramError as error:
         error.add_note(format_kernel(kernel))
         raise
@@ -44,6 +43,8 @@ def _check(body: Iterable[loops.Statement], bound: set[Var], assigned: set[Local
                     expect(local.dtype is value.dtype, "a register gets the wrong type")
                     expect(lane_of(value) in (None, lane_of(local)), "a register gets another lane")
                 assigned.update(values)
+            case Collective():
+                assigned.update(s.results)
             case Store():
                 expect(s.offset.dtype is I64 and s.guard.dtype is BOOL, "a store is ill-typed")
                 expect(lane_of(s.fresh) is None, "whether a store is fresh depends on a lane")

@@ -8,8 +8,9 @@ import pytest
 from einsmith._op import Op
 from einsmith.backends.cpu import backend
 from einsmith.frontend.verify import verify
-from einsmith.lowering import lower, simplify, tiling
-from einsmith.lowering.target import Target
+from einsmith.lowering import simplify, tiling
+from einsmith.lowering.cpu import lower
+from einsmith.lowering.target import Cpu
 from einsmith.lowering.verify import verify as verify_kernel
 
 
@@ -52,7 +53,7 @@ def scramble(patch, seed):
         return tiling.Tiling(group, sizes, rng.random() < 0.8, rng.uniform(1, 1.6))
 
     vector_bytes, registers = rng.choice([(16, 16), (32, 16), (64, 32)])
-    target = Target(vector_bytes, registers, 1 << 9, 1 << 12, 1 << 16, threads=rng.choice([2, 3]))
+    target = Cpu(vector_bytes, registers, 1 << 9, 1 << 12, 1 << 16, threads=rng.choice([2, 3]))
     host = dataclasses.replace(backend.host(), target=target)
     patch.setattr(tiling.Tiler, "best", best)
     patch.setattr(backend, "host", lambda: host)

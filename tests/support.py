@@ -8,12 +8,12 @@ import numpy as np
 import einsmith as es
 from einsmith.backends.cpu.backend import split
 from einsmith.frontend.autodiff.reverse import reverse
-from einsmith.lowering import lower
-from einsmith.lowering.target import Target
+from einsmith.lowering.cpu import lower
+from einsmith.lowering.target import Cpu
 
 ROOT = Path(__file__).parents[1]
 TOUR = es.load(ROOT / "examples" / "tour.ein")
-TARGET = Target(32, 16, 32 << 10, 512 << 10, 32 << 20, threads=2)
+TARGET = Cpu(32, 16, 32 << 10, 512 << 10, 32 << 20, threads=2)
 """Tests of structure do not depend on the machine that runs them."""
 
 _TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}

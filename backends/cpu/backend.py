@@ -17,9 +17,10 @@ from einsmith.frontend.job import Job
 from einsmith.frontend.nodes import Number
 from einsmith.frontend.printer import format_program
 from einsmith.frontend.semantics import Array
-from einsmith.lowering import lower
+from einsmith.lowering.cpu import lower
 from einsmith.lowering.printer import format_kernel
 from einsmith.lowering.residuals import split
+from einsmith.lowering.simplify import simplified
 
 __all__ = ["build", "split", "stages"]
 
@@ -33,7 +34,7 @@ def _module(job: Job) -> KernelModule:
 def stages(job: Job) -> dict[str, Callable[[], str]]:
     text = functools.cache(lambda: _module(job).text)
     return {
-        "ir": lambda: format_program(lower.simplified(job)),
+        "ir": lambda: format_program(simplified(job)),
         "loops": lambda: format_kernel(lower.lower(job, host().target)),
         "llvm": text,
         "asm": lambda: jit.assembly(text()),

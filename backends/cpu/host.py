@@ -11,7 +11,7 @@ from llvmlite import binding
 
 from einsmith.backends.state import cores
 from einsmith.dsl.diagnostics import BackendError
-from einsmith.lowering.target import Target
+from einsmith.lowering.target import Cpu
 
 _LEVELS = {
     "x86-64": ("sse2", 16, 16),
@@ -29,7 +29,7 @@ class Host:
     cpu: str
     features: str
     native_f16: bool
-    target: Target
+    target: Cpu
 
     @property
     def x86(self) -> bool:
@@ -52,7 +52,7 @@ def host() -> Host:
             raise BackendError(f"EINSMITH_CPU cannot be `{chosen}`", note=note)
         level, cpu, features = chosen, chosen, ""
     feature, vector_bytes, registers = _LEVELS.get(level, _NEON)
-    target = Target(vector_bytes, registers, *_cache_sizes(), threads=cores())
+    target = Cpu(vector_bytes, registers, *_cache_sizes(), threads=cores())
     return Host(triple, cpu, features, feature != "sse2", target)
 
 

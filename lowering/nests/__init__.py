@@ -1,1 +1,1 @@
-"""The loop nests that compute one stage over one tile."""
+"""The work of one stage over one tile, and the parts that every target builds its loops from."""

@@ -48,7 +48,7 @@ class Accumulator:
         value = build.select(guard, build.cast(value, best.dtype), self.start[best])
         if self.kind not in POSITIONAL:
             return {best: build.apply(self.op, value, best)}
-        wins = ~(value <= best if self.kind == "argmax" else value >= best) & best.equals(best)
+        wins = self._beaten_by(value)
         if self.may_be_empty:
             wins = wins | (guard & self.where.equals(self.nowhere))
         where = build.select(wins, build.cast(position, self.where.dtype), self.where)
@@ -58,17 +58,36 @@ class Accumulator:
         """The result in each lane."""
         return self._found(self.where) if self.kind in POSITIONAL else self.best
 
-    def total(self, others: Sequence[Accumulator]) -> Expr:
-        """The result over all lanes, of this accumulator and of `others`."""
+    def merged(self, other: Sequence[Expr]) -> dict[Local, Expr]:
+        """Takes in what another accumulator holds, which is given in the order of `start`."""
+        best, value = self.best, other[0]
+        if self.kind not in POSITIONAL:
+            return {best: build.apply(self.op, value, best)}
+        ties = value.equals(best) | (value.differs(value) & best.differs(best))
+        wins = build.select(ties, other[1] < self.where, self._beaten_by(value))
+        return {
+            best: build.select(wins, value, best),
+            self.where: build.select(wins, other[1], self.where),
+        }
+
+    def joined(self, others: Sequence[Accumulator]) -> list[Expr]:
+        """What all lanes of this accumulator and of `others` hold, in the order of `start`."""
         join = functools.partial(build.apply, self.op)
         partial: list[Expr] = [accumulator.best for accumulator in (self, *others)]
         best = across(self.op, functools.reduce(join, partial), self.lane)
         if self.kind not in POSITIONAL:
-            return best
+            return [best]
         ties = self.best.equals(best) | self.best.differs(self.best)
-        return self._found(
-            across("minimum", build.select(ties, self.where, self.nowhere), self.lane)
-        )
+        return [best, across("minimum", build.select(ties, self.where, self.nowhere), self.lane)]
+
+    def total(self, others: Sequence[Accumulator]) -> Expr:
+        """The result over all lanes, of this accumulator and of `others`."""
+        result = self.joined(others)[-1]
+        return self._found(result) if self.kind in POSITIONAL else result
+
+    def _beaten_by(self, value: Expr) -> Expr:
+        best = self.best
+        return ~(value <= best if self.kind == "argmax" else value >= best) & best.equals(best)
 
     def _found(self, position: Expr) -> Expr:
         return (
@@ -88,6 +107,11 @@ class Term:
 
     def at(self, values: Mapping[Var, Expr]) -> Term:
         return replace(self, result=self.result.map(lambda e: rewrite.substitute(e, values)))
+
+    def within(self, inside: Expr) -> Result:
+        """The term, at values of the reduced axes that exist only where `inside` holds."""
+        result = self.result.map(lambda e: vectors.guard_loads(e, inside))
+        return replace(result, guard=build.all_of([inside, result.guard]))
 
     def store(self, value: Expr, inside: Expr) -> Store:
         kind = self.result.kind

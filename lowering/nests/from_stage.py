@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from einsmith.frontend import algebra, build
 from einsmith.frontend import program as ir
-from einsmith.frontend.nodes import FALSE, POSITIONAL, Apply, Expr, Reduce, Tensor, Var
+from einsmith.frontend.nodes import FALSE, POSITIONAL, TRUE, Apply, Expr, Reduce, Tensor, Var
 from einsmith.lowering.loops import Store
 from einsmith.lowering.nests.nest import Nest, Result
 from einsmith.lowering.storage import View, unused_checks, with_loads
@@ -65,9 +65,9 @@ def _update(stage: ir.Scatter, update: ir.Update, view: View) -> Nest:
     return Nest(update.axes, (), (Result(store),))
 
 
-def fill(stage: ir.Scatter, ranges: Mapping[int, Range], view: View) -> Nest:
+def fill(stage: ir.Scatter, ranges: Mapping[int, Range], view: View, guard: Expr = TRUE) -> Nest:
     """Sets a scatter's tensor to its identity, within `ranges` on some of its axes."""
     axes = ir.axes_of(stage.tensor)
     neutral = build.identity(stage.kind, stage.tensor.dtype)
-    store = Store(view.buffer, view.offset([axis.value for axis in axes]), neutral)
+    store = Store(view.buffer, view.offset([axis.value for axis in axes]), neutral, guard)
     return Nest(axes, (), (Result(store),)).narrowed({axes[n]: r for n, r in ranges.items()})[0]

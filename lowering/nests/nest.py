@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.dtypes import DType
-from einsmith.frontend.nodes import ONE, TRUE, UNBOUNDED, ZERO, Const, Expr, Var, const
+from einsmith.frontend.nodes import (
+    ONE,
+    POSITIONAL,
+    TRUE,
+    UNBOUNDED,
+    ZERO,
+    Const,
+    Expr,
+    Reduce,
+    Var,
+    const,
+)
 from einsmith.lowering import cost, loops
-from einsmith.lowering.loops import Block, Buffer, Load, Store
-from einsmith.lowering.target import Target
-
-
-@dataclass(frozen=True)
-class Context:
-    target: Target
-    private: list[Buffer] = field(default_factory=list)
-
-    def scratch(self, name: str, dtype: DType, size: Expr, padded: bool = False) -> Buffer:
-        self.private.append(Buffer(name, dtype, size, padded=padded))
-        return self.private[-1]
+from einsmith.lowering.loops import Block, Load, Store
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,11 @@ class Nest:
 
     @functools.cached_property
     def loads(self) -> list[Load]:
-        return [e for e in rewrite.walk(*self.expressions) if isinstance(e, Load)]
+        return loops.loads(*self.expressions)
+
+    @property
+    def accesses(self) -> list[Load | Store]:
+        return [*self.loads, *(result.store for result in self.results)]
 
     @property
     def ragged(self) -> bool:
@@ -81,6 +84,37 @@ class Nest:
         )
         results = self.map(lambda e: rewrite.substitute(e, values)).results
         return Nest(kept, reduced, results), new
+
+
+def without_reduction(nest: Nest) -> Nest:
+    """A tile may leave a reduction a single term."""
+
+    def single(result: Result) -> Result:
+        if not result.kind:
+            return result
+        assert result.kind not in POSITIONAL
+        neutral = build.identity(result.kind, result.store.value.dtype)
+        return Result(
+            replace(result.store, value=build.select(result.guard, result.store.value, neutral))
+        )
+
+    return replace(nest, results=tuple(map(single, nest.results)))
+
+
+def operands(
+    terms: Iterable[Expr],
+    reduced: Collection[Var],
+    along: Collection[Var],
+    reused_by: Collection[Var],
+) -> list[Expr]:
+    """The largest parts of `terms` that vary `along` some axes, and are the same along others."""
+
+    def whole(e: Expr) -> bool:
+        return e.free.isdisjoint(reused_by) and not e.fallible
+
+    nodes = rewrite.walk(*terms, enter=lambda e: not whole(e) and not isinstance(e, Load | Reduce))
+    varying = (e for e in nodes if not (e.free.isdisjoint(along) or e.free.isdisjoint(reduced)))
+    return [e for e in varying if whole(e) and e.reads_memory]
 
 
 def upper(extent: Expr) -> Expr:

@@ -37,7 +37,7 @@ def merge(items: Iterable[Nest | Block]) -> list[Nest | Block]:
 def _written(item: Nest | Block) -> set[Buffer]:
     if isinstance(item, Nest):
         return {result.store.buffer for result in item.results}
-    return {s.buffer for s in loops.statements(item) if isinstance(s, loops.Store)}
+    return loops.written(item)
 
 
 def _used(item: Nest | Block) -> set[Buffer]:

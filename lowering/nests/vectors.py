@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.nodes import TRUE, Const, Expr, Reduce, Var
+from einsmith.frontend.nodes import TRUE, UNBOUNDED, Const, Expr, Reduce, Var
 from einsmith.lowering import cost, loops
-from einsmith.lowering.loops import Block, Lane, Load
-from einsmith.lowering.nests.nest import Nest
-from einsmith.lowering.target import Target
+from einsmith.lowering.loops import Block, Buffer, Lane, Load, Store
 
 WIDEST_STRIDE = 4
 """Loads up to this stride are wide loads and a shuffle. Beyond it they are gathers."""
@@ -75,13 +74,6 @@ def guard_loads(root: Expr, mask: Expr) -> Expr:
     return rewrite.transform(root, rule)
 
 
-def widest(nest: Nest, target: Target) -> int:
-    """How many lanes fill a register with the floats of the nest, or else with its results."""
-    types = [e.dtype for e in (*nest.loads, *(r.store.value for r in nest.results)) if e.free]
-    floats = [dtype for dtype in types if dtype.is_float]
-    return target.vector_bytes // max([4, *(dtype.size for dtype in floats or types)])
-
-
 def width_for(axis: Var | None, most: int) -> int:
     return min(most, 1 << (axis.extent.bounds[1] - 1).bit_length()) if axis else 1
 
@@ -90,6 +82,25 @@ def stride(offset: Expr, axis: Var) -> int | None:
     """How far `offset` moves for a step along `axis`, if that is regular."""
     parts = algebra.linear(offset, axis)
     return None if parts is None or parts[0].reads_memory else rewrite.hint(parts[0])
+
+
+def reach(axis: Var, accesses: Iterable[Load | Store], private: Collection[Buffer] = ()) -> float:
+    """How far a step along `axis` moves in memory, above all in what is not `private`."""
+    total = 0.0
+    for access in accesses:
+        step = stride(access.offset, axis)
+        weight = 0.25 if access.buffer in private else 1
+        total += weight * math.log2(1 + (1 << 12 if step is None else abs(step)))
+    return total
+
+
+def by_reach(
+    axes: Iterable[Var], accesses: Sequence[Load | Store], private: Collection[Buffer] = ()
+) -> list[Var]:
+    """An order for loops: long strides outside, and unbounded axes inside."""
+    return sorted(
+        axes, key=lambda a: math.inf if a.extent is UNBOUNDED else -reach(a, accesses, private)
+    )
 
 
 def access_cycles(offset: Expr, axis: Var | None, width: int, store: bool = False) -> float:

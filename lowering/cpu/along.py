@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from einsmith.frontend import build
 from einsmith.frontend.nodes import POSITIONAL, TRUE, ZERO, Var
 from einsmith.lowering import cost, loops
+from einsmith.lowering.cpu import summation
+from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.loops import Block, Lane
-from einsmith.lowering.nests import accumulate, summation, vectors
+from einsmith.lowering.nests import accumulate, vectors
 from einsmith.lowering.nests.accumulate import Accumulator, Term
-from einsmith.lowering.nests.nest import Context, Nest, in_blocks
+from einsmith.lowering.nests.nest import Nest, in_blocks
 from einsmith.lowering.nests.vectors import Place
 
 _CHAINS = 4
@@ -30,13 +30,13 @@ class Along:
     axis: Var
     width: int
 
-    def loops(self, nest: Nest, context: Context) -> Block:
+    def loops(self, nest: Nest, core: Core) -> Block:
         nest = replace(nest, reduced=(*(a for a in nest.reduced if a is not self.axis), self.axis))
         limit = _TERMS_PER_CHAIN * _CHAINS * self.width
         sums = any(r.kind == "sum" and r.store.value.dtype.is_float for r in nest.results)
         sizes = summation.reduction_blocks(nest, limit, _CHAINS * self.width) if sums else {}
         return summation.accurately(
-            nest, sizes, context, lambda whole: in_blocks(whole, sizes, lambda b, _: self._block(b))
+            nest, sizes, core, lambda whole: in_blocks(whole, sizes, lambda b, _: self._block(b))
         )
 
     def _block(self, nest: Nest) -> Block:
@@ -76,11 +76,7 @@ def _sweep(
         pairs = []
         for term, own in zip(terms, sums):
             for accumulator, (value, inside) in zip(own, places):
-                guarded = functools.partial(vectors.guard_loads, mask=inside)
-                result = term.at({index: value}).result.map(guarded)
-                pairs.append(
-                    (accumulator, replace(result, guard=build.all_of([inside, result.guard])))
-                )
+                pairs.append((accumulator, term.at({index: value}).within(inside)))
         return [accumulate.step(pairs)]
 
     return vectors.sweep(index.extent, lane, len(sums[0]), body)

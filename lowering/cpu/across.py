@@ -9,15 +9,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from einsmith.frontend import rewrite
 from einsmith.frontend.nodes import ONE, TRUE, ZERO, Apply, Expr, Var
 from einsmith.lowering import cost, loops
+from einsmith.lowering.cpu import pack, summation
+from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.loops import Block, Lane, Load
-from einsmith.lowering.nests import accumulate, pack, summation, vectors
+from einsmith.lowering.nests import accumulate, vectors
 from einsmith.lowering.nests.accumulate import Accumulator, Term
-from einsmith.lowering.nests.nest import Context, Nest, block_sizes, flattened, in_blocks
+from einsmith.lowering.nests.nest import Nest, block_sizes, flattened, in_blocks
 from einsmith.lowering.nests.vectors import Place
-from einsmith.lowering.target import Target
+from einsmith.lowering.target import Cpu
 
 _PACKED_TERMS = 256
 _STREAMED_TERMS = 16
@@ -40,33 +41,33 @@ class Across:
     rows: int
     packs: bool
 
-    def loops(self, nest: Nest, context: Context) -> Block:
-        limit = _PACKED_TERMS if self.packs or not self._streams(nest, context) else _STREAMED_TERMS
+    def loops(self, nest: Nest, core: Core) -> Block:
+        limit = _PACKED_TERMS if self.packs or not self._streams(nest, core) else _STREAMED_TERMS
         depth = summation.reduction_blocks(nest, limit)
         build = self._packed if self.packs else self._streamed
-        return summation.accurately(nest, depth, context, lambda n: build(n, depth, context))
+        return summation.accurately(nest, depth, core, lambda n: build(n, depth, core))
 
-    def _streams(self, nest: Nest, context: Context) -> bool:
+    def _streams(self, nest: Nest, core: Core) -> bool:
         """Whether a tile takes a little from each of many rows that are not in cache."""
         if self.column is None or cost.length(self.column) <= self.vectors * self.width:
             return False
-        return 4 * cost.points([self.column, *nest.reduced]) > 2 * context.target.l1_bytes
+        return 4 * cost.points([self.column, *nest.reduced]) > 2 * core.target.l1_bytes
 
     def _within(self, axes: dict[Var, Var]) -> Across:
         """This plan for a block, whose `axes` replace some of the nest's."""
         column, row = (axes.get(axis, axis) if axis else None for axis in (self.column, self.row))
         return replace(self, column=column, row=row)
 
-    def _streamed(self, nest: Nest, depth: dict[Var, int], context: Context) -> Block:
+    def _streamed(self, nest: Nest, depth: dict[Var, int], core: Core) -> Block:
         outer = [axis for axis in nest.kept if axis not in (self.column, self.row)]
         inside = in_blocks(nest.without(outer), depth, lambda block, _: self._tiles(block, [], []))
         return loops.loops(outer, inside)
 
-    def _packed(self, nest: Nest, depth: dict[Var, int], context: Context) -> Block:
+    def _packed(self, nest: Nest, depth: dict[Var, int], core: Core) -> Block:
         assert self.column and self.row
         tall, wide = (
-            pack.operands(nest, self.row, self.column),
-            pack.operands(nest, self.column, self.row),
+            pack.reused(nest, self.row, self.column),
+            pack.reused(nest, self.column, self.row),
         )
         others = [axis for axis in nest.kept if axis not in (self.column, self.row)]
         in_wide = [axis for axis in others if any(axis in e.free for e in wide)]
@@ -75,29 +76,29 @@ class Across:
         terms = (
             min(cost.points(nest.reduced), _PACKED_TERMS) if depth else cost.points(nest.reduced)
         )
-        room = context.target.l2_bytes // 2 // (terms * sum(e.dtype.size for e in wide))
+        room = core.target.l2_bytes // 2 // (terms * sum(e.dtype.size for e in wide))
         sizes = block_sizes(columns, room, self.vectors * self.width) | depth
 
         def panel_block(block: Nest, axes: dict[Var, Var]) -> Block:
-            return self._within(axes)._panel_block(block, context)
+            return self._within(axes)._panel_block(block, core)
 
         return loops.loops(batch, in_blocks(nest.without(batch), sizes, panel_block))
 
-    def _panel_block(self, nest: Nest, context: Context) -> Block:
+    def _panel_block(self, nest: Nest, core: Core) -> Block:
         assert self.column and self.row
-        wide = pack.operands(nest, self.column, self.row)
-        packing, nest = pack.panels(nest, wide, self.column, self.vectors * self.width, context)
+        wide = pack.reused(nest, self.column, self.row)
+        packing, nest = pack.panels(nest, wide, self.column, self.vectors * self.width, core)
         columns = [a for a in nest.kept if a is not self.column and any(a in e.free for e in wide)]
         rows = [axis for axis in nest.kept if axis not in (*columns, self.column, self.row)]
 
         def awkward(nest: Nest, plan: Across) -> list[Expr]:
             assert plan.column and plan.row
-            found = pack.operands(nest, plan.row, plan.column)
+            found = pack.reused(nest, plan.row, plan.column)
             return [e for e in found if _needs_packing(e, nest)]
 
         def row_block(block: Nest, axes: dict[Var, Var]) -> Block:
             plan = self._within(axes)
-            packing, block = pack.rows(block, awkward(block, plan), context)
+            packing, block = pack.rows(block, awkward(block, plan), core)
             outer = [axis for axis in block.kept if axis not in (*columns, plan.column, plan.row)]
             return packing + plan._tiles(flattened(block, kept=False), outer, columns)
 
@@ -151,14 +152,14 @@ def _needs_packing(operand: Expr, nest: Nest) -> bool:
     return None in steps or min(abs(step or 0) for step in steps) * operand.dtype.size > 512
 
 
-def options(nest: Nest, most: int, target: Target) -> Iterator[Across]:
+def options(nest: Nest, most: int, target: Cpu) -> Iterator[Across]:
     # Lanes and rows that run for different lengths would all wait for the longest.
     uneven = {axis for r in nest.results for axis in r.guard.free} if nest.ragged else set()
     candidates = [axis for axis in reversed(nest.kept) if axis not in uneven]
     for column in (*candidates, None):
         yield from _Model(nest, column, None, most, target).options()
         for row in candidates if column else ():
-            if column and row is not column and pack.operands(nest, column, row):
+            if column and row is not column and pack.reused(nest, column, row):
                 yield from _Model(nest, column, row, most, target).options()
 
 
@@ -166,7 +167,7 @@ class _Model:
     """The costs of the tiles over two axes."""
 
     def __init__(
-        self, nest: Nest, column: Var | None, row: Var | None, most: int, target: Target
+        self, nest: Nest, column: Var | None, row: Var | None, most: int, target: Cpu
     ) -> None:
         self.nest, self.column, self.row, self.target = nest, column, row, target
         self.width = width = vectors.width_for(column, most)
@@ -174,9 +175,11 @@ class _Model:
         wide: list[Expr] = []
         tall: list[Expr] = []
         if column and row:
-            wide, tall = pack.operands(nest, column, row), pack.operands(nest, row, column)
+            wide, tall = pack.reused(nest, column, row), pack.reused(nest, row, column)
             reuse = self._reuse(wide)
-            scattered = vectors.load_cycles(_loads(wide), column, width) > 2 * len(_loads(wide))
+            scattered = vectors.load_cycles(loops.loads(*wide), column, width) > 2 * len(
+                loops.loads(*wide)
+            )
             self.packs = not nest.ragged and reuse >= (2 if scattered else _LEAST_REUSE)
         roots = [e for r in nest.results for e in (r.store.value, r.guard)]
         self.arithmetic = cost.arithmetic(*roots) - cost.arithmetic(*wide, *tall)
@@ -188,7 +191,7 @@ class _Model:
             )
             self.arithmetic += 0 if fused else cost.OPERATION * (1 if result.kind == "sum" else 3)
             self.arithmetic += cost.OPERATION * (result.guard is not TRUE)
-        own = [x for x in _loads(roots) if x not in _loads([*wide, *tall])]
+        own = [x for x in loops.loads(*roots) if x not in loops.loads(*wide, *tall)]
         self.each = vectors.load_cycles(own, column, width)
         self.per_column = self.per_row = 0.0
         if self.packs:
@@ -200,9 +203,9 @@ class _Model:
             )
         elif column and row:
             self.per_column = cost.arithmetic(*wide) + vectors.load_cycles(
-                _loads(wide), column, width
+                loops.loads(*wide), column, width
             )
-            self.per_row = cost.arithmetic(*tall) + cost.OPERATION * len(_loads(tall))
+            self.per_row = cost.arithmetic(*tall) + cost.OPERATION * len(loops.loads(*tall))
         stores = sum(
             vectors.access_cycles(r.store.offset, column, width, True) for r in nest.results
         )
@@ -215,7 +218,7 @@ class _Model:
     def _packing(self, operand: Expr, along: Var | None) -> float:
         """Cycles for an element."""
         loads, axes = (
-            _loads([operand]),
+            loops.loads(operand),
             [a for a in (*self.nest.kept, *self.nest.reduced) if a in operand.free],
         )
         width = self.width
@@ -257,7 +260,3 @@ class _Model:
 def _pieces(total: int, size: int) -> list[tuple[int, int]]:
     """The sizes of the tiles that cover `total`, and how many there are of each."""
     return [(size, total // size), (total % size, int(total % size > 0))]
-
-
-def _loads(roots: Sequence[Expr]) -> list[Load]:
-    return [e for e in rewrite.walk(*roots) if isinstance(e, Load)]

@@ -6,29 +6,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from einsmith.frontend import algebra, rewrite
-from einsmith.frontend.nodes import Expr, Reduce, Var, const, product
-from einsmith.lowering.loops import Block, Load, Store, load
+from einsmith.frontend.nodes import Expr, Var, const, product
+from einsmith.lowering.cpu.core import Core
+from einsmith.lowering.cpu.elementwise import elementwise
+from einsmith.lowering.loops import Block, Store, load
 from einsmith.lowering.nests import vectors
-from einsmith.lowering.nests.elementwise import elementwise
-from einsmith.lowering.nests.nest import Context, Nest, Result, upper
+from einsmith.lowering.nests.nest import Nest, Result, operands, upper
 
 
-def operands(nest: Nest, along: Var, reused_by: Var) -> list[Expr]:
-    """The largest parts of the terms that vary `along` one axis, and are the same along another."""
-
-    def whole(e: Expr) -> bool:
-        return reused_by not in e.free and not e.fallible
-
-    def enter(e: Expr) -> bool:
-        return not whole(e) and not isinstance(e, Load | Reduce)
-
-    nodes = rewrite.walk(*(result.store.value for result in nest.results), enter=enter)
-    varying = (e for e in nodes if along in e.free and not e.free.isdisjoint(nest.reduced))
-    return [e for e in varying if whole(e) and e.reads_memory]
+def reused(nest: Nest, along: Var, by: Var) -> list[Expr]:
+    """The operands that vary `along` one axis, and are the same along another."""
+    return operands((result.store.value for result in nest.results), nest.reduced, [along], [by])
 
 
 def panels(
-    nest: Nest, chosen: Sequence[Expr], along: Var, width: int, context: Context
+    nest: Nest, chosen: Sequence[Expr], along: Var, width: int, core: Core
 ) -> tuple[Block, Nest]:
     """Pack operands as panels of `width` columns, each holding its terms one after the other."""
     block: Block = []
@@ -39,19 +31,19 @@ def panels(
         terms = [axis for axis in nest.reduced if axis in operand.free]
         axes = [*outer, panel, *terms, column]
         shape = [upper(axis.extent) for axis in axes]
-        buffer = context.scratch("panels", operand.dtype, product(shape), padded=True)
+        buffer = core.scratch("panels", operand.dtype, product(shape), padded=True)
         index = panel.value * width + column.value
         value = vectors.guard_loads(
             rewrite.substitute(operand, {along: index}), index < along.extent
         )
         store = Store(buffer, algebra.ravel((axis.value for axis in axes), shape), value)
-        block += elementwise(Nest(tuple(axes), (), (Result(store),)).narrowed({})[0], context)
+        block += elementwise(Nest(tuple(axes), (), (Result(store),)).narrowed({})[0], core)
         place = [*outer, along // width, *terms, along % width]
         packed[operand] = load(buffer, algebra.ravel(place, shape))
     return block, _replaced(nest, packed)
 
 
-def rows(nest: Nest, chosen: Sequence[Expr], context: Context) -> tuple[Block, Nest]:
+def rows(nest: Nest, chosen: Sequence[Expr], core: Core) -> tuple[Block, Nest]:
     """Pack operands as rows, each holding its terms one after the other."""
     block: Block = []
     packed = {}
@@ -64,10 +56,10 @@ def rows(nest: Nest, chosen: Sequence[Expr], context: Context) -> tuple[Block, N
         line = 64 // operand.dtype.size
         pitch = (algebra.ceildiv(product(inner), 2 * line) * 2 + 1) * line
         shape = [upper(axis.extent) for axis in outer]
-        buffer = context.scratch("rows", operand.dtype, product(shape) * pitch)
+        buffer = core.scratch("rows", operand.dtype, product(shape) * pitch)
         offset = algebra.ravel(outer, shape) * pitch + algebra.ravel(terms, inner)
         block += elementwise(
-            Nest((*outer, *terms), (), (Result(Store(buffer, offset, operand)),)), context
+            Nest((*outer, *terms), (), (Result(Store(buffer, offset, operand)),)), core
         )
         packed[operand] = load(buffer, offset)
     return block, _replaced(nest, packed)

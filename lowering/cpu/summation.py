@@ -9,9 +9,10 @@ from dataclasses import replace
 from einsmith.frontend import algebra
 from einsmith.frontend.dtypes import F32, F64
 from einsmith.frontend.nodes import POSITIONAL, Var, product
+from einsmith.lowering.cpu.core import Core
+from einsmith.lowering.cpu.elementwise import elementwise
 from einsmith.lowering.loops import Block, Store, load
-from einsmith.lowering.nests.elementwise import elementwise
-from einsmith.lowering.nests.nest import Context, Nest, Result, block_sizes, upper
+from einsmith.lowering.nests.nest import Nest, Result, block_sizes, upper
 
 _LONGEST_CHAIN = 32
 """How many blocks may be added one after the other in `f32`."""
@@ -24,7 +25,7 @@ def reduction_blocks(nest: Nest, limit: int, multiple: int = 1) -> dict[Var, int
 
 
 def accurately(
-    nest: Nest, sizes: Mapping[Var, int], context: Context, body: Callable[[Nest], Block]
+    nest: Nest, sizes: Mapping[Var, int], core: Core, body: Callable[[Nest], Block]
 ) -> Block:
     """Run `body`, which reduces in blocks of `sizes`. If they are many, they add up in `f64`."""
     blocks = math.prod(-(-axis.extent.bounds[1] // n) for axis, n in sizes.items())
@@ -37,9 +38,9 @@ def accurately(
     results, copies = [], []
     for result in nest.results:
         if result.kind == "sum" and result.store.buffer.dtype is F32:
-            wide = context.scratch("total", F64, product(shape))
+            wide = core.scratch("total", F64, product(shape))
             copies.append(Result(replace(result.store, value=load(wide, offset))))
             result = replace(result, store=Store(wide, offset, result.store.value))
         results.append(result)
     block = body(replace(nest, results=tuple(results)))
-    return block + elementwise(Nest(nest.kept, (), tuple(copies)), context) if copies else block
+    return block + elementwise(Nest(nest.kept, (), tuple(copies)), core) if copies else block

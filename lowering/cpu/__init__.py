@@ -1,0 +1,1 @@
+"""Schedules for a CPU. A task runs on one core, in explicit vectors."""

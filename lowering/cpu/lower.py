@@ -1,0 +1,67 @@
+"""The passes from a tensor program to loops, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from einsmith.frontend import build, rewrite
+from einsmith.frontend import program as ir
+from einsmith.frontend.job import Job
+from einsmith.frontend.nodes import ONE, ZERO, Expr, Var
+from einsmith.lowering import simplify
+from einsmith.lowering.cpu import across, along
+from einsmith.lowering.cpu.core import Core, widest
+from einsmith.lowering.cpu.elementwise import elementwise
+from einsmith.lowering.cpu.tiling import CpuTiler
+from einsmith.lowering.loops import Block, Kernel, Step
+from einsmith.lowering.nests.nest import Nest, flattened, without_reduction
+from einsmith.lowering.schedule import Scheduler
+from einsmith.lowering.sharing import SharedAxis
+from einsmith.lowering.target import Cpu
+from einsmith.lowering.tiling import Tiling
+
+_TASKS_PER_THREAD = 8
+_CARRIED_TASKS_PER_THREAD = 2
+
+
+def lower(job: Job, target: Cpu) -> Kernel:
+    """Turn a tensor program into loops for `target`."""
+    return _Scheduler(job, simplify.simplified(job), target).kernel()
+
+
+class _Worker(Core):
+    def loops(self, nest: Nest) -> Block:
+        if any(axis.extent is ZERO for axis in nest.kept):
+            return []
+        if not nest.reduced:
+            return elementwise(without_reduction(nest), self)
+        nest = flattened(nest)
+        most = widest(nest, self.target)
+        options: list[along.Along | across.Across] = [
+            *along.options(nest, most),
+            *across.options(nest, most, self.target),
+        ]
+        return min(options, key=lambda option: option.cycles).loops(nest, self)
+
+    def step(self, task: Var, body: Block) -> Step:
+        return Step(task, tuple(body), tuple(self.private))
+
+
+class _Scheduler(Scheduler):
+    def __init__(self, job: Job, program: ir.Program, target: Cpu) -> None:
+        super().__init__(job, program, CpuTiler(target, job.strides))
+        self.target = target
+
+    def worker(self, tiling: Tiling) -> _Worker:
+        return _Worker(self.target)
+
+    def parts(self, tiling: Tiling, tiles: Mapping[SharedAxis, Expr]) -> dict[SharedAxis, Expr]:
+        """Tasks take the axes that need no partial results first, and others only if they must."""
+        threads, tasks = self.target.threads if tiling.parallel else 1, 1
+        parts: dict[SharedAxis, Expr] = {}
+        for axis in sorted(tiles, key=lambda axis: axis.carried):
+            wanted = threads * (_CARRIED_TASKS_PER_THREAD if axis.carried else _TASKS_PER_THREAD)
+            enough = threads == 1 or (axis.carried and tasks % threads == 0)
+            parts[axis] = ONE if enough else build.minimum(tiles[axis], -(-wanted // tasks))
+            tasks *= rewrite.hint(parts[axis])
+        return parts

@@ -1,0 +1,62 @@
+"""The threads of one block, and the memory that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from einsmith.frontend import algebra
+from einsmith.frontend.dtypes import DType
+from einsmith.frontend.nodes import Expr, Var, const
+from einsmith.lowering.gpu.barriers import needed_barriers
+from einsmith.lowering.loops import Block, Buffer, Lane, Step
+from einsmith.lowering.nests import vectors
+from einsmith.lowering.target import Gpu
+
+WARP = 32
+_ALIGNMENT = 16
+
+
+class Crew:
+    def __init__(self, target: Gpu, size: int) -> None:
+        self.target, self.size = target, size
+        self.thread = Var("thread", const(size))
+        self.private: list[Buffer] = []
+
+    def scratch(self, name: str, dtype: DType, size: int) -> Buffer:
+        self.private.append(Buffer(name, dtype, const(size)))
+        return self.private[-1]
+
+    def step(self, task: Var, body: Block) -> Step:
+        """The smallest private buffers go on the chip, while they fit at their largest."""
+
+        def room(buffer: Buffer) -> int:
+            return -(-buffer.size.bounds[1] * buffer.dtype.size // _ALIGNMENT) * _ALIGNMENT
+
+        on_chip, end = {}, 0
+        for buffer in sorted(self.private, key=room):
+            if end + room(buffer) <= self.target.block_bytes:
+                on_chip[buffer], end = end, end + room(buffer)
+        rest = tuple(buffer for buffer in self.private if buffer not in on_chip)
+        # The next task of the block reuses the private buffers.
+        body = needed_barriers(body, repeats=bool(self.private))
+        return Step(task, tuple(body), rest, self.thread, on_chip, end)
+
+
+def deal(
+    count: Expr, member: Expr, members: int, together: int, body: Callable[[Sequence[Expr]], Block]
+) -> Block:
+    """Deal `count` positions round `members` threads. Each takes up to `together` at a time."""
+
+    def turn(places: Sequence[vectors.Place]) -> Block:
+        return body([place.at * members + member for place in places])
+
+    return vectors.sweep(algebra.ceildiv(count - member, members), Lane(1), together, turn)
+
+
+def power_above(n: float) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << max(0, int(-(-n // 1)) - 1).bit_length()
+
+
+def power_below(n: float) -> int:
+    return 1 << max(1, int(n)).bit_length() - 1
