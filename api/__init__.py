@@ -5,12 +5,14 @@ from einsmith._einsum import einsum
 from einsmith._module import Module, compile, load, std
 from einsmith._op import Lowered, Op
 from einsmith._settings import Stats, get_num_threads, set_num_threads, stats
+from einsmith.backends.cuda.arrays import DeviceArray
 from einsmith.dsl.diagnostics import BackendError, BoundsError, CompileError, Error, ShapeError
 
 __all__ = [
     "BackendError",
     "BoundsError",
     "CompileError",
+    "DeviceArray",
     "Error",
     "GradientError",
     "Lowered",

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from einsmith._definition import Definition
+from einsmith.backends.cuda.arrays import AnyArray, DeviceArray, borrowed
 from einsmith.dsl.diagnostics import ShapeError, Span, count, suggest
 from einsmith.frontend import dtypes
 from einsmith.frontend.dtypes import BOOL, F32, F64, I64, DType
@@ -20,13 +21,15 @@ Attribute = bool | int | float | str | DType | None | tuple[bool | int | float, 
 _PLAIN = (list, tuple, range, bool, int, float)
 
 
-def element_type(array: Array) -> DType:
+def element_type(array: AnyArray) -> DType:
     return dtypes.BY_NUMPY_NAME[array.dtype.name]
 
 
-def as_array(name: str, value: Any, span: Span) -> Array:
+def as_array(name: str, value: Any, span: Span) -> AnyArray:
     """`value` as an array that a kernel can read in place."""
     try:
+        if not isinstance(value, np.ndarray) and (resident := borrowed(value)):
+            return resident
         foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
         array = np.from_dlpack(value) if foreign else np.asarray(value)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
@@ -45,7 +48,7 @@ def as_array(name: str, value: Any, span: Span) -> Array:
 
 def adopt(name: str, value: Any, dtype: DType, span: Span) -> Array:
     """A list or a Python number as an array of `dtype`, which must hold its values."""
-    array = as_array(name, value, span)
+    array = np.asarray(as_array(name, value, span))
     with np.errstate(all="ignore"):
         converted = array.astype(dtype.numpy)
     if not dtype.is_float and not np.array_equal(converted, array):
@@ -53,13 +56,17 @@ def adopt(name: str, value: Any, dtype: DType, span: Span) -> Array:
     return converted
 
 
-def like(name: str, value: Any, shape: tuple[int, ...], dtype: DType, span: Span) -> Array:
+def like(name: str, value: Any, shape: tuple[int, ...], dtype: DType, span: Span) -> AnyArray:
     """A tangent or cotangent as a row-major array. A Python number stands for every element."""
     array = as_array(name, value, span)
     if type(value) in (int, float):
         array = np.broadcast_to(array, shape)
     if array.shape != shape:
         raise ShapeError(f"{name} must have the shape {list(shape)}, not {list(array.shape)}", span)
+    if isinstance(array, DeviceArray):
+        from einsmith.backends.cuda import copies
+
+        return copies.row_major(array, dtype)
     return np.asarray(array, dtype.numpy, order="C")
 
 
@@ -76,7 +83,7 @@ class Binder:
 
     def bind(
         self, args: Sequence[Any], keywords: Mapping[str, Any]
-    ) -> tuple[dict[str, Array], dict[str, Attribute]]:
+    ) -> tuple[dict[str, AnyArray], dict[str, Attribute]]:
         """The inputs that were given, in the op's order, and the attributes."""
         attributes = {k: self._attribute(k, v) for k, v in keywords.items() if k in self.attributes}
         for name, attribute in self.attributes.items():
@@ -85,7 +92,7 @@ class Binder:
                 raise ShapeError(
                     f"the attribute `{name}` is missing", attribute.name.span, note=note
                 )
-        arrays: dict[str, Array] = {}
+        arrays: dict[str, AnyArray] = {}
         names: list[str] = []
         # Which cotangents a gradient takes depends on which of the inputs before them are floats.
         while names != (names := self.definition.inputs(_floats(arrays))):
@@ -110,7 +117,9 @@ class Binder:
                 note = suggest(name, known) or f"it takes {', '.join(known) or 'nothing'}"
                 raise ShapeError(f"`{op}` has no input or attribute `{name}`", self.span, note=note)
 
-    def _arrays(self, given: dict[str, Any], attributes: dict[str, Attribute]) -> dict[str, Array]:
+    def _arrays(
+        self, given: dict[str, Any], attributes: dict[str, Attribute]
+    ) -> dict[str, AnyArray]:
         arrays = {name: as_array(name, value, self.span) for name, value in given.items()}
         plain = [name for name, value in given.items() if type(value) in _PLAIN]
         types = {k: v for k, v in attributes.items() if isinstance(v, DType)} | dtypes.BY_NAME
@@ -143,7 +152,7 @@ class Binder:
         return float(number) if self.kinds[name] == "float" and type(number) is int else number
 
 
-def _floats(arrays: Mapping[str, Array]) -> list[str]:
+def _floats(arrays: Mapping[str, AnyArray]) -> list[str]:
     return [name for name, array in arrays.items() if element_type(array).is_float]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from einsmith._arguments import Attribute, element_type
 from einsmith._op import Op
+from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.dsl.diagnostics import Error, ShapeError
 from einsmith.frontend import dtypes
 from einsmith.frontend.dtypes import F64, DType
@@ -49,17 +50,19 @@ def check_grads(
 
 def check_bound(
     op: Op,
-    arrays: Mapping[str, Array],
+    given: Mapping[str, AnyArray],
     attributes: Mapping[str, Attribute],
     order: int,
     wrt: str | Sequence[str] | None,
 ) -> None:
+    if op._backend is None and any(isinstance(array, DeviceArray) for array in given.values()):
+        op = op.on("cuda")
     fixed = {*dtypes.BY_NAME, *op._binder.attributes}
     arrays = {
-        name: array.astype(np.float64)
+        name: np.asarray(array, np.float64)
         if element_type(array).is_float and op._binder.elements.get(name) not in fixed
-        else array
-        for name, array in arrays.items()
+        else np.asarray(array)
+        for name, array in given.items()
     }
     keywords = {k: v.name if isinstance(v, DType) else v for k, v in attributes.items()}
     random = np.random.default_rng(0)

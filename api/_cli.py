@@ -44,7 +44,7 @@ Grad = Annotated[
     list[str] | None, typer.Option(metavar="A,B", help="The inputs to differentiate by.")
 ]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the random data.")]
-Backend = Annotated[str, typer.Option(help="cpu or reference.")]
+Backend = Annotated[str, typer.Option(help="cpu, cuda, cuda-sim or reference.")]
 Threads = Annotated[
     int | None, typer.Option(min=1, max=MOST_THREADS, help="By default, one a core.")
 ]
@@ -102,15 +102,17 @@ def emit(
     file: File,
     op: Name,
     arguments: Arguments = None,
-    stage: Annotated[str, typer.Option(help="ir, loops, llvm or asm.")] = "ir",
+    stage: Annotated[str, typer.Option(help="ir, loops, llvm, asm or ptx.")] = "ir",
+    arch: Annotated[str | None, typer.Option(help="A GPU architecture, such as sm_90.")] = None,
     inputs: Inputs = None,
     grad: Grad = None,
     seed: Seed = 0,
-    backend: Backend = "cpu",
+    backend: Annotated[str | None, typer.Option(help="By default cpu, or for PTX cuda.")] = None,
 ) -> None:
     """Show what the compiler makes of an op, or with --grad of its gradient."""
+    backend = backend or ("cuda" if stage == "ptx" or arch else "cpu")
     call = parse(file, op, arguments, archive=inputs, grad=grad, seed=seed, backend=backend)
-    print(call.lower().text(stage).rstrip())
+    print(call.lower().text(stage, arch).rstrip())
 
 
 @app.command()

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from einsmith import _cli_values as values
-from einsmith._arguments import element_type
 from einsmith._module import Module, load, std
 from einsmith._op import Lowered, Op
 from einsmith._settings import set_num_threads
+from einsmith.backends.cuda.arrays import AnyArray
 from einsmith.dsl.diagnostics import Error
 from einsmith.frontend.semantics import Array
 
@@ -25,7 +25,7 @@ def module(file: str) -> Module:
 @dataclass(frozen=True)
 class Call:
     op: Op
-    inputs: dict[str, Array]
+    inputs: dict[str, AnyArray]
     attributes: dict[str, Any]
     cotangents: dict[str, Any]
     """By the name of the output."""
@@ -43,11 +43,13 @@ class Call:
     def lower(self) -> Lowered:
         if not self.wrt:
             return self.op.lower(**self.inputs, **self.attributes)
-        outputs = _named(self.op._definition.outputs(()), self.op(**self.inputs, **self.attributes))
-        back = self.op.grad(self.wrt)
+        plan, _ = self.op._plan((), self.inputs | self.attributes)
+        back, outputs = self.op.grad(self.wrt), plan.variant.program.outputs
         names = back._definition.inputs(())[-len(outputs) :]
         seeds = {
-            k: np.ones_like(y) for k, y in zip(names, outputs.values()) if element_type(y).is_float
+            name: np.empty(plan.shape(y), y.dtype.numpy)
+            for name, y in zip(names, outputs)
+            if y.dtype.is_float
         }
         return back.lower(**self.inputs, **seeds, **self.attributes)
 

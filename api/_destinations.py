@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from einsmith._arguments import element_type
-from einsmith._plan import Kernel
+from einsmith._plan import Kernel, Plan
+from einsmith.backends.cuda.arrays import AnyArray, DeviceArray, borrowed, is_row_major, may_overlap
 from einsmith.dsl.diagnostics import ShapeError, Span, count, suggest
-from einsmith.frontend.semantics import Array
 
 
 def by_name(what: str, given: Any, names: Sequence[str], span: Span) -> list[Any]:
@@ -31,35 +33,54 @@ class Destinations:
     """Arrays for a kernel's outputs. It writes straight into those that it safely can."""
 
     def __init__(
-        self, outs: Sequence[Any], names: Sequence[str], inputs: Sequence[Array], span: Span
+        self, outs: Sequence[Any], names: Sequence[str], inputs: Sequence[AnyArray], plan: Plan
     ) -> None:
-        for name, out in zip(names, outs):
-            if out is not None and not (isinstance(out, np.ndarray) and out.flags.writeable):
-                raise ShapeError(f"the `out` for `{name}` must be a writeable NumPy array", span)
-        self.outs, self.names, self.inputs, self.span = outs, names, inputs, span
-        self.direct = [out is not None and self._is_direct(n) for n, out in enumerate(outs)]
+        self._given, self._names, self._inputs, self._plan = outs, names, inputs, plan
+        self._outs = [None if out is None else self._array(n, out) for n, out in zip(names, outs)]
+        self.direct = [self._is_direct(n) for n in range(len(outs))]
+
+    def _array(self, name: str, out: Any) -> AnyArray:
+        if isinstance(out, np.ndarray) and out.flags.writeable:
+            return out
+        with contextlib.suppress(ValueError, TypeError, BufferError, RuntimeError):
+            if (resident := borrowed(out)) and resident._writeable:
+                return resident
+        message = f"the `out` for `{name}` must be a writeable NumPy array, or an array on a GPU"
+        raise ShapeError(message, self._plan.span)
 
     def _is_direct(self, position: int) -> bool:
-        out = self.outs[position]
-        others = [a for n, a in enumerate(self.outs) if n != position and a is not None]
-        plain = out.flags.c_contiguous and out.flags.aligned and out.dtype.isnative
-        return plain and not any(np.may_share_memory(out, a) for a in (*self.inputs, *others))
+        out = self._outs[position]
+        if out is None or not is_row_major(out):
+            return False
+        if isinstance(out, DeviceArray):
+            reachable = out._device is self._plan.device
+        else:
+            reachable = out.flags.aligned and out.dtype.isnative
+        others = [a for n, a in enumerate(self._outs) if n != position and a is not None]
+        return reachable and not any(may_overlap(out, a) for a in (*self._inputs, *others))
 
-    def run(self, kernel: Kernel) -> list[Array]:
+    def run(self, kernel: Kernel) -> list[AnyArray]:
         arrays = []
         for n, (shape, dtype) in enumerate(kernel.outputs):
-            out = self.outs[n] if n < len(self.outs) else None
+            out = self._outs[n] if n < len(self._outs) else None
             if out is not None and (out.shape != shape or out.dtype.name != dtype.name):
                 wanted = f"{element_type(np.empty(0, dtype))}{list(shape)}"
-                message = f"the `out` for `{self.names[n]}` must be {wanted}"
-                raise ShapeError(f"{message}, not {out.dtype.name}{list(out.shape)}", self.span)
-            arrays.append(out if out is not None and self.direct[n] else np.empty(shape, dtype))
-        kernel.launch((*self.inputs, *arrays))
+                message = f"the `out` for `{self._names[n]}` must be {wanted}"
+                found = f"{out.dtype.name}{list(out.shape)}"
+                raise ShapeError(f"{message}, not {found}", self._plan.span)
+            arrays.append(out if out is not None and self.direct[n] else kernel.empty(shape, dtype))
+        kernel.launch((*self._inputs, *arrays))
         return arrays
 
-    def deliver(self, arrays: Sequence[Array], adds: Sequence[bool] = ()) -> list[Array]:
+    def deliver(self, arrays: Sequence[AnyArray], adds: Sequence[bool] = ()) -> list[Any]:
         """Move what `run` gave into the arrays that it could not write itself."""
-        for n, (out, array) in enumerate(zip(self.outs, arrays)):
-            if out is not None and out is not array:
-                out[...] = out + array if adds and adds[n] else array
-        return [array if out is None else out for out, array in zip(self.outs, arrays)]
+        for out, array, add in zip(self._outs, arrays, adds or itertools.repeat(False)):
+            if out is None or out is array:
+                continue
+            if isinstance(out, DeviceArray):
+                from einsmith.backends.cuda import copies
+
+                copies.assign(out, array, add)
+            else:
+                out[...] = out + np.asarray(array) if add else np.asarray(array)
+        return [array if out is None else out for out, array in zip(self._given, arrays)]

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from einsmith import backends
-from einsmith._arguments import Binder, like
+from einsmith._arguments import Binder
 from einsmith._definition import Definition, Gradient
 from einsmith._destinations import Destinations, by_name
 from einsmith._plan import Plan
 from einsmith._pull import Pull
 from einsmith._variants import Variants
+from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import BackendError, ShapeError, count
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.job import Job
 
 _MOST_PLANS = 1024
 _SIMPLE = (int, float, bool, str, tuple, type(None))
@@ -27,16 +28,20 @@ class Lowered:
 
     __module__ = "einsmith"
 
-    def __init__(self, backend: str, stages: Mapping[str, Callable[[], str]]) -> None:
-        self._backend, self._stages = backend, stages
+    def __init__(self, backend: str, job: Job) -> None:
+        self._backend, self._job = backend, job
 
-    def text(self, stage: str) -> str:
-        """The form that `stage` names: "ir", "loops", "llvm" or "asm"."""
-        if stage not in self._stages:
-            note = f"its stages are {', '.join(self._stages)}"
+    def text(self, stage: str, arch: str | None = None) -> str:
+        """The form that `stage` names: "ir", "loops", "llvm", and "asm" or on a GPU "ptx".
+
+        `arch` names a GPU architecture. The default is "sm_80".
+        """
+        stages = backends.find(self._backend).stages(self._job, arch)
+        if stage not in stages:
+            note = f"its stages are {', '.join(stages)}"
             raise BackendError(f"the {self._backend} backend has no stage `{stage}`", note=note)
         with STATE.lock:
-            return self._stages[stage]()
+            return stages[stage]()
 
 
 class Op:
@@ -44,7 +49,8 @@ class Op:
 
     __module__ = "einsmith"
 
-    def __init__(self, definition: Definition, backend: str = "cpu") -> None:
+    def __init__(self, definition: Definition, backend: str | None = None) -> None:
+        """Without a backend, it runs where its inputs are."""
         self._definition, self._backend = definition, backend
         with STATE.lock:
             self._binder = Binder(definition)
@@ -92,7 +98,7 @@ class Op:
         wrt, tensors = plan.wrt(list(given)), plan.variant.tensors
         shapes = {name: array.shape for name, array in zip(tensors, arrays)}
         seeds = [
-            like(f"the tangent of `{name}`", given[name], shapes[name], tensors[name].dtype, span)
+            plan.seed(f"the tangent of `{name}`", given[name], shapes[name], tensors[name].dtype)
             for name in wrt
         ]
         kernel = plan.tangent(wrt)
@@ -112,61 +118,72 @@ class Op:
         return self._related[names]
 
     def on(self, backend: str) -> Op:
-        """This op on the backend "cpu" or "reference"."""
+        """This op on the backend "cpu", "cuda", "cuda-sim" or "reference"."""
         backends.find(backend)
         if backend != self._backend and backend not in self._related:
-            self._related[backend] = Op(self._definition, backend)
+            self._related[backend] = other = Op(self._definition, backend)
+            other._variants = self._variants
         return self._related.get(backend, self)
 
     def lower(self, /, *inputs: Any, **attributes: Any) -> Lowered:
         """What the compiler makes of the op for arguments like these."""
         plan, _ = self._plan(inputs, attributes)
-        stages = backends.find(self._backend).stages(plan.job(plan.variant.program))
-        return Lowered(self._backend, stages)
+        return Lowered(plan.backend, plan.job(plan.variant.program))
 
     def __repr__(self) -> str:
-        return f"<einsmith op {self.__name__} on {self._backend}>"
+        return f"<einsmith op {self.__name__}{f' on {self._backend}' if self._backend else ''}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._definition, self._backend)
 
     def _plan(
         self, inputs: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> tuple[Plan, Sequence[Array]]:
+    ) -> tuple[Plan, Sequence[AnyArray]]:
         """The plan for a call, and its arrays. A call like an earlier one costs one lookup."""
         key: list[Hashable] | None = None
         if all(type(value) in _SIMPLE for value in keywords.values()):
             key = [repr(keywords) if keywords else ""]
             for a in inputs:
-                if type(a) is not np.ndarray or not a.flags.aligned:
+                if type(a) is np.ndarray and a.flags.aligned:
+                    key += (a.dtype, a.shape, a.strides)
+                elif type(a) is DeviceArray:
+                    key += (a.dtype, a.shape, a.strides, a._device)
+                else:
                     key = None
                     break
-                key += (a.dtype, a.shape, a.strides)
         if key and (plan := self._plans.get(tuple(key))):
             return plan, inputs
         named, attributes = self._binder.bind(inputs, keywords)
-        arrays = list(named.values())
-        exact = (repr(attributes), *((k, a.dtype, a.shape, a.strides) for k, a in named.items()))
+        device = next((a._device for a in named.values() if isinstance(a, DeviceArray)), None)
+        backend = self._backend or ("cuda" if device else "cpu")
+        if device and backend != "cuda":
+            device, named = None, {name: np.asarray(array) for name, array in named.items()}
+        exact = (
+            device,
+            repr(attributes),
+            *((k, a.dtype, a.shape, a.strides) for k, a in named.items()),
+        )
         if (plan := self._plans.get((exact,))) is None:
             with STATE.lock:
                 plan = Plan(
-                    self._definition, self._backend, *self._variants.find(named, attributes)
+                    self._definition, backend, device, *self._variants.find(named, attributes)
                 )
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             self._plans[(exact,)] = plan
+        arrays = [plan.readable(f"`{name}`", array) for name, array in named.items()]
         if key and len(arrays) == len(inputs) and all(a is b for a, b in zip(arrays, inputs)):
             self._plans[tuple(key)] = plan
         return plan, arrays
 
-    def _destinations(self, plan: Plan, out: Any, arrays: Sequence[Array]) -> Destinations:
+    def _destinations(self, plan: Plan, out: Any, arrays: Sequence[AnyArray]) -> Destinations:
         out = tuple(out) if isinstance(out, list) else out
         outs = by_name("`out`", out, plan.output_names, plan.span)
-        return Destinations(outs, plan.output_names, arrays, plan.span)
+        return Destinations(outs, plan.output_names, arrays, plan)
 
 
-def _restore(definition: Definition, backend: str) -> Op:
+def _restore(definition: Definition, backend: str | None) -> Op:
     if isinstance(definition, Gradient):
         return _restore(definition.base, backend).grad(definition.wrt)
     op: Op = definition.source.module[definition.name]
-    return op.on(backend)
+    return op.on(backend) if backend else op

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,9 +12,13 @@ from typing import Any
 import numpy as np
 
 from einsmith import backends
+from einsmith._arguments import like
 from einsmith._definition import Definition, differentiable
 from einsmith._variants import Variant
 from einsmith.backends import Launch
+from einsmith.backends.cuda import arrays
+from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
+from einsmith.backends.cuda.device import Device
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import ShapeError
 from einsmith.frontend import program as ir
@@ -22,8 +27,7 @@ from einsmith.frontend.autodiff.forward import forward
 from einsmith.frontend.autodiff.reverse import reverse
 from einsmith.frontend.dtypes import BOOL, DType
 from einsmith.frontend.job import Job, Passes
-from einsmith.frontend.nodes import Number, Param
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.nodes import Number, Param, Tensor
 
 Names = tuple[str, ...]
 _MOST_BYTES = 2**62
@@ -33,21 +37,24 @@ _MOST_BYTES = 2**62
 class Kernel:
     launch: Launch
     outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
+    empty: Callable[[tuple[int, ...], np.dtype[Any]], AnyArray]
 
-    def allocate(self) -> list[Array]:
-        return [np.empty(shape, dtype) for shape, dtype in self.outputs]
+    def allocate(self) -> list[AnyArray]:
+        return [self.empty(shape, dtype) for shape, dtype in self.outputs]
 
 
 class Plan:
     def __init__(
-        self, definition: Definition, backend: str, variant: Variant, values: Mapping[Param, Number]
+        self,
+        definition: Definition,
+        backend: str,
+        device: Device | None,
+        variant: Variant,
+        values: Mapping[Param, Number],
     ) -> None:
-        self.definition, self.backend, self.variant, self.values = (
-            definition,
-            backend,
-            variant,
-            values,
-        )
+        """The results are on `device`, or else on the host."""
+        self.definition, self.backend, self.device = definition, backend, device
+        self.variant, self.values = variant, values
         self.span = definition.source.span
         self.floats = tuple(name for name, t in variant.tensors.items() if t.dtype.is_float)
         self.output_names = tuple(definition.outputs(self.floats))
@@ -59,11 +66,30 @@ class Plan:
         count = len(self.output_names)
         return outputs[0] if count == 1 else _result(self.output_names, outputs[:count])
 
+    def readable(self, name: str, array: AnyArray) -> AnyArray:
+        """`array`, or a copy on the host if the kernels cannot reach it."""
+        if not isinstance(array, DeviceArray) or array._device is self.device:
+            return array
+        if self.device is not None:
+            places = f"GPU {array._device.ordinal}, but the op runs on GPU {self.device.ordinal}"
+            raise ShapeError(f"{name} is on {places}", self.span)
+        return np.asarray(array)
+
+    def seed(self, name: str, value: Any, shape: tuple[int, ...], dtype: DType) -> AnyArray:
+        """A tangent or a cotangent."""
+        return self.readable(name, like(name, value, shape, dtype, self.span))
+
     def wrt(self, names: str | Sequence[str] | None) -> Names:
         if names is None:
             return self.floats
         unique = dict.fromkeys([names] if isinstance(names, str) else names)
         return differentiable(self.definition, unique, self.variant.tensors)
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        shape = tuple(int(rewrite.evaluate(n, self.values)) for n in tensor.shape)
+        if math.prod(n for n in shape if n) * tensor.dtype.size > _MOST_BYTES:
+            raise ShapeError(f"`{tensor.name}` would be too large: {list(shape)}", self.span)
+        return shape
 
     def job(self, program: ir.Program, adds: bool = False) -> Job:
         flags = {t: Param(f"add {t.name}", BOOL, False) for t in program.outputs if adds}
@@ -116,16 +142,11 @@ class Plan:
             return kernel
         with STATE.lock:
             job = self.variant.derived((self.backend, key), lambda: self.job(program(), bool(adds)))
-            outputs = []
-            for tensor in job.program.outputs:
-                shape = tuple(int(rewrite.evaluate(n, self.values)) for n in tensor.shape)
-                if np.prod([n for n in shape if n], dtype=object) * tensor.dtype.size > _MOST_BYTES:
-                    message = f"`{tensor.name}` would be too large: {list(shape)}"
-                    raise ShapeError(message, self.span)
-                outputs.append((shape, tensor.dtype.numpy))
+            outputs = [(self.shape(tensor), tensor.dtype.numpy) for tensor in job.program.outputs]
             executable = self.variant.derived(job, lambda: backends.find(self.backend).build(job))
             launch = executable([*(self.values[p] for p in self.variant.parameters), *adds])
-            return self._kernels.setdefault((key, adds), Kernel(launch, outputs))
+            empty = functools.partial(arrays.empty, self.device) if self.device else np.empty
+            return self._kernels.setdefault((key, adds), Kernel(launch, outputs, empty))
 
 
 @functools.cache

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from einsmith._arguments import like
 from einsmith._destinations import Destinations, by_name
 from einsmith._plan import Names, Plan
+from einsmith.backends.cuda.arrays import AnyArray
 from einsmith.dsl.diagnostics import ShapeError, count
-from einsmith.frontend.semantics import Array
 
 _REQUESTS = ("write", "add", "null")
 
@@ -22,7 +21,7 @@ class Pull:
     """
 
     def __init__(
-        self, plan: Plan, wrt: Names, inputs: Sequence[Array], outputs: Sequence[Array]
+        self, plan: Plan, wrt: Names, inputs: Sequence[AnyArray], outputs: Sequence[AnyArray]
     ) -> None:
         self._plan, self._wrt, self._inputs, self._outputs = plan, wrt, inputs, outputs
 
@@ -48,12 +47,12 @@ class Pull:
             if add and outs[name] is None:
                 note = f'pass `out={{"{name}": array}}`'
                 raise ShapeError(f"there is nothing to add `{name}`'s gradient to", note=note)
-        targets = Destinations([outs[name] for name in wanted], wanted, arrays, plan.span)
+        targets = Destinations([outs[name] for name in wanted], wanted, arrays, plan)
         flags = [add and direct for add, direct in zip(adds, targets.direct)]
         gradients = targets.run(plan.backward(wrt, wanted, given, flags))
         return dict(zip(wanted, targets.deliver(gradients, adds)))
 
-    def _cotangents(self, given: Sequence[Any]) -> list[Array | None]:
+    def _cotangents(self, given: Sequence[Any]) -> list[AnyArray | None]:
         """One for each float output."""
         plan, names = self._plan, self._plan.output_names
         if len(given) == 1 and len(names) > 1 and isinstance(given[0], tuple | Mapping):
@@ -63,9 +62,7 @@ class Pull:
             raise ShapeError(f"{message}, but got {len(given)} cotangents", plan.span)
         padded = [*given, *[None] * (len(names) - len(given))]
         return [
-            None
-            if seed is None
-            else like(f"the cotangent of `{name}`", seed, y.shape, t, plan.span)
+            None if seed is None else plan.seed(f"the cotangent of `{name}`", seed, y.shape, t)
             for name, seed, y, t in zip(names, padded, self._outputs, plan.output_types)
             if t.is_float
         ]

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 from einsmith._arguments import Attribute, dtype_of, element_type
 from einsmith._definition import Definition
+from einsmith.backends.cuda.arrays import AnyArray, is_row_major
 from einsmith.frontend import rewrite
 from einsmith.frontend.dtypes import F64, I64
 from einsmith.frontend.elaborate.values import Value, weak
 from einsmith.frontend.nodes import UNBOUNDED, Expr, Number, Param, Tensor, const
 from einsmith.frontend.program import Program
-from einsmith.frontend.semantics import Array
 from einsmith.frontend.sizes import Sizes
 
 _T = TypeVar("_T")
@@ -81,7 +81,7 @@ class Variants:
         self._families: defaultdict[Hashable, _Family] = defaultdict(_Family)
 
     def find(
-        self, arrays: Mapping[str, Array], attributes: Mapping[str, Attribute]
+        self, arrays: Mapping[str, AnyArray], attributes: Mapping[str, Attribute]
     ) -> tuple[Variant, dict[Param, Number]]:
         attributes = dict(sorted(attributes.items()))
         family = self._families[_structure(arrays, attributes)]
@@ -107,24 +107,24 @@ class Variants:
         return family.variants[-1], sizes.values
 
 
-def _structure(arrays: Mapping[str, Array], attributes: Mapping[str, Attribute]) -> Hashable:
+def _structure(arrays: Mapping[str, AnyArray], attributes: Mapping[str, Attribute]) -> Hashable:
     def kind(value: Attribute) -> Hashable:
         if isinstance(value, tuple):
             return tuple(map(kind, value))
         return type(value).__name__ if type(value) in (int, float) else (value,)
 
-    inputs = tuple((name, a.dtype, a.ndim, a.flags.c_contiguous) for name, a in arrays.items())
+    inputs = tuple((name, a.dtype, len(a.shape), is_row_major(a)) for name, a in arrays.items())
     return inputs, tuple((name, kind(value)) for name, value in attributes.items())
 
 
 def _numbers(
-    arrays: Mapping[str, Array], attributes: Mapping[str, Attribute]
+    arrays: Mapping[str, AnyArray], attributes: Mapping[str, Attribute]
 ) -> Iterator[tuple[str, Number]]:
     for name, array in arrays.items():
         yield from ((f"{name}.size{k}", extent) for k, extent in enumerate(array.shape))
-        if not array.flags.c_contiguous:
+        if not is_row_major(array):
             for k, (extent, stride) in enumerate(zip(array.shape, array.strides)):
-                yield f"{name}.stride{k}", stride // array.itemsize if extent > 1 else 0
+                yield f"{name}.stride{k}", stride // array.dtype.itemsize if extent > 1 else 0
     for name, value in attributes.items():
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, int | float) and not isinstance(item, bool):
@@ -143,7 +143,7 @@ def _slot(name: str, number: Number, seen: set[Number]) -> Expr:
 
 
 def _arguments(
-    arrays: Mapping[str, Array], attributes: Mapping[str, Attribute], slots: Iterator[Expr]
+    arrays: Mapping[str, AnyArray], attributes: Mapping[str, Attribute], slots: Iterator[Expr]
 ) -> tuple[dict[str, Tensor | Value], dict[Tensor, tuple[Expr, ...]]]:
     """The arguments as the compiler sees them. It takes `slots` in the order of `_numbers`."""
     arguments: dict[str, Tensor | Value] = {}
@@ -151,7 +151,7 @@ def _arguments(
     for name, array in arrays.items():
         shape = tuple(next(slots) for _ in array.shape)
         arguments[name] = tensor = Tensor(name, element_type(array), shape)
-        if not array.flags.c_contiguous:
+        if not is_row_major(array):
             strides[tensor] = tuple(next(slots) for _ in array.shape)
 
     def number(item: bool | int | float) -> Expr:

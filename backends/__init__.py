@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from einsmith.dsl.diagnostics import BackendError, suggest
 from einsmith.frontend.job import Job, Passes
 from einsmith.frontend.nodes import Number
 from einsmith.frontend.program import Program
-from einsmith.frontend.semantics import Array
 
-Launch = Callable[[tuple[Array, ...]], None]
-"""Runs a program on its inputs followed by its outputs."""
+Launch = Callable[[tuple[Any, ...]], None]
+"""Runs a program on its inputs followed by its outputs. Only a GPU takes `DeviceArray`s."""
 Executable = Callable[[Sequence[Number]], Launch]
 """Takes the values of a job's parameters."""
 
-_MODULES = {"cpu": "einsmith.backends.cpu.backend", "reference": "einsmith.backends.reference"}
+_MODULES = {
+    "cpu": "einsmith.backends.cpu.backend",
+    "cuda": "einsmith.backends.cuda.backend",
+    "cuda-sim": "einsmith.backends.cuda.emulator",
+    "reference": "einsmith.backends.reference",
+}
 
 
 class Backend(Protocol):
@@ -26,14 +30,11 @@ class Backend(Protocol):
     def split(self, primal: Program, joint: Program) -> Passes:
         """Divide `joint`, which reverse mode made from `primal`."""
 
-    def stages(self, job: Job) -> dict[str, Callable[[], str]]:
-        """The forms that the program takes on its way, as text."""
+    def stages(self, job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:
+        """The forms that the program takes on its way, as text. `architecture` is a GPU's."""
 
 
 def find(name: str) -> Backend:
-    if name == "cuda":
-        note = 'use "cpu" or "reference"'
-        raise BackendError("this version of einsmith has no GPU backend", note=note)
     if name not in _MODULES:
         note = suggest(str(name), _MODULES) or f"the backends are {', '.join(_MODULES)}"
         raise BackendError(f"unknown backend `{name}`", note=note)

@@ -71,7 +71,7 @@ def split(primal: ir.Program, joint: ir.Program) -> Passes:
     return Passes(primal, ir.Program(inputs, joint.body, joint.outputs[len(primal.outputs) :]))
 
 
-def stages(job: Job) -> dict[str, Callable[[], str]]:
+def stages(job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:
     return {"ir": lambda: format_program(job.program.with_body(job.program.body))}
 
 

@@ -25,6 +25,10 @@ class State:
     lock: threading.RLock = field(default_factory=threading.RLock)
     """Held while compiling: neither the table of interned nodes nor LLVM is safe without it."""
 
+    def count(self, cached: bool) -> None:
+        self.cache_hits += cached
+        self.compiles += not cached
+
     @property
     def threads(self) -> int:
         if self.chosen_threads is None:

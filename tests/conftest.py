@@ -2,21 +2,50 @@
 
 import dataclasses
 import random
+import zlib
 
 import pytest
+from support import assemble
 
 from einsmith._op import Op
 from einsmith.backends.cpu import backend
+from einsmith.backends.cuda import emulator, nvvm
 from einsmith.frontend.verify import verify
-from einsmith.lowering import simplify, tiling
-from einsmith.lowering.cpu import lower
+from einsmith.lowering import schedule, simplify, tiling
 from einsmith.lowering.target import Cpu
 from einsmith.lowering.verify import verify as verify_kernel
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run all of what is otherwise sampled")
+    parser.addoption("--gpu", action="store_true", help="run the tests of every backend on a GPU")
+
+
+def pytest_generate_tests(metafunc):
+    if "on" in metafunc.fixturenames:
+        backends = ["cpu", "reference", "scrambled", "sim", "sim-reversed", "sim-scrambled"]
+        if metafunc.config.getoption("gpu"):
+            backends = ["cuda", "cuda-scrambled"]
+        metafunc.parametrize("on", backends, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that is marked `sampled(n)` runs for one in n of its cases, and a `full` one never."""
+
+    def wanted(item):
+        if item.get_closest_marker("gpu") and not config.getoption("gpu"):
+            return False
+        sampled = item.get_closest_marker("sampled")
+        skipped = sampled and zlib.crc32(item.name.encode()) % sampled.args[0]
+        return config.getoption("full") or not (skipped or item.get_closest_marker("full"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
 @pytest.fixture(autouse=True, scope="session")
-def verified_and_cold(tmp_path_factory):
-    run, to_loops = simplify.run, lower.lower
+def verified_and_cold(tmp_path_factory, pytestconfig):
+    run, to_loops, load = simplify.run, schedule.Scheduler.kernel, emulator.Emulator.load
 
     def checked(rewrite):
         def step(program):
@@ -30,15 +59,22 @@ def verified_and_cold(tmp_path_factory):
         verify(program)
         return program
 
-    def checked_lower(job, target):
-        kernel = to_loops(job, target)
+    def checked_kernel(scheduler):
+        kernel = to_loops(scheduler)
         verify_kernel(kernel)
         return kernel
+
+    def assembled_load(device, module):
+        for architecture in ("sm_80", "sm_90"):
+            assemble(nvvm.ptx(module.text, architecture)[0], architecture)
+        return load(device, module)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EINSMITH_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(simplify, "run", checked_run)
-        patch.setattr(lower, "lower", checked_lower)
+        patch.setattr(schedule.Scheduler, "kernel", checked_kernel)
+        if pytestconfig.getoption("full"):
+            patch.setattr(emulator.Emulator, "load", assembled_load)
         yield
 
 
@@ -57,22 +93,28 @@ def scramble(patch, seed):
     host = dataclasses.replace(backend.host(), target=target)
     patch.setattr(tiling.Tiler, "best", best)
     patch.setattr(backend, "host", lambda: host)
+    gpu = dataclasses.replace(emulator.TYPICAL, processors=rng.choice([1, 3]), block_bytes=rng.choice([64, 48 << 10]))
+    patch.setattr(emulator.Emulator, "target", gpu)
+    patch.setenv("EINSMITH_SIM_ORDER", rng.choice(["forward", "reversed"]))
 
 
 @pytest.fixture
 def scrambled(monkeypatch):
-    """Takes a seed, and gives what `on` gives."""
+    """Takes a seed and a backend, and gives what `on` gives."""
 
-    def start(seed):
+    def start(seed, backend="cpu"):
         scramble(monkeypatch, seed)
-        return lambda op: Op(op._definition)
+        return lambda op: Op(op._definition, backend)
 
     return start
 
 
-@pytest.fixture(params=["cpu", "reference", "scrambled"])
-def on(request, scrambled):
+@pytest.fixture
+def on(request, scrambled, monkeypatch):
     """Takes an op, and gives it on one backend."""
-    if request.param == "scrambled":
-        return scrambled(request.node.name)
-    return lambda op: op.on(request.param)
+    name, _, variation = {"scrambled": "cpu-scrambled"}.get(request.param, request.param).partition("-")
+    name = name.replace("sim", "cuda-sim")
+    if variation == "scrambled":
+        return scrambled(request.node.name, name)
+    monkeypatch.setenv("EINSMITH_SIM_ORDER", variation or "forward")
+    return lambda op: op.on(name)

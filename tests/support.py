@@ -1,6 +1,10 @@
 """Helpers for the tests."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -80,3 +84,13 @@ def passes(op, *inputs, wrt=None, **attributes):
     )
     jobs = plan.job(both.forward), plan.job(both.backward, adds=True)
     return [lower.lower(job, TARGET) for job in jobs]
+
+
+def assemble(ptx, architecture):
+    """What ptxas reports. It comes from its wheel, or else from a CUDA toolkit."""
+    wheels = (Path(folder, "nvidia", "cu13", "bin") for folder in sys.path)
+    ptxas = shutil.which("ptxas", path=os.pathsep.join([*map(str, wheels), os.environ["PATH"]]))
+    command = [ptxas, "-v", f"-arch={architecture}", "-o", os.devnull, "-"]
+    done = subprocess.run(command, input=ptx, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr

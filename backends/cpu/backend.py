@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from einsmith.backends.cpu import jit
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import OUT_OF_MEMORY, KernelModule
 from einsmith.backends.cpu.runtime import runtime
+from einsmith.backends.llvm.failures import Failure
 from einsmith.backends.state import STATE
 from einsmith.frontend.job import Job
 from einsmith.frontend.nodes import Number
@@ -24,14 +24,12 @@ from einsmith.lowering.simplify import simplified
 
 __all__ = ["build", "split", "stages"]
 
-_Failure = ctypes.c_int64 * 3
-
 
 def _module(job: Job) -> KernelModule:
     return KernelModule(lower.lower(job, host().target), host().native_f16)
 
 
-def stages(job: Job) -> dict[str, Callable[[], str]]:
+def stages(job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:
     text = functools.cache(lambda: _module(job).text)
     return {
         "ir": lambda: format_program(simplified(job)),
@@ -46,8 +44,7 @@ class _Executable:
         self._runtime = runtime()
         module = _module(job)
         code, cached = jit.object_code(module.text)
-        STATE.cache_hits += cached
-        STATE.compiles += not cached
+        STATE.count(cached)
         self._engine, self._sites = jit.load(code), module.sites
         self._entry = self._engine.get_function_address("run")
         self._layout = "".join("d" if p.dtype.is_float else "q" for p in job.parameters)
@@ -56,14 +53,14 @@ class _Executable:
         return functools.partial(self._launch, struct.pack(self._layout, *values))
 
     def _launch(self, parameters: bytes, arrays: tuple[Array, ...]) -> None:
-        failure = _Failure() if self._sites else None
+        failure = Failure() if self._sites else None
         status = self._runtime.launch(
             self._entry, arrays, parameters, failure, self._runtime.threads()
         )
         if status == OUT_OF_MEMORY:
             raise MemoryError("not enough memory for the op's temporaries")
         if status and failure:
-            raise self._sites[failure[0] - 1].error(failure[1], failure[2])
+            raise self._sites.error(*failure)
 
 
 build = _Executable

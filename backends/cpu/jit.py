@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import hashlib
-import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import llvmlite
 from llvmlite import binding
 
+from einsmith.backends.cache import cached
 from einsmith.backends.cpu.host import host
 from einsmith.backends.llvm.maths import LIBM
 
-_DIGEST_BYTES = 32
 _C_FUNCTIONS = ("malloc", "free", "memset", "memcpy", "memmove", "sched_yield")
-_ROUNDINGS = ("floor", "ceil", "rint")
+_ROUNDINGS = ("floor", "ceil", "rint", "fma")
 
 
 @functools.cache
@@ -58,29 +53,10 @@ def assembly(text: str) -> str:
     return str(_machine().emit_assembly(_optimized(text)))
 
 
-def _cache_path(text: str) -> Path:
-    """Named after the IR itself, so that no change of source or compiler can find it stale."""
-    import platformdirs
-
-    folder = os.environ.get("EINSMITH_CACHE_DIR") or platformdirs.user_cache_dir("einsmith")
-    key = "\n".join((llvmlite.__version__, host().triple, host().cpu, host().features, text))
-    return Path(folder, f"{hashlib.sha256(key.encode()).hexdigest()}.o")
-
-
 def object_code(text: str) -> tuple[bytes, bool]:
-    """The machine code, and whether it came from the cache. The cache may be damaged or absent."""
-    path = _cache_path(text)
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(code := stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return code, True
-    code = _machine().emit_object(_optimized(text))
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-        os.replace(file.name, path)
-    return code, False
+    """The machine code, and whether it came from the cache."""
+    key = llvmlite.__version__, host().triple, host().cpu, host().features, text
+    return cached(key, lambda: _machine().emit_object(_optimized(text)))
 
 
 def load(code: bytes) -> Any:

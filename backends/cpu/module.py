@@ -11,11 +11,13 @@ from typing import Any
 
 from llvmlite import ir
 
-from einsmith.backends.llvm.code import I1, I8, I64, Code, Value, memory_type
-from einsmith.backends.llvm.expressions import Expressions, Platform
+from einsmith.backends.cpu import memory
+from einsmith.backends.llvm.address import Address, Combine
+from einsmith.backends.llvm.code import I8, I64, Code, Value, memory_type
+from einsmith.backends.llvm.expressions import Expressions
+from einsmith.backends.llvm.failures import Sites
 from einsmith.backends.llvm.statements import emit_block
-from einsmith.frontend.dtypes import BOOL, F64
-from einsmith.frontend.nodes import UNBOUNDED, Site
+from einsmith.frontend.nodes import Site
 from einsmith.lowering import loops
 from einsmith.lowering.loops import Buffer, Kernel, Step
 from einsmith.lowering.memory import ALIGNMENT
@@ -27,10 +29,29 @@ _CONTEXT = ir.LiteralStructType([_BYTES.as_pointer(), _WORDS, _WORDS, _BYTES])
 """The arrays, the parameters, the record of a failure, and the temporaries."""
 
 
+class _Expressions(Expressions):
+    def __init__(
+        self, code: Code, pointers: dict[Buffer, Value], failure: Value, sites: Sites
+    ) -> None:
+        super().__init__(code, pointers)
+        self._failure, self._sites = failure, sites
+
+    def load(self, at: Address, mask: Value | None) -> Value:
+        return memory.load(self.code, at, mask)
+
+    def store(
+        self, at: Address, value: Value, mask: Value | int | None, combine: Combine | None
+    ) -> None:
+        memory.store(self.code, at, value, mask, combine)
+
+    def fail(self, site: Site, index: Value, extent: Value) -> None:
+        self._sites.record(self.code, self._failure, site, index, extent)
+        self.code.b.ret_void()
+
+
 class KernelModule:
     def __init__(self, kernel: Kernel, native_f16: bool) -> None:
-        self.sites: list[Site] = []
-        """A failure is recorded as one more than its position here, the index and the extent."""
+        self.sites = Sites()
         self._kernel, self._native_f16 = kernel, native_f16
         self._module = ir.Module("einsmith")
         self._run([self._task(n, step) for n, step in enumerate(kernel.steps)])
@@ -45,22 +66,11 @@ class KernelModule:
     def _emitter(
         self, code: Code, parameters: Value, failure: Value, pointers: dict[Buffer, Value]
     ) -> Expressions:
-        def fail(code: Code, site: Site, index: Value, extent: Value) -> None:
-            self.sites += [site] * (site not in self.sites)
-            b = code.b
-            claim = b.cmpxchg(failure, I64(0), I64(self.sites.index(site) + 1), "monotonic")
-            with b.if_then(b.extract_value(claim, 1)):
-                b.store(index, b.gep(failure, [I64(1)]))
-                b.store(extent, b.gep(failure, [I64(2)]))
-            b.ret_void()
-
-        emit = Expressions(code, Platform(self._native_f16, fail), pointers)
-        emit.bound[UNBOUNDED] = I64(UNBOUNDED.bounds[1])
-        for n, parameter in enumerate(self._kernel.parameters):
-            word = code.b.load(code.b.gep(parameters, [I64(n)]))
-            if parameter.dtype is F64:
-                word = code.b.bitcast(word, ir.DoubleType())
-            emit.bound[parameter] = code.b.trunc(word, I1) if parameter.dtype is BOOL else word
+        emit = _Expressions(code, pointers, failure, self.sites)
+        emit.native_f16, wanted = self._native_f16, self._kernel.parameters
+        emit.bind(
+            wanted, (code.b.load(code.b.gep(parameters, [I64(n)])) for n in range(len(wanted)))
+        )
         return emit
 
     def _step(self, number: int, step: Step, buffers: Sequence[Buffer]) -> Any:
@@ -85,7 +95,7 @@ class KernelModule:
         context, task, thread = function.args
         code = Code(function)
         b = code.b
-        arrays, parameters, failure, memory = (
+        arrays, parameters, failure, temporaries = (
             b.extract_value(b.load(context), n) for n in range(4)
         )
         emit = self._emitter(code, parameters, failure, {})
@@ -98,7 +108,7 @@ class KernelModule:
                 offset = b.add(
                     emit(kernel.offsets[buffer]), own if buffer in step.private else I64(0)
                 )
-                pointer = b.gep(memory, [offset])
+                pointer = b.gep(temporaries, [offset])
             pointers.append(b.bitcast(pointer, memory_type(buffer.dtype).as_pointer()))
         b.call(body, [task, parameters, failure, *pointers])
         b.ret_void()
@@ -110,7 +120,7 @@ class KernelModule:
         arrays, parameters, failure, threads = function.args
         code = Code(function)
         b, emit = code.b, self._emitter(code, parameters, failure, {})
-        allocation = memory = _BYTES(None)
+        allocation = temporaries = _BYTES(None)
         if kernel.offsets:
             size = b.add(
                 emit(kernel.shared_bytes + ALIGNMENT), b.mul(threads, emit(kernel.private_bytes))
@@ -118,11 +128,11 @@ class KernelModule:
             allocation = code.call("malloc", _BYTES, size)
             with b.if_then(b.icmp_unsigned("==", allocation, _BYTES(None))):
                 b.ret(I64(OUT_OF_MEMORY))
-            memory = b.gep(
+            temporaries = b.gep(
                 allocation, [b.and_(b.neg(b.ptrtoint(allocation, I64)), I64(ALIGNMENT - 1))]
             )
         context, fields = code.variable(_CONTEXT), _CONTEXT(ir.Undefined)
-        for n, field in enumerate((arrays, parameters, failure, memory)):
+        for n, field in enumerate((arrays, parameters, failure, temporaries)):
             fields = b.insert_value(fields, field, n)
         b.store(fields, context)
         for step, task in zip(kernel.steps, tasks):

@@ -151,16 +151,17 @@ class Code:
         return rows
 
     @contextlib.contextmanager
-    def counting(self, start: Value, stop: Value) -> Iterator[tuple[Value, Any]]:
+    def counting(self, start: Value, stop: Value, bits: int = 64) -> Iterator[tuple[Value, Any]]:
         """A loop. It gives the index, and the block that follows the loop."""
         b = self.b
+        start, stop = (self.resized(end, bits, True) for end in (start, stop))
         before, body, after = b.block, b.append_basic_block(), b.append_basic_block()
         b.cbranch(b.icmp_signed("<", start, stop), body, after)
         b.position_at_end(body)
-        index = b.phi(I64)
+        index = b.phi(start.type)
         index.add_incoming(start, before)
-        yield index, after
-        following = b.add(index, I64(1), flags=["nsw"])
+        yield self.resized(index, 64, True), after
+        following = b.add(index, like(index, 1), flags=["nsw"])
         index.add_incoming(following, b.block)
         b.cbranch(b.icmp_signed("<", following, stop), body, after)
         b.position_at_end(after)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
 
-from einsmith.backends.llvm import halves, indices, maths, memory, reductions
+from einsmith.backends.llvm import halves, indices, maths, reductions
+from einsmith.backends.llvm.address import Address, Combine
 from einsmith.backends.llvm.code import (
+    I1,
     I64,
     Code,
     Value,
@@ -22,20 +26,23 @@ from einsmith.backends.llvm.code import (
 from einsmith.backends.llvm.operators import convert, operate
 from einsmith.frontend import algebra, build, dtypes, rewrite
 from einsmith.frontend.dtypes import BOOL, DType
-from einsmith.frontend.nodes import TRUE, Apply, Checked, Const, Expr, Interval, Poly, Reduce, Site
+from einsmith.frontend.nodes import (
+    TRUE,
+    UNBOUNDED,
+    Apply,
+    Checked,
+    Const,
+    Expr,
+    Interval,
+    Param,
+    Poly,
+    Reduce,
+    Site,
+)
 from einsmith.lowering import cost
-from einsmith.lowering.loops import Across, Buffer, Lane, Load, Local, lane_of
+from einsmith.lowering.loops import Across, Buffer, Collective, Lane, Load, Local, Store, lane_of
 
 _BRANCH_CYCLES = 8
-
-
-@dataclass(frozen=True)
-class Platform:
-    """What differs between processors."""
-
-    native_f16: bool
-    fail: Callable[[Code, Site, Value, Value], None]
-    """Records a failed check, with its index and extent, and leaves the function."""
 
 
 class Known(Expr):
@@ -64,14 +71,53 @@ def _worth_a_branch(e: Apply) -> Expr:
     return regular if saved >= _BRANCH_CYCLES else TRUE
 
 
-class Expressions:
-    def __init__(self, code: Code, platform: Platform, pointers: Mapping[Buffer, Value]) -> None:
-        self.code, self.platform, self.pointers = code, platform, pointers
-        self.bound: dict[Expr, Value] = {}
+class Expressions(abc.ABC):
+    """Each kind of processor has a subclass."""
+
+    native_f16 = True
+    narrow_scalars = False
+    """Whether 64-bit arithmetic is dearer than 32-bit even on a scalar."""
+
+    def __init__(self, code: Code, pointers: Mapping[Buffer, Value]) -> None:
+        self.code, self.pointers = code, pointers
+        self.bound: dict[Expr, Value] = {UNBOUNDED: I64(UNBOUNDED.bounds[1])}
         """The values of parameters and indices."""
         self.registers: dict[Local, Value] = {}
         self.active: Value | None = None
         self._known: dict[Expr, Value] = {}
+
+    @abc.abstractmethod
+    def load(self, at: Address, mask: Value | None) -> Value:
+        """Masked lanes give zero."""
+
+    @abc.abstractmethod
+    def store(
+        self, at: Address, value: Value, mask: Value | int | None, combine: Combine | None
+    ) -> None:
+        """An integer mask is a count of leading lanes."""
+
+    @abc.abstractmethod
+    def fail(self, site: Site, index: Value, extent: Value) -> None:
+        """Record a failed check. If the code goes on, it does so with the index 0."""
+
+    def update(self, store: Store, at: Address, value: Value, combine: Combine) -> None:
+        """A store that is atomic."""
+        raise NotImplementedError
+
+    def collective(self, statement: Collective) -> list[Value]:
+        raise NotImplementedError
+
+    def counting(self, start: Expr, stop: Expr) -> AbstractContextManager[tuple[Value, Any]]:
+        narrow = self.narrow_scalars and all(indices.is_narrow(e.bounds) for e in (start, stop))
+        return self.code.counting(self(start), self(stop), 32 if narrow else 64)
+
+    def bind(self, parameters: Iterable[Param], words: Iterable[Value]) -> None:
+        """Each parameter arrives in 64 bits."""
+        b = self.code.b
+        for parameter, word in zip(parameters, words):
+            if parameter.dtype.is_float:
+                word = b.bitcast(word, register_type(parameter.dtype))
+            self.bound[parameter] = b.trunc(word, I1) if parameter.dtype is BOOL else word
 
     def forget(self) -> None:
         """Memory, registers or indices have changed."""
@@ -134,7 +180,7 @@ class Expressions:
                     else contextlib.nullcontext()
                 ):
                     at = self.address(e.buffer, e.offset)
-                return self.from_memory(memory.load(self.code, at, mask), e.dtype)
+                return self.from_memory(self.load(at, mask), e.dtype)
             case Across():
                 return self._across(e)
             case Checked():
@@ -145,17 +191,17 @@ class Expressions:
                 return self._special(e) if self._is_special(e) else self._apply(e)
         return self.bound[e]
 
-    def address(self, buffer: Buffer, offset: Expr, lanes: int = 1) -> memory.Address:
+    def address(self, buffer: Buffer, offset: Expr, lanes: int = 1) -> Address:
         pointer, size = self.pointers[buffer], buffer.dtype.size
         if (lane := lane_of(offset)) is None:
             value = self(offset)
-            return memory.Address(
+            return Address(
                 pointer, value, 0 if width(value) == 1 else None, max(lanes, width(value)), size
             )
         parts = algebra.linear(offset, lane)
         if parts and isinstance(parts[0], Const) and width(base := self(parts[1])) == 1:
-            return memory.Address(pointer, base, int(parts[0].value), lane.width, size)
-        return memory.Address(pointer, self(offset), None, lane.width, size)
+            return Address(pointer, base, int(parts[0].value), lane.width, size)
+        return Address(pointer, self(offset), None, lane.width, size)
 
     def from_memory(self, value: Value, dtype: DType) -> Value:
         return self.code.b.icmp_unsigned("!=", value, like(value, 0)) if dtype is BOOL else value
@@ -223,7 +269,7 @@ class Expressions:
                 factor = self(x) if op == "add" else operate(code, "neg", dtype, self(x))
                 return code.intrinsic("fmuladd", *code.alike(factor, self(y), self(z)))
         return (
-            indices.operate(code, e, args)
+            indices.operate(self, e, args)
             if dtype is dtypes.I64
             else operate(code, op, dtype, *args)
         )
@@ -233,9 +279,7 @@ class Expressions:
     ) -> Value:
         if source is target:
             return value
-        if (
-            simpler := halves.rewritten(Known(value, source), target, self.platform.native_f16)
-        ) is not None:
+        if (simpler := halves.rewritten(Known(value, source), target, self.native_f16)) is not None:
             return self(simpler)
         if (
             target.is_float
@@ -264,5 +308,5 @@ class Expressions:
             culprit = code.lane(index, 0)
             for n in reversed(range(width(index))):
                 culprit = b.select(code.lane(wrong, n), code.lane(index, n), culprit)
-            self.platform.fail(code, e.site, culprit, code.lane(extent, 0))
+            self.fail(e.site, culprit, code.lane(extent, 0))
         return code.select(inside, index, I64(0))

@@ -1,13 +1,14 @@
-"""Index arithmetic. On vectors it is done in 32 bits wherever the bounds allow: twice the lanes."""
+"""Index arithmetic. On vectors and on a GPU it is done in 32 bits wherever the bounds allow."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from einsmith.backends.llvm import operators
-from einsmith.backends.llvm.code import I32, I64, Code, Value, like, numbers, width
+from einsmith.backends.llvm.code import I32, I64, Value, like, numbers, width
 from einsmith.frontend import algebra, dtypes
 from einsmith.frontend.nodes import Apply, Const, Expr, Interval, Poly
 from einsmith.lowering.loops import lane_of
@@ -23,17 +24,32 @@ def is_narrow(bounds: Interval) -> bool:
     return bounds[0] > -(2**31) and bounds[1] < 2**31
 
 
+def _gains(emit: Expressions, values: Iterable[Value]) -> bool:
+    return emit.narrow_scalars or any(width(value) > 1 for value in values)
+
+
+def _magnitude(e: Poly) -> int:
+    """A bound on every partial product and sum."""
+    return sum(
+        abs(c) * math.prod(max(1, *map(abs, atom.bounds)) for atom in m) for m, c in e.terms.items()
+    )
+
+
 def polynomial(emit: Expressions, e: Poly) -> Value:
     code, b = emit.code, emit.code.b
     atoms = {atom: emit(atom) for atom in e.args}
-    narrow = is_narrow(e.unwrapped) and any(width(value) > 1 for value in atoms.values())
+    narrow = is_narrow(e.unwrapped) and _gains(emit, atoms.values())
+    # Told that nothing wraps, LLVM moves constants into a GPU's addressing mode.
+    flags = ["nsw"] if narrow and emit.narrow_scalars and _magnitude(e) < 2**31 else []
     terms = []
     for monomial, coefficient in e.terms.items():
         factors = sorted([I64(coefficient), *(atoms[atom] for atom in monomial)], key=width)
         if narrow:
             factors = [code.resized(factor, 32, True) for factor in factors]
-        terms.append(functools.reduce(lambda x, y: b.mul(*code.alike(x, y)), factors))
-    total = functools.reduce(lambda x, y: b.add(*code.alike(x, y)), sorted(terms, key=width))
+        terms.append(functools.reduce(lambda x, y: b.mul(*code.alike(x, y), flags=flags), factors))
+    total = functools.reduce(
+        lambda x, y: b.add(*code.alike(x, y), flags=flags), sorted(terms, key=width)
+    )
     return code.resized(total, 64, True)
 
 
@@ -48,15 +64,17 @@ def nonneg(emit: Expressions, e: Expr) -> Value:
         least = numbers(I32, [-n * int(parts[0].value) for n in range(lane.width)])
         return b.icmp_signed(">=", code.splat(code.resized(base, 32, True), lane.width), least)
     value = emit(e)
-    value = code.resized(value, 32, True) if width(value) > 1 and is_narrow(e.bounds) else value
+    value = (
+        code.resized(value, 32, True) if _gains(emit, [value]) and is_narrow(e.bounds) else value
+    )
     return b.icmp_signed(">=", value, like(value, 0))
 
 
-def operate(code: Code, e: Apply, args: Sequence[Value]) -> Value:
+def operate(emit: Expressions, e: Apply, args: Sequence[Value]) -> Value:
     """An operator on `i64`."""
-    op, dtype = e.op, dtypes.I64
+    code, op, dtype = emit.code, e.op, dtypes.I64
     narrow = op in _NARROWABLE and all(is_narrow(arg.bounds) for arg in e.args)
-    if narrow := narrow and (max(map(width, args)) > 1 or op in ("floordiv", "mod")):
+    if narrow := narrow and (_gains(emit, args) or op in ("floordiv", "mod")):
         args, dtype = [code.resized(arg, 32, True) for arg in args], dtypes.I32
     if op in ("floordiv", "mod"):
         low, high = e.args[1].bounds

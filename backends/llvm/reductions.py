@@ -62,13 +62,8 @@ def _loops(
         assign(emit, {local: emit(value) for local, value in step.items()})
         return
     bounds = ragged.bounds(guard, axes[0], axes[1:])
-    with (
-        code.counting(emit(across("minimum", bounds.start, lane)), emit(axes[0].extent)) as (
-            index,
-            after,
-        ),
-        emit.region(),
-    ):
+    start = across("minimum", bounds.start, lane)
+    with emit.counting(start, axes[0].extent) as (index, after), emit.region():
         emit.bound[axes[0]] = index
         going = code.any(code.both(emit.active, emit(pending & (axes[0] < bounds.stop))))
         with b.if_then(code.negated(going)):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 
-from einsmith.backends.llvm import memory, reductions
+from einsmith.backends.llvm import reductions
 from einsmith.backends.llvm.code import I64, Value, width
 from einsmith.backends.llvm.expressions import Expressions
 from einsmith.backends.llvm.operators import operate
 from einsmith.frontend import build
 from einsmith.frontend.dtypes import BOOL, F64
-from einsmith.frontend.nodes import FALSE, TRUE, Apply, Const, Expr
-from einsmith.lowering.loops import Assign, For, If, Statement, Store, lane_of
+from einsmith.frontend.nodes import FALSE, TRUE, ZERO, Apply, Const, Expr
+from einsmith.lowering.loops import Assign, Collective, For, If, Statement, Store, lane_of
 
 
 def emit_block(emit: Expressions, body: Iterable[Statement]) -> None:
@@ -26,7 +26,7 @@ def emit_block(emit: Expressions, body: Iterable[Statement]) -> None:
                     emit_block(emit, statement.body)
             case For(index):
                 extent = emit(index.extent)
-                with code.counting(I64(0), extent) as (count, _):
+                with emit.counting(ZERO, index.extent) as (count, _):
                     last = code.b.sub(extent, I64(1))
                     emit.bound[index] = code.b.sub(last, count) if statement.reverse else count
                     emit_block(emit, statement.body)
@@ -38,6 +38,8 @@ def emit_block(emit: Expressions, body: Iterable[Statement]) -> None:
                 if statement.transposed:
                     new = code.transposed([code.splat(value, len(new)) for value in new])
                 reductions.assign(emit, dict(zip(values, new)))
+            case Collective():
+                reductions.assign(emit, dict(zip(statement.results, emit.collective(statement))))
             case Store():
                 _guarded_store(emit, statement)
 
@@ -86,15 +88,17 @@ def _store(emit: Expressions, store: Store, condition: Expr) -> None:
         return stored(emit.cast(operate(code, store.combine, joint, *sides), joint, dtype))
 
     def write() -> None:
-        memory.store(code, at, stored(emit.cast(value, source, dtype)), lanes, None)
+        emit.store(at, stored(emit.cast(value, source, dtype)), lanes, None)
 
     if store.fresh is TRUE:
         write()
+    elif store.atomic:
+        emit.update(store, at, value, combine)
     elif store.fresh is FALSE:
-        memory.store(code, at, value, lanes, combine)
+        emit.store(at, value, lanes, combine)
     else:
         with code.b.if_else(emit(store.fresh)) as (fresh, stale):
             with fresh, emit.region():
                 write()
             with stale, emit.region():
-                memory.store(code, at, value, lanes, combine)
+                emit.store(at, value, lanes, combine)

@@ -2,60 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 from llvmlite import ir
 
-from einsmith.backends.llvm.code import I1, I32, I64, Code, Value, like, mangled, numbers, shaped
+from einsmith.backends.llvm.address import Address, Combine, gather
+from einsmith.backends.llvm.code import I1, I32, Code, Value, like, mangled
 from einsmith.lowering.nests.vectors import WIDEST_STRIDE
-
-
-@dataclass(frozen=True)
-class Address:
-    """Lane `n` is at `pointer + offset + n * stride`. With no stride, `offset` is a vector."""
-
-    pointer: Value
-    offset: Value
-    stride: int | None
-    lanes: int
-    size: int
-    """The bytes of an element."""
-
-    def offsets(self, code: Code) -> Value:
-        if not self.stride:
-            return self.offset
-        steps = numbers(I64, [n * self.stride for n in range(self.lanes)])
-        return code.b.add(code.splat(self.offset, self.lanes), steps)
-
-    def of_lane(self, code: Code, n: int) -> Value:
-        if self.stride is None:
-            return code.lane(self.offset, n)
-        return code.b.add(self.offset, I64(n * self.stride))
-
-    def span(self, code: Code, first: int, count: int) -> Value:
-        """A pointer to `count` adjacent elements, which start `first` after lane 0."""
-        start = code.b.gep(self.pointer, [code.b.add(self.offset, I64(first))])
-        return code.b.bitcast(start, shaped(self.pointer.type.pointee, count).as_pointer())
 
 
 def load(code: Code, at: Address, mask: Value | None) -> Value:
     """Masked lanes give zero."""
-    b = code.b
     if at.stride and -1 <= at.stride <= WIDEST_STRIDE:
         return _load_span(code, at, at.stride, mask)
-    if at.stride == 0:
-        needed = None if mask is None else code.any(mask)
-        offset = at.offset if needed is None else b.select(needed, at.offset, I64(0))
-        value = b.load(b.gep(at.pointer, [offset]), align=at.size)
-    else:
-        # Every buffer has an element at offset 0, so masked lanes can load that one.
-        offsets = [at.of_lane(code, n) for n in range(at.lanes)]
-        if mask is not None:
-            safe = code.select(mask, at.offsets(code), I64(0))
-            offsets = [code.lane(safe, n) for n in range(at.lanes)]
-        value = code.vector([b.load(b.gep(at.pointer, [x]), align=at.size) for x in offsets])
-    return value if mask is None else code.select(mask, value, like(value, 0))
+    return gather(code, at, mask)
 
 
 def _load_span(code: Code, at: Address, stride: int, mask: Value | None) -> Value:
@@ -81,9 +39,9 @@ def store(
     at: Address,
     value: Value,
     mask: Value | int | None,
-    combine: Callable[[Value, Value], Value] | None,
+    combine: Combine | None,
 ) -> None:
-    """An integer mask is a count of leading lanes. `combine` takes the old and the new value."""
+    """An integer mask is a count of leading lanes."""
     b = code.b
     value = code.splat(value, at.lanes)
     if isinstance(mask, int) and at.stride == 1:
@@ -110,7 +68,7 @@ def _store_leading(
     at: Address,
     value: Value,
     count: int,
-    combine: Callable[[Value, Value], Value] | None,
+    combine: Combine | None,
 ) -> None:
     """In pieces of powers of two: a masked store is slow on some processors."""
     done = 0

@@ -1,0 +1,1 @@
+"""Runs the loop IR on an NVIDIA GPU, or on an emulator of one."""

@@ -1,0 +1,117 @@
+; What a kernel needs of a GPU. emulator.ll has the same functions for the host.
+
+@shared = external addrspace(3) global [0 x i8], align 16
+
+declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
+declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
+declare void @llvm.nvvm.barrier0() convergent
+declare float @llvm.nvvm.atomic.load.add.f32.p0f32(float*, float)
+declare double @llvm.nvvm.atomic.load.add.f64.p0f64(double*, double)
+
+%words = type { i32, i32, i32, i32 }
+%sums = type { float, float, float, float }
+
+define linkonce_odr i32 @gpu_thread() alwaysinline {
+  %n = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
+  ret i32 %n
+}
+
+define linkonce_odr i32 @gpu_block() alwaysinline {
+  %n = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
+  ret i32 %n
+}
+
+define linkonce_odr i8* @gpu_shared() alwaysinline {
+  %start = getelementptr [0 x i8], [0 x i8] addrspace(3)* @shared, i64 0, i64 0
+  %generic = addrspacecast i8 addrspace(3)* %start to i8*
+  ret i8* %generic
+}
+
+define linkonce_odr void @gpu_barrier() alwaysinline convergent {
+  call void @llvm.nvvm.barrier0()
+  ret void
+}
+
+define linkonce_odr i32 @gpu_shuffle(i32 %word, i32 %distance) alwaysinline convergent {
+  %theirs = call i32 asm sideeffect "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "=r,r,r"(i32 %word, i32 %distance) convergent
+  ret i32 %theirs
+}
+
+define linkonce_odr void @gpu_add_f32(float* %place, float %value) alwaysinline {
+  call float @llvm.nvvm.atomic.load.add.f32.p0f32(float* %place, float %value)
+  ret void
+}
+
+define linkonce_odr void @gpu_add_f64(double* %place, double %value) alwaysinline {
+  call double @llvm.nvvm.atomic.load.add.f64.p0f64(double* %place, double %value)
+  ret void
+}
+
+define linkonce_odr float @gpu_f16_to_f32(i16 %bits) alwaysinline {
+  %value = call float asm "cvt.f32.f16 $0, $1;", "=f,h"(i16 %bits) readnone nounwind
+  ret float %value
+}
+
+define linkonce_odr i16 @gpu_f32_to_f16(float %value) alwaysinline {
+  %bits = call i16 asm "cvt.rn.f16.f32 $0, $1;", "=h,f"(float %value) readnone nounwind
+  ret i16 %bits
+}
+
+define linkonce_odr <4 x i32> @gpu_load_matrices(i8* %row) alwaysinline convergent {
+  %offset = call i32 @shared_offset(i8* %row)
+  %words = call %words asm sideeffect "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,r,~{memory}"(i32 %offset) convergent
+  %vector = call <4 x i32> @vector_of_words(%words %words)
+  ret <4 x i32> %vector
+}
+
+define linkonce_odr <4 x i32> @gpu_load_matrices_transposed(i8* %row) alwaysinline convergent {
+  %offset = call i32 @shared_offset(i8* %row)
+  %words = call %words asm sideeffect "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,r,~{memory}"(i32 %offset) convergent
+  %vector = call <4 x i32> @vector_of_words(%words %words)
+  ret <4 x i32> %vector
+}
+
+define linkonce_odr <4 x float> @gpu_multiply_f16(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, float %c0, float %c1, float %c2, float %c3) alwaysinline convergent {
+  %sums = call %sums asm sideeffect "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};", "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, float %c0, float %c1, float %c2, float %c3) convergent
+  %vector = call <4 x float> @vector_of_sums(%sums %sums)
+  ret <4 x float> %vector
+}
+
+define linkonce_odr <4 x float> @gpu_multiply_bf16(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, float %c0, float %c1, float %c2, float %c3) alwaysinline convergent {
+  %sums = call %sums asm sideeffect "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};", "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, float %c0, float %c1, float %c2, float %c3) convergent
+  %vector = call <4 x float> @vector_of_sums(%sums %sums)
+  ret <4 x float> %vector
+}
+
+define internal i32 @shared_offset(i8* %generic) alwaysinline {
+  %shared = addrspacecast i8* %generic to i8 addrspace(3)*
+  %offset = ptrtoint i8 addrspace(3)* %shared to i32
+  ret i32 %offset
+}
+
+define internal <4 x i32> @vector_of_words(%words %x) alwaysinline {
+  %x0 = extractvalue %words %x, 0
+  %x1 = extractvalue %words %x, 1
+  %x2 = extractvalue %words %x, 2
+  %x3 = extractvalue %words %x, 3
+  %v0 = insertelement <4 x i32> undef, i32 %x0, i32 0
+  %v1 = insertelement <4 x i32> %v0, i32 %x1, i32 1
+  %v2 = insertelement <4 x i32> %v1, i32 %x2, i32 2
+  %v3 = insertelement <4 x i32> %v2, i32 %x3, i32 3
+  ret <4 x i32> %v3
+}
+
+define internal <4 x float> @vector_of_sums(%sums %x) alwaysinline {
+  %x0 = extractvalue %sums %x, 0
+  %x1 = extractvalue %sums %x, 1
+  %x2 = extractvalue %sums %x, 2
+  %x3 = extractvalue %sums %x, 3
+  %v0 = insertelement <4 x float> undef, float %x0, i32 0
+  %v1 = insertelement <4 x float> %v0, float %x1, i32 1
+  %v2 = insertelement <4 x float> %v1, float %x2, i32 2
+  %v3 = insertelement <4 x float> %v2, float %x3, i32 3
+  ret <4 x float> %v3
+}
+
+!nvvmir.version = !{!0}
+!0 = !{i32 2, i32 0}

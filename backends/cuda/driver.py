@@ -1,0 +1,125 @@
+"""A GPU, through pycuda, in the primary context and on the default stream."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, SupportsInt
+
+from einsmith.backends.cuda import nvvm
+from einsmith.backends.cuda.device import Device, Function
+from einsmith.backends.cuda.module import Entry, KernelModule
+from einsmith.backends.state import STATE
+from einsmith.dsl.diagnostics import BackendError
+from einsmith.lowering.target import Gpu
+
+_DEVICE_ORDINAL = 9
+_NO_DRIVER = 'install NVIDIA\'s driver, version 580 or later, or use `.on("cpu")`'
+
+
+class OutOfMemoryError(BackendError, MemoryError):
+    """A GPU's memory is full."""
+
+
+@functools.cache
+def _cuda() -> Any:
+    try:
+        from pycuda import driver
+    except ModuleNotFoundError:
+        raise BackendError("running on a GPU needs pycuda", note=nvvm.INSTALL) from None
+    except ImportError as error:
+        raise BackendError(f"the CUDA driver is missing: {error}", note=_NO_DRIVER) from None
+    try:
+        driver.init()
+    except driver.Error as error:
+        raise BackendError(f"there is no GPU to run on: {error}", note=_NO_DRIVER) from None
+    return driver
+
+
+def device(ordinal: int) -> Device:
+    with STATE.lock:
+        return _device(ordinal)
+
+
+def owner(address: int) -> int:
+    """The ordinal of the GPU that holds an address."""
+    if _cuda().Device.count() == 1:
+        return 0
+    # pycuda does not wrap this one.
+    ordinal = ctypes.c_int()
+    query = ctypes.CDLL("libcuda.so.1").cuPointerGetAttribute
+    query(ctypes.byref(ordinal), _DEVICE_ORDINAL, ctypes.c_uint64(address))
+    return ordinal.value
+
+
+class _Driver:
+    def __init__(self, ordinal: int) -> None:
+        self._cuda = cuda = _cuda()
+        gpu = cuda.Device(ordinal)
+        name = "sm_{}{}".format(*(capability := gpu.compute_capability()))
+        known = [a for a in nvvm.ARCHITECTURES if int(a[3:]) <= int(name[3:])]
+        if not known:
+            raise BackendError(f"the {gpu.name()} is too old: {name}, not {nvvm.ARCHITECTURES[0]}")
+        processors = gpu.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
+        self.ordinal, self.target = ordinal, Gpu(processors, matrix_units=capability >= (8, 0))
+        self._architecture, self._lock = known[-1], threading.RLock()
+        self._context = gpu.retain_primary_context()
+        with self.active():
+            self._pool = cuda.DeviceMemoryPool()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._context.push()
+                try:
+                    yield
+                finally:
+                    # pycuda aborts a process that ends with a context pushed.
+                    self._cuda.Context.pop()
+        except self._cuda.Error as error:
+            raise BackendError(f"the GPU reports an error: {error}") from None
+
+    def allocate(self, size: int) -> SupportsInt:
+        try:
+            allocation: SupportsInt = self._pool.allocate(max(size, 1))
+        except self._cuda.MemoryError:
+            free, total = self._cuda.mem_get_info()
+            note = f"{free:,} of its {total:,} bytes are free; drop some arrays, or use less data"
+            raise OutOfMemoryError(f"the GPU has no room for {size:,} bytes", note=note) from None
+        return allocation
+
+    def upload(self, address: int, data: Any) -> None:
+        self._cuda.memcpy_htod(address, data)
+
+    def download(self, data: Any, address: int) -> None:
+        self._cuda.memcpy_dtoh(data, address)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._cuda.memcpy_dtod_async(target, source, size)
+
+    def synchronize(self) -> None:
+        self._cuda.Context.synchronize()
+
+    def load(self, module: KernelModule) -> list[Function]:
+        text, cached = nvvm.ptx(module.text, self._architecture)
+        STATE.count(cached)
+        loaded = self._cuda.module_from_buffer(text.encode())
+
+        def function(entry: Entry) -> Function:
+            count = len(entry.buffers) + 1 + len(module.kernel.parameters)
+            call = loaded.get_function(entry.name).prepare("q" * count).prepared_call
+            block, shared = (entry.threads, 1, 1), entry.step.on_chip_bytes
+
+            def launch(blocks: int, words: Sequence[int]) -> None:
+                call((blocks, 1), block, *words, shared_size=shared)
+
+            return launch
+
+        return [function(entry) for entry in module.entries]
+
+
+_device = functools.cache(_Driver)

@@ -1,0 +1,346 @@
+; A GPU's threads as fibers on x86-64, and the functions of device.ll for them.
+;
+; A fiber runs until it gives its reason for stopping: 0 it is done, 1 it waits for its block,
+; 2 it waits for its warp.
+
+module asm ".text"
+module asm "switch_fiber:"
+module asm "  push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15"
+module asm "  mov %rsp, (%rdi); mov %rsi, %rsp"
+module asm "  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp"
+module asm "  mov %rdx, %rax; ret"
+module asm "call_with:"
+module asm "  push %rbp; mov %rsp, %rbp; mov %rdi, %rax; mov %rsi, %r10"
+module asm "1: cmp $6, %rdx; jle 2f; push -8(%r10,%rdx,8); dec %rdx; jmp 1b"
+module asm "2: mov (%r10), %rdi; mov 8(%r10), %rsi; mov 16(%r10), %rdx"
+module asm "  mov 24(%r10), %rcx; mov 32(%r10), %r8; mov 40(%r10), %r9"
+module asm "  call *%rax; leave; ret"
+
+; Saves the stack pointer, goes on at another, and there gives the third argument.
+declare dso_local i64 @switch_fiber(ptr, ptr, i64)
+; Calls a function with so many words as its arguments.
+declare dso_local void @call_with(ptr, ptr, i64)
+declare void @llvm.x86.sse.stmxcsr(ptr)
+declare void @llvm.x86.sse.ldmxcsr(ptr)
+
+@entry = global ptr null
+@arguments = global ptr null
+@count = global i64 0
+@shared = global ptr null
+@block = global i64 0
+@thread = global i64 0
+@scheduler = global ptr null
+@fibers = global [1024 x ptr] zeroinitializer
+@offers = global [32 x [8 x i32]] zeroinitializer, align 8
+
+define internal void @stop(i64 %reason) {
+  %thread = load i64, ptr @thread
+  %own = getelementptr ptr, ptr @fibers, i64 %thread
+  %scheduler = load ptr, ptr @scheduler
+  call i64 @switch_fiber(ptr %own, ptr %scheduler, i64 %reason)
+  ret void
+}
+
+define internal void @fiber() {
+  %entry = load ptr, ptr @entry
+  %arguments = load ptr, ptr @arguments
+  %count = load i64, ptr @count
+  call void @call_with(ptr %entry, ptr %arguments, i64 %count)
+  call void @stop(i64 0)
+  unreachable
+}
+
+define internal i64 @in_order(i64 %n, i64 %count, i64 %reversed) {
+  %last = sub i64 %count, 1
+  %back = sub i64 %last, %n
+  %flag = trunc i64 %reversed to i1
+  %chosen = select i1 %flag, i64 %back, i64 %n
+  ret i64 %chosen
+}
+
+; Gives a bit for each reason with which a thread stopped, once they do not all wait for the warp.
+define internal i64 @run_warp(i64 %warp, i64 %reversed) {
+start:
+  %first = mul i64 %warp, 32
+  br label %resume
+resume:
+  %n = phi i64 [0, %start], [%next, %resume], [0, %met]
+  %seen = phi i64 [0, %start], [%reasons, %resume], [0, %met]
+  %lane = call i64 @in_order(i64 %n, i64 32, i64 %reversed)
+  %thread = add i64 %first, %lane
+  store i64 %thread, ptr @thread
+  %own = getelementptr ptr, ptr @fibers, i64 %thread
+  %stack = load ptr, ptr %own
+  %reason = call i64 @switch_fiber(ptr @scheduler, ptr %stack, i64 0)
+  %bit = shl i64 1, %reason
+  %reasons = or i64 %seen, %bit
+  %next = add i64 %n, 1
+  %more = icmp slt i64 %next, 32
+  br i1 %more, label %resume, label %met
+met:
+  %again = icmp eq i64 %reasons, 4
+  br i1 %again, label %resume, label %done
+done:
+  ret i64 %reasons
+}
+
+; Gives whether the threads diverged.
+define internal i1 @run_block(i64 %threads, i64 %reversed, ptr %stacks, i64 %stack_bytes) {
+start:
+  %warps = udiv i64 %threads, 32
+  br label %create
+create:
+  ; Six saved registers, then where switch_fiber returns to. The skew spreads them over the cache.
+  %t = phi i64 [0, %start], [%t.next, %create]
+  %t.next = add i64 %t, 1
+  %pitch = sub i64 %stack_bytes, 320
+  %end = mul i64 %t.next, %pitch
+  %top = getelementptr i8, ptr %stacks, i64 %end
+  %frame = getelementptr ptr, ptr %top, i64 -8
+  %return = getelementptr ptr, ptr %frame, i64 6
+  store ptr @fiber, ptr %return
+  %own = getelementptr ptr, ptr @fibers, i64 %t
+  store ptr %frame, ptr %own
+  %creating = icmp slt i64 %t.next, %threads
+  br i1 %creating, label %create, label %run
+run:
+  %n = phi i64 [0, %create], [%next, %run], [0, %met]
+  %seen = phi i64 [0, %create], [%reasons, %run], [0, %met]
+  %warp = call i64 @in_order(i64 %n, i64 %warps, i64 %reversed)
+  %bits = call i64 @run_warp(i64 %warp, i64 %reversed)
+  %reasons = or i64 %seen, %bits
+  %next = add i64 %n, 1
+  %more = icmp slt i64 %next, %warps
+  br i1 %more, label %run, label %met
+met:
+  %again = icmp eq i64 %reasons, 2
+  br i1 %again, label %run, label %done
+done:
+  %diverged = icmp ne i64 %reasons, 1
+  ret i1 %diverged
+}
+
+define i64 @run_grid(ptr %entry, ptr %arguments, i64 %count, i64 %blocks, i64 %threads,
+                     i64 %reversed, ptr %shared, i64 %shared_bytes, ptr %stacks, i64 %stack_bytes) {
+start:
+  store ptr %entry, ptr @entry
+  store ptr %arguments, ptr @arguments
+  store i64 %count, ptr @count
+  store ptr %shared, ptr @shared
+  %mode = alloca i32
+  %flushing = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %mode)
+  store i32 u0x9FC0, ptr %flushing
+  call void @llvm.x86.sse.ldmxcsr(ptr %flushing)
+  br label %run
+run:
+  %n = phi i64 [0, %start], [%next, %ran]
+  %block = call i64 @in_order(i64 %n, i64 %blocks, i64 %reversed)
+  store i64 %block, ptr @block
+  call void @llvm.memset.p0.i64(ptr %shared, i8 -1, i64 %shared_bytes, i1 false)
+  %diverged = call i1 @run_block(i64 %threads, i64 %reversed, ptr %stacks, i64 %stack_bytes)
+  br i1 %diverged, label %done, label %ran
+ran:
+  %next = add i64 %n, 1
+  %more = icmp slt i64 %next, %blocks
+  br i1 %more, label %run, label %done
+done:
+  call void @llvm.x86.sse.ldmxcsr(ptr %mode)
+  %status = zext i1 %diverged to i64
+  ret i64 %status
+}
+
+define i32 @gpu_thread() {
+  %n = load i32, ptr @thread
+  ret i32 %n
+}
+
+define i32 @gpu_block() {
+  %n = load i32, ptr @block
+  ret i32 %n
+}
+
+define ptr @gpu_shared() {
+  %start = load ptr, ptr @shared
+  ret ptr %start
+}
+
+define void @gpu_barrier() {
+  call void @stop(i64 1)
+  ret void
+}
+
+define void @gpu_add_f32(ptr %place, float %value) {
+  atomicrmw fadd ptr %place, float %value monotonic
+  ret void
+}
+
+define void @gpu_add_f64(ptr %place, double %value) {
+  atomicrmw fadd ptr %place, double %value monotonic
+  ret void
+}
+
+define float @gpu_f16_to_f32(i16 %bits) "target-features"="+f16c" {
+  %half = bitcast i16 %bits to half
+  %value = fpext half %half to float
+  ret float %value
+}
+
+define i16 @gpu_f32_to_f16(float %value) "target-features"="+f16c" {
+  %half = fptrunc float %value to half
+  %bits = bitcast half %half to i16
+  ret i16 %bits
+}
+
+; In a collective each lane leaves its offer, waits, takes from the others', and waits again.
+
+define internal i32 @lane() {
+  %thread = load i32, ptr @thread
+  %lane = and i32 %thread, 31
+  ret i32 %lane
+}
+
+define internal ptr @offer(i32 %lane) {
+  %offer = getelementptr [8 x i32], ptr @offers, i32 %lane
+  ret ptr %offer
+}
+
+define i32 @gpu_shuffle(i32 %word, i32 %distance) {
+  %lane = call i32 @lane()
+  %own = call ptr @offer(i32 %lane)
+  store i32 %word, ptr %own
+  call void @stop(i64 2)
+  %partner = xor i32 %lane, %distance
+  %other = call ptr @offer(i32 %partner)
+  %theirs = load i32, ptr %other
+  call void @stop(i64 2)
+  ret i32 %theirs
+}
+
+; Lane 8 m + r offers row r of matrix m. Lane 4 g + t gets elements 2 t and 2 t + 1 of each
+; matrix's row g, or if transposed of its column g.
+define internal <4 x i32> @load_matrices(ptr %address, i1 %transposed) {
+start:
+  %lane = call i32 @lane()
+  %own = call ptr @offer(i32 %lane)
+  store ptr %address, ptr %own
+  call void @stop(i64 2)
+  %g = lshr i32 %lane, 2
+  %t = and i32 %lane, 3
+  %pair = shl i32 %t, 1
+  br label %take
+take:
+  %n = phi i32 [0, %start], [%next, %take]
+  %halves = phi <8 x i16> [zeroinitializer, %start], [%taken, %take]
+  %matrix = lshr i32 %n, 1
+  %odd = and i32 %n, 1
+  %position = add i32 %pair, %odd
+  %r = select i1 %transposed, i32 %position, i32 %g
+  %c = select i1 %transposed, i32 %g, i32 %position
+  %first = shl i32 %matrix, 3
+  %source = add i32 %first, %r
+  %offer = call ptr @offer(i32 %source)
+  %row = load ptr, ptr %offer
+  %whole = load volatile <8 x i16>, ptr %row, align 16
+  %half = extractelement <8 x i16> %whole, i32 %c
+  %taken = insertelement <8 x i16> %halves, i16 %half, i32 %n
+  %next = add i32 %n, 1
+  %more = icmp slt i32 %next, 8
+  br i1 %more, label %take, label %done
+done:
+  call void @stop(i64 2)
+  %words = bitcast <8 x i16> %taken to <4 x i32>
+  ret <4 x i32> %words
+}
+
+define <4 x i32> @gpu_load_matrices(ptr %row) {
+  %words = call <4 x i32> @load_matrices(ptr %row, i1 false)
+  ret <4 x i32> %words
+}
+
+define <4 x i32> @gpu_load_matrices_transposed(ptr %row) {
+  %words = call <4 x i32> @load_matrices(ptr %row, i1 true)
+  ret <4 x i32> %words
+}
+
+; Term k of a line. Lanes 4 line to 4 line + 3 hold it, two terms each, the first eight in one
+; register and the rest in the register `step` after it.
+define internal float @term(i32 %line, i32 %k, i32 %register, i32 %step, i1 %brain) {
+  %first = shl i32 %line, 2
+  %pairs = lshr i32 %k, 1
+  %t = and i32 %pairs, 3
+  %lane = add i32 %first, %t
+  %offer = call ptr @offer(i32 %lane)
+  %late = lshr i32 %k, 3
+  %later = mul i32 %late, %step
+  %word = add i32 %register, %later
+  %odd = and i32 %k, 1
+  %place = getelementptr [2 x i16], ptr %offer, i32 %word, i32 %odd
+  %bits = load i16, ptr %place
+  %plain = call float @gpu_f16_to_f32(i16 %bits)
+  %wide = zext i16 %bits to i32
+  %high = shl i32 %wide, 16
+  %extended = bitcast i32 %high to float
+  %value = select i1 %brain, float %extended, float %plain
+  ret float %value
+}
+
+; Lane 4 g + t holds the sums in rows g and g + 8, and in columns 2 t and 2 t + 1.
+define internal <4 x float> @multiply(i1 %brain, i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
+                                      float %c0, float %c1, float %c2, float %c3) {
+start:
+  %lane = call i32 @lane()
+  %own = call ptr @offer(i32 %lane)
+  %w0 = insertelement <6 x i32> poison, i32 %a0, i32 0
+  %w1 = insertelement <6 x i32> %w0, i32 %a1, i32 1
+  %w2 = insertelement <6 x i32> %w1, i32 %a2, i32 2
+  %w3 = insertelement <6 x i32> %w2, i32 %a3, i32 3
+  %w4 = insertelement <6 x i32> %w3, i32 %b0, i32 4
+  %w5 = insertelement <6 x i32> %w4, i32 %b1, i32 5
+  store <6 x i32> %w5, ptr %own, align 4
+  call void @stop(i64 2)
+  %s0 = insertelement <4 x float> poison, float %c0, i32 0
+  %s1 = insertelement <4 x float> %s0, float %c1, i32 1
+  %s2 = insertelement <4 x float> %s1, float %c2, i32 2
+  %s3 = insertelement <4 x float> %s2, float %c3, i32 3
+  %g = lshr i32 %lane, 2
+  %t = and i32 %lane, 3
+  %even = shl i32 %t, 1
+  %odd = add i32 %even, 1
+  br label %add
+add:
+  %k = phi i32 [0, %start], [%next, %add]
+  %sums = phi <4 x float> [%s3, %start], [%added, %add]
+  %upper = call float @term(i32 %g, i32 %k, i32 0, i32 2, i1 %brain)
+  %lower = call float @term(i32 %g, i32 %k, i32 1, i32 2, i1 %brain)
+  %left = call float @term(i32 %even, i32 %k, i32 4, i32 1, i1 %brain)
+  %right = call float @term(i32 %odd, i32 %k, i32 4, i32 1, i1 %brain)
+  %r0 = insertelement <2 x float> poison, float %upper, i32 0
+  %r1 = insertelement <2 x float> %r0, float %lower, i32 1
+  %k0 = insertelement <2 x float> poison, float %left, i32 0
+  %k1 = insertelement <2 x float> %k0, float %right, i32 1
+  %rows = shufflevector <2 x float> %r1, <2 x float> poison, <4 x i32> <i32 0, i32 0, i32 1, i32 1>
+  %columns = shufflevector <2 x float> %k1, <2 x float> poison, <4 x i32> <i32 0, i32 1, i32 0, i32 1>
+  %products = fmul <4 x float> %rows, %columns
+  %added = fadd <4 x float> %sums, %products
+  %next = add i32 %k, 1
+  %more = icmp slt i32 %next, 16
+  br i1 %more, label %add, label %done
+done:
+  call void @stop(i64 2)
+  ret <4 x float> %added
+}
+
+define <4 x float> @gpu_multiply_f16(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
+                                     float %c0, float %c1, float %c2, float %c3) {
+  %sums = call <4 x float> @multiply(i1 false, i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
+                                     float %c0, float %c1, float %c2, float %c3)
+  ret <4 x float> %sums
+}
+
+define <4 x float> @gpu_multiply_bf16(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
+                                      float %c0, float %c1, float %c2, float %c3) {
+  %sums = call <4 x float> @multiply(i1 true, i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
+                                     float %c0, float %c1, float %c2, float %c3)
+  ret <4 x float> %sums
+}

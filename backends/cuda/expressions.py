@@ -1,0 +1,153 @@
+"""Emits what one thread of a GPU does, in the subset of LLVM IR that libNVVM takes.
+
+Functions named `gpu_*` are defined by `device.ll` for a GPU, and by `emulator.ll` for the host.
+Those named `__nv_*` are libdevice's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from llvmlite import ir
+
+from einsmith.backends.cuda import memory
+from einsmith.backends.llvm.address import Address, Combine
+from einsmith.backends.llvm.code import (
+    I1,
+    I8,
+    I32,
+    I64,
+    Code,
+    Type,
+    Value,
+    element,
+    register_type,
+    width,
+)
+from einsmith.backends.llvm.expressions import Expressions
+from einsmith.backends.llvm.failures import Sites
+from einsmith.backends.llvm.maths import LIBM
+from einsmith.frontend import rewrite
+from einsmith.frontend.dtypes import F16, F32, DType
+from einsmith.frontend.nodes import UNBOUNDED, ZERO, Expr, Interval, Site
+from einsmith.lowering.loops import Buffer, Collective, Load, Store, lane_of
+from einsmith.lowering.target import Gpu
+
+LIBDEVICE = (*LIBM, "fabs", "floor", "ceil", "rint", "sqrt")
+_CONVERGENT = ("gpu_barrier", "gpu_shuffle", "gpu_load_matrices", "gpu_multiply")
+
+
+class GpuCode(Code):
+    def call(self, name: str, result: Type, *args: Value) -> Value:
+        if name in LIBDEVICE or name.removesuffix("f") in LIBDEVICE:
+            name = f"__nv_{name}"
+        call = super().call(name, result, *args)
+        if name.startswith(_CONVERGENT):
+            call.callee.attributes.add("convergent")
+        return call
+
+    def intrinsic(self, name: str, *args: Value) -> Value:
+        scalar = element(args[0])
+        single = isinstance(scalar, ir.FloatType)
+        function = f"llvm.fma.f{32 if single else 64}" if name == "fmuladd" else name + "f" * single
+        lanes = [[self.lane(arg, n) for arg in args] for n in range(width(args[0]))]
+        return self.vector([self.call(function, scalar, *lane) for lane in lanes])
+
+    def any(self, condition: Value) -> Value:
+        lanes = (self.lane(condition, n) for n in range(width(condition)))
+        return functools.reduce(self.b.or_, lanes)
+
+
+class GpuExpressions(Expressions):
+    narrow_scalars = True
+
+    def __init__(
+        self, code: Code, pointers: Mapping[Buffer, Value], failure: Value, sites: Sites, gpu: Gpu
+    ) -> None:
+        super().__init__(code, pointers)
+        self._failure, self._sites, self._gpu = failure, sites, gpu
+        self._failed = code.variable(I1)
+        code.b.store(I1(0), self._failed)
+
+    def address(self, buffer: Buffer, offset: Expr, lanes: int = 1) -> Address:
+        at = super().address(buffer, offset, lanes)
+        if at.stride != 1 or (lane := lane_of(offset)) is None:
+            return at
+        first, count = rewrite.substitute(offset, {lane: ZERO}), at.lanes
+        while count > 1 and first % count is not ZERO:
+            count //= 2
+        return replace(at, alignment=min(count * at.size, self._gpu.vector_bytes))
+
+    def load(self, at: Address, mask: Value | None) -> Value:
+        return memory.load(self.code, at, mask)
+
+    def store(
+        self, at: Address, value: Value, mask: Value | int | None, combine: Combine | None
+    ) -> None:
+        memory.store(self.code, at, value, mask, combine)
+
+    def update(self, store: Store, at: Address, value: Value, combine: Combine) -> None:
+        dtype = store.buffer.dtype
+        pointer = self.code.b.gep(at.pointer, [at.offset])
+        if store.combine == "add" and dtype.bits >= 32:
+            memory.add_atomically(self.code, pointer, self.cast(value, store.value.dtype, dtype))
+        else:
+            memory.change_atomically(self.code, pointer, at.size, lambda old: combine(old, value))
+
+    def fail(self, site: Site, index: Value, extent: Value) -> None:
+        """The thread goes on, as the others may be waiting for it."""
+        self._sites.record(self.code, self._failure, site, index, extent)
+        self.code.b.store(I1(1), self._failed)
+
+    @contextlib.contextmanager
+    def counting(self, start: Expr, stop: Expr) -> Iterator[tuple[Value, Any]]:
+        """A loop that only the data limits ends at a failure: the data may be far out of range."""
+        b = self.code.b
+        with super().counting(start, stop) as (index, after):
+            if stop.reads_memory or UNBOUNDED in rewrite.walk(stop):
+                with b.if_then(b.load(self._failed)):
+                    b.branch(after)
+            yield index, after
+
+    def cast(
+        self, value: Value, source: DType, target: DType, bounds: Interval | None = None
+    ) -> Value:
+        if {source, target} != {F16, F32}:
+            return super().cast(value, source, target, bounds)
+        code, lanes = self.code, range(width(value))
+        name, result = f"gpu_{source}_to_{target}", register_type(target)
+        return code.vector([code.call(name, result, code.lane(value, n)) for n in lanes])
+
+    def collective(self, statement: Collective) -> list[Value]:
+        code, name, operands = self.code, f"gpu_{statement.op}", statement.operands
+        if statement.op == "barrier":
+            code.call(name, ir.VoidType())
+            return []
+        if statement.op == "shuffle":
+            value, distance = map(self, operands)
+            lanes = (code.lane(value, n) for n in range(width(value)))
+            return [code.vector([self._shuffled(x, I32(distance.constant)) for x in lanes])]
+        if isinstance(place := operands[0], Load):
+            pointer = code.b.gep(self.pointers[place.buffer], [self(place.offset)])
+            args = [code.b.bitcast(pointer, I8.as_pointer())]
+        else:
+            args = [self(operand) for operand in operands]
+        results = code.call(
+            name, ir.VectorType(register_type(statement.results[0].dtype), 4), *args
+        )
+        return [code.lane(results, n) for n in range(4)]
+
+    def _shuffled(self, value: Value, distance: Value) -> Value:
+        code, b = self.code, self.code.b
+        if value.type in (I64, ir.DoubleType()):
+            words = b.bitcast(value, ir.VectorType(I32, 2))
+            halves = [self._shuffled(code.lane(words, n), distance) for n in (0, 1)]
+            return b.bitcast(code.vector(halves), value.type)
+        if isinstance(value.type, ir.FloatType):
+            return b.bitcast(self._shuffled(b.bitcast(value, I32), distance), value.type)
+        word = code.call("gpu_shuffle", I32, code.resized(value, 32, False), distance)
+        return code.resized(word, value.type.width, False)

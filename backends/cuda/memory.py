@@ -1,0 +1,95 @@
+"""A thread's loads, stores and atomic changes. A wide access must be aligned, and has no mask."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from einsmith.backends.llvm.address import Address, Combine, gather
+from einsmith.backends.llvm.code import I8, I32, I64, Code, Value, like, mangled, shaped, width
+
+
+def _words(at: Address) -> int:
+    """How many 32-bit words to move short elements in, as NVVM moves at most four elements."""
+    return at.lanes * at.size // 4 if at.size < 4 and at.lanes > 4 and at.alignment >= 4 else 0
+
+
+def _load_wide(code: Code, at: Address) -> Value:
+    b, pointer = code.b, at.span(code, 0, at.lanes)
+    if not (count := _words(at)):
+        return b.load(pointer, align=at.alignment)
+    words = b.load(b.bitcast(pointer, shaped(I32, count).as_pointer()), align=at.alignment)
+    each, bits = 4 // at.size, 8 * at.size
+    lanes = (b.lshr(code.lane(words, n // each), I32(n % each * bits)) for n in range(at.lanes))
+    return code.vector([code.resized(lane, bits, False) for lane in lanes])
+
+
+def _store_wide(code: Code, at: Address, value: Value) -> None:
+    b, pointer = code.b, at.span(code, 0, at.lanes)
+    if count := _words(at):
+        words, each = [I32(0)] * count, 4 // at.size
+        for n in range(at.lanes):
+            part = b.shl(code.resized(code.lane(value, n), 32, False), I32(n % each * 8 * at.size))
+            words[n // each] = b.or_(words[n // each], part)
+        value = code.vector(words)
+    b.store(value, b.bitcast(pointer, value.type.as_pointer()), align=at.alignment)
+
+
+def load(code: Code, at: Address, mask: Value | None) -> Value:
+    if at.alignment <= at.size or (mask is not None and width(mask) > 1):
+        return gather(code, at, mask)
+    if mask is None:
+        return _load_wide(code, at)
+    b, before = code.b, code.b.block
+    with b.if_then(mask):
+        value, inside = _load_wide(code, at), b.block
+    merged = b.phi(value.type)
+    merged.add_incoming(like(value, 0), before)
+    merged.add_incoming(value, inside)
+    return merged
+
+
+def store(
+    code: Code, at: Address, value: Value, mask: Value | int | None, combine: Combine | None
+) -> None:
+    b, value = code.b, code.splat(value, at.lanes)
+    if at.alignment > at.size and mask is None:
+        _store_wide(code, at, combine(_load_wide(code, at), value) if combine else value)
+        return
+    for n in range(mask if isinstance(mask, int) else at.lanes):
+        always = isinstance(mask, int | None)
+        with contextlib.nullcontext() if always else b.if_then(code.lane(mask, n)):
+            pointer, new = b.gep(at.pointer, [at.of_lane(code, n)]), code.lane(value, n)
+            b.store(combine(b.load(pointer), new) if combine else new, pointer)
+
+
+def add_atomically(code: Code, pointer: Value, value: Value) -> None:
+    if isinstance(value.type, ir.IntType):
+        code.b.atomic_rmw("add", pointer, value, "monotonic")
+    else:
+        code.call(f"gpu_add_{mangled(value.type)}", ir.VoidType(), pointer, value)
+
+
+def change_atomically(
+    code: Code, pointer: Value, size: int, change: Callable[[Value], Value]
+) -> None:
+    """By compare and swap. A short element is swapped within the word that holds it."""
+    b, word, bits = code.b, I64 if size == 8 else I32, ir.IntType(8 * size)
+    skew = b.and_(b.ptrtoint(pointer, I64), I64(3 if size < 4 else 0))
+    start = b.gep(b.bitcast(pointer, I8.as_pointer()), [b.neg(skew)])
+    place, shift = b.bitcast(start, word.as_pointer()), b.shl(b.trunc(skew, word), word(3))
+    first, before = b.load(place), b.block
+    attempt, done = b.append_basic_block(), b.append_basic_block()
+    b.branch(attempt)
+    b.position_at_end(attempt)
+    seen = b.phi(word)
+    seen.add_incoming(first, before)
+    old = b.trunc(b.lshr(seen, shift), bits)
+    new = b.bitcast(change(b.bitcast(old, pointer.type.pointee)), bits)
+    wanted = b.xor(seen, b.shl(b.zext(b.xor(old, new), word), shift))
+    swap = b.cmpxchg(place, seen, wanted, "monotonic")
+    seen.add_incoming(b.extract_value(swap, 0), b.block)
+    b.cbranch(b.extract_value(swap, 1), done, attempt)
+    b.position_at_end(done)

@@ -1,0 +1,28 @@
+"""The record of the first check that fails in a call."""
+
+from __future__ import annotations
+
+import ctypes
+
+from einsmith.backends.llvm.code import I64, Code, Value
+from einsmith.dsl.diagnostics import BoundsError
+from einsmith.frontend.nodes import Site
+
+Failure = ctypes.c_int64 * 3
+"""The number of the site, counted from 1, then the index and the extent."""
+
+
+class Sites(list[Site]):
+    """The checks of a kernel."""
+
+    def record(self, code: Code, failure: Value, site: Site, index: Value, extent: Value) -> None:
+        if site not in self:
+            self.append(site)
+        b = code.b
+        claim = b.cmpxchg(failure, I64(0), I64(self.index(site) + 1), "monotonic")
+        with b.if_then(b.extract_value(claim, 1)):
+            b.store(index, b.gep(failure, [I64(1)]))
+            b.store(extent, b.gep(failure, [I64(2)]))
+
+    def error(self, number: int, index: int, extent: int) -> BoundsError:
+        return self[number - 1].error(index, extent)
