@@ -2,6 +2,7 @@
 
 from einsmith._check_grads import GradientError, check_grads
 from einsmith._einsum import einsum
+from einsmith._gpu import to_gpu
 from einsmith._module import Module, compile, load, std
 from einsmith._op import Lowered, Op
 from einsmith._settings import Stats, get_num_threads, set_num_threads, stats
@@ -28,4 +29,5 @@ __all__ = [
     "set_num_threads",
     "stats",
     "std",
+    "to_gpu",
 ]

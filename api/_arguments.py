@@ -25,7 +25,7 @@ def element_type(array: AnyArray) -> DType:
     return dtypes.BY_NUMPY_NAME[array.dtype.name]
 
 
-def as_array(name: str, value: Any, span: Span) -> AnyArray:
+def as_array(name: str, value: Any, span: Span | None) -> AnyArray:
     """`value` as an array that a kernel can read in place."""
     try:
         if not isinstance(value, np.ndarray) and (resident := borrowed(value)):

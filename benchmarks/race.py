@@ -6,81 +6,92 @@ Each contestant has its own process. Their values are compared, and then they ta
 from __future__ import annotations
 
 import argparse
+import importlib
 import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
-from workloads import ODD, STANDARD, WORKLOADS, Array
+from workloads import GPU, ODD, STANDARD, WORKLOADS, Array
 
 PEERS = ("eager", "compile", "jax")
 ROUNDS = 5
 TURN_SECONDS = 0.25
 REST_SECONDS = 0.1
 """Between turns, so that the last contestant's threads have stopped spinning."""
-TOLERANCE = 2e-3
+GPU_REPEATS = 5
+"""Steps that are queued before waiting for the GPU."""
+SAMPLE = 1 << 20
+"""About how many elements of each result are compared."""
+TOLERANCES = {"float64": 1e-9, "float32": 2e-3, "bfloat16": 2e-2}
 # Without these, glibc returns large blocks to the system, and page faults decide the race.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
 
 
-def _prepare(contestant: str, name: str) -> Callable[[], list[Any]]:
-    if contestant == "einsmith":
-        import run_einsmith
-
-        return run_einsmith.prepare(WORKLOADS[name])
-    if contestant == "jax":
-        import run_jax
-
-        return run_jax.prepare(WORKLOADS[name])
-    import run_torch
-
-    return run_torch.prepare(WORKLOADS[name], compiled=contestant == "compile")
+def _runner(contestant: str) -> Any:
+    return importlib.import_module(
+        f"run_{'torch' if contestant in ('eager', 'compile') else contestant}"
+    )
 
 
-def _serve(contestant: str, name: str, pipe: Connection) -> None:
-    step = _prepare(contestant, name)
-    pipe.send([np.asarray(value) for value in step()])
-    while pipe.recv():
+def _sample(array: Array) -> tuple[tuple[int, ...], Array]:
+    return array.shape, array.ravel()[:: array.size // SAMPLE | 1].astype(np.float64)
+
+
+def _serve(contestant: str, pipe: Connection) -> None:
+    """Takes the name of a workload and gives its values, or None and gives the time of a step."""
+    runner = _runner(contestant)
+    while True:
+        if name := pipe.recv():
+            workload = WORKLOADS[name]
+            step = runner.prepare(
+                workload, **({"compiled": True} if contestant == "compile" else {})
+            )
+            pipe.send([_sample(runner.on_host(value)) for value in step()])
+            continue
         step()
         times: list[float] = []
-        while len(times) < 3 or sum(times) < TURN_SECONDS:
+        repeats = GPU_REPEATS if workload.gpu else 1
+        while len(times) < 3 or repeats * sum(times) < TURN_SECONDS / (5 if workload.gpu else 1):
             start = time.perf_counter()
-            step()
-            times.append(time.perf_counter() - start)
+            for _ in range(repeats):
+                step()
+            if workload.gpu:
+                _runner("eager").synchronize()
+            times.append((time.perf_counter() - start) / repeats)
         pipe.send(statistics.median(times))
 
 
-def _compare(peer: str, ours: Sequence[Array], theirs: Sequence[Array]) -> None:
-    for n, (a, b) in enumerate(zip(ours, theirs, strict=True)):
-        error = np.linalg.norm(a - b) / np.linalg.norm(b)
-        if a.shape != b.shape or not error <= TOLERANCE:
-            raise SystemExit(f"result {n} differs from that of {peer} by {error:.2g}")
+def _start(contestant: str) -> Connection:
+    context = multiprocessing.get_context("spawn")
+    pipe, end = context.Pipe()
+    context.Process(target=_serve, args=(contestant, end), daemon=True).start()
+    end.close()
+    return pipe
 
 
-def race(name: str, peers: Sequence[str]) -> dict[str, float]:
+def race(name: str, contestants: Mapping[str, Connection]) -> dict[str, float]:
     """The median over the rounds of each contestant's seconds for a step."""
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
-    for contestant in ("einsmith", *(p for p in peers if p not in WORKLOADS[name].skipped)):
-        pipes[contestant], end = context.Pipe()
-        processes.append(context.Process(target=_serve, args=(contestant, name, end), daemon=True))
-        processes[-1].start()
-        end.close()
+    workload = WORKLOADS[name]
+    pipes = {c: pipe for c, pipe in contestants.items() if c not in workload.skipped}
+    for pipe in pipes.values():
+        pipe.send(name)
     ours, *theirs = (pipe.recv() for pipe in pipes.values())
     for peer, values in zip(list(pipes)[1:], theirs):
-        _compare(peer, ours, values)
+        for n, ((shape, a), (expected, b)) in enumerate(zip(ours, values, strict=True)):
+            error = np.linalg.norm(a - b) / np.linalg.norm(b) if shape == expected else np.inf
+            if not error <= TOLERANCES[workload.dtype]:
+                raise SystemExit(f"{name}: result {n} differs from that of {peer} by {error:.2g}")
     times: dict[str, list[float]] = {contestant: [] for contestant in pipes}
     for _ in range(ROUNDS):
         for contestant, pipe in pipes.items():
-            time.sleep(REST_SECONDS)
-            pipe.send(True)
+            time.sleep(0 if workload.gpu else REST_SECONDS)
+            pipe.send(None)
             times[contestant].append(pipe.recv())
-    for pipe, process in zip(pipes.values(), processes):
-        pipe.send(False)
-        process.join()
     return {contestant: statistics.median(own) for contestant, own in times.items()}
 
 
@@ -88,15 +99,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--odd", action="store_true", help="run the workloads at odd sizes")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="+", choices=PEERS)
+    parser.add_argument("--gpu", action="store_true", help="run larger workloads on a GPU")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - WORKLOADS.keys():
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     os.environ.update(ALLOCATOR)
     print("| Workload | einsmith | eager | torch.compile | jax.jit | Fastest peer / einsmith |")
     print("|---|--:|--:|--:|--:|--:|")
-    for name in arguments.workloads or (ODD if arguments.odd else STANDARD):
-        seconds = race(name, arguments.peers)
+    peers = arguments.peers or (PEERS[:2] if arguments.gpu else PEERS)
+    contestants = {contestant: _start(contestant) for contestant in ("einsmith", *peers)}
+    for name in arguments.workloads or (
+        GPU if arguments.gpu else ODD if arguments.odd else STANDARD
+    ):
+        seconds = race(name, contestants)
         cells = [
             f"{1e3 * seconds[c]:.3g}" if c in seconds else "not run" for c in ("einsmith", *PEERS)
         ]

@@ -6,15 +6,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from workloads import Workload, cotangent
+import numpy as np
+from workloads import Workload
 
 import einsmith as es
+
+on_host = np.asarray
 
 
 def prepare(workload: Workload) -> Callable[[], list[Any]]:
     tour = es.load(Path(__file__).parents[1] / "examples" / "tour.ein")
     op = (es.std if workload.op.startswith("std.") else tour)[workload.kind]
     inputs, attributes = workload.inputs(), workload.attributes
+    place = es.to_gpu if workload.gpu else np.asarray
+    inputs = [place(array) for array in inputs]
     if not workload.trainable:
         return lambda: [op(*inputs, **attributes)]
 
@@ -22,7 +27,7 @@ def prepare(workload: Workload) -> Callable[[], list[Any]]:
         return outputs[0] if isinstance(outputs, tuple) else outputs
 
     y, pull = op.vjp(*inputs, **attributes)
-    seed = cotangent(first(y).shape)
+    seed = place(workload.cotangent(first(y).shape))
     wrt = tuple(pull(seed))[: workload.trainable]
 
     def step() -> list[Any]:

@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
-from workloads import Workload, cotangent
+from workloads import Workload
 
 
 def _normalized(x: Array, axes: tuple[int, ...]) -> Array:
@@ -30,7 +31,7 @@ def _max_pool(x: Array, window: int, stride: int, pad: int) -> Any:
 
 def _ctc(logits: Array, labels: Array, lengths: Array) -> Any:
     padding = (jnp.arange(labels.shape[1]) >= lengths[:, None]).astype(jnp.float32)
-    return optax.ctc_loss(logits, jnp.zeros(logits.shape[:2]), labels, padding)
+    return optax.ctc_loss(logits, jnp.zeros(logits.shape[:2], logits.dtype), labels, padding)
 
 
 def _selective_scan(x: Array, dt: Array, a: Array, b: Array, c: Array) -> Array:
@@ -39,7 +40,7 @@ def _selective_scan(x: Array, dt: Array, a: Array, b: Array, c: Array) -> Array:
         h = jnp.exp(dtt[..., None] * a) * h + (dtt * xt)[..., None] * bt[:, None]
         return h, (h * ct[:, None]).sum(-1)
 
-    start = jnp.zeros((x.shape[0], *a.shape))
+    start = jnp.zeros((x.shape[0], *a.shape), x.dtype)
     return lax.scan(step, start, [array.swapaxes(0, 1) for array in (x, dt, b, c)])[1].swapaxes(
         0, 1
     )
@@ -74,7 +75,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+on_host = np.asarray
+
+
 def prepare(workload: Workload) -> Callable[[], list[Any]]:
+    jax.config.update("jax_enable_x64", workload.dtype == "float64")
     inputs, count = [jnp.asarray(array) for array in workload.inputs()], workload.trainable
 
     def function(*inputs: Array) -> Any:
@@ -85,5 +90,5 @@ def prepare(workload: Workload) -> Callable[[], list[Any]]:
         y, pull = jax.vjp(lambda *trained: function(*trained, *inputs[count:]), *inputs[:count])
         return [y, *pull(seed)]
 
-    seed = jnp.asarray(cotangent(jax.eval_shape(function, *inputs).shape))
+    seed = jnp.asarray(workload.cotangent(jax.eval_shape(function, *inputs).shape))
     return lambda: jax.block_until_ready(both(seed, *inputs))

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from workloads import Workload, cotangent
+from workloads import Array, Workload
 
 
 def _ctc(logits: Tensor, labels: Tensor, lengths: Tensor) -> Tensor:
-    frames = torch.full(lengths.shape, logits.shape[1])
+    frames = torch.full_like(lengths, logits.shape[1])
     logp = logits.log_softmax(-1).transpose(0, 1)
     return functional.ctc_loss(logp, labels, frames, lengths, reduction="none")
 
 
 def _selective_scan(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    h, ys = torch.zeros(x.shape[0], *a.shape), []
+    h, ys = x.new_zeros(x.shape[0], *a.shape), []
     for xt, dtt, bt, ct in zip(*(tensor.unbind(1) for tensor in (x, dt, b, c))):
         h = torch.exp(dtt[..., None] * a) * h + (dtt * xt)[..., None] * bt[:, None]
         ys.append((h * ct[:, None]).sum(-1))
@@ -57,11 +57,28 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def prepare(workload: Workload, compiled: bool) -> Callable[[], list[Any]]:
-    inputs = [torch.tensor(array) for array in workload.inputs()]
+synchronize = torch.cuda.synchronize
+
+
+def on_host(tensor: Tensor) -> Array:
+    return tensor.cpu().to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
+
+
+def prepare(workload: Workload, compiled: bool = False) -> Callable[[], list[Any]]:
+    def place(array: Array) -> Tensor:
+        half = array.dtype.name == "bfloat16"
+        tensor = (
+            torch.tensor(array.view("i2")).view(torch.bfloat16) if half else torch.tensor(array)
+        )
+        return tensor.cuda() if workload.gpu else tensor
+
+    torch.compiler.reset()
+    # It would round the operands of f32 convolutions to 11 bits.
+    torch.backends.cudnn.allow_tf32 = False
+    inputs = [place(array) for array in workload.inputs()]
     trained = [tensor.requires_grad_() for tensor in inputs[: workload.trainable]]
     function = torch.compile(FUNCTIONS[workload.kind]) if compiled else FUNCTIONS[workload.kind]
-    seed = torch.tensor(cotangent(function(*inputs, **workload.attributes).shape))
+    seed = place(workload.cotangent(function(*inputs, **workload.attributes).shape))
 
     def step() -> list[Any]:
         y = function(*inputs, **workload.attributes)

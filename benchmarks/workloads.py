@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,7 +15,7 @@ Maker = Callable[[np.random.Generator], Array]
 
 
 def normal(*shape: int, scale: float = 1.0) -> Maker:
-    return lambda random: (scale * random.standard_normal(shape)).astype(np.float32)
+    return lambda random: scale * random.standard_normal(shape, np.float32)
 
 
 def uniform(*shape: int, low: float, high: float) -> Maker:
@@ -34,6 +35,8 @@ class Workload:
     """How many of the first inputs get a gradient. With none, only the forward pass runs."""
     attributes: dict[str, Any] = field(default_factory=dict)
     skipped: tuple[str, ...] = ()
+    dtype: str = "float32"
+    gpu: bool = False
 
     @property
     def kind(self) -> str:
@@ -41,11 +44,14 @@ class Workload:
 
     def inputs(self) -> list[Array]:
         random = np.random.default_rng(0)
-        return [make(random) for make in self.makers]
+        return [self._typed(make(random)) for make in self.makers]
 
+    def cotangent(self, shape: tuple[int, ...]) -> Array:
+        return self._typed(normal(*shape)(np.random.default_rng(1)))
 
-def cotangent(shape: tuple[int, ...]) -> Array:
-    return normal(*shape)(np.random.default_rng(1))
+    def _typed(self, array: Array) -> Array:
+        dtype = ml_dtypes.bfloat16 if self.dtype == "bfloat16" else self.dtype
+        return array.astype(dtype, copy=False) if array.dtype.kind == "f" else array
 
 
 def _batch_dot(a: tuple[int, ...], b: tuple[int, ...], trainable: int = 2) -> Workload:
@@ -120,4 +126,40 @@ ODD = {
 }
 """Some of the same ops at sizes that no vector or tile divides."""
 
-WORKLOADS = STANDARD | ODD
+
+def _scaled(name: str, *makers: Maker) -> Workload:
+    return replace(STANDARD[name], makers=makers)
+
+
+_CONTRACTIONS = {
+    "batch_dot": _batch_dot((1024, 128, 768), (1024, 128, 768)),
+    "batch_dot_row": _batch_dot((1024, 1, 768), (1024, 128, 768)),
+    "matmul": _batch_dot((4096, 4096), (4096, 4096), trainable=0),
+    "dense_gelu": _scaled(
+        "dense_gelu", normal(16384, 768), normal(3072, 768, scale=0.03), normal(3072)
+    ),
+    "conv": _scaled("conv", normal(128, 64, 56, 56), normal(64, 64, 3, 3)),
+    "causal_attention": _scaled("causal_attention", *[normal(32, 12, 512, 64)] * 3),
+}
+_LARGE = {
+    **_CONTRACTIONS,
+    **{f"{name}_bf16": replace(w, dtype="bfloat16") for name, w in _CONTRACTIONS.items()},
+    "batch_norm": _batch_norm(256, 64, 56, 56),
+    "layer_norm": _layer_norm(65536, 768),
+    "softmax": _scaled("softmax", normal(65536, 1024)),
+    "softmax_cross_entropy": _scaled(
+        "softmax_cross_entropy", normal(2048, 32000), integers(2048, high=32000)
+    ),
+    "global_avg_pool": _scaled("global_avg_pool", normal(1024, 512, 14, 14)),
+    "max_pool": _scaled("max_pool", normal(64, 64, 112, 112)),
+    "embedding": _scaled("embedding", normal(30000, 1024), integers(256, 256, high=30000)),
+    "ctc": _ctc(1024, 200, 64, 40),
+    "selective_scan": _selective_scan(32, 256, 1024, 16),
+    "gaussian_sum": _scaled("gaussian_sum", normal(16384, 3), normal(16384, 3), normal(16384)),
+    "max_plus": _scaled("max_plus", *[normal(1024, 1024)] * 2),
+    "cost_volume": _scaled("cost_volume", *[normal(64, 64, 48, 64)] * 2),
+}
+GPU = {f"gpu_{name}": replace(workload, gpu=True) for name, workload in _LARGE.items()}
+"""Large enough to fill a GPU."""
+
+WORKLOADS = STANDARD | ODD | GPU

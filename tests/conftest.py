@@ -93,7 +93,9 @@ def scramble(patch, seed):
     host = dataclasses.replace(backend.host(), target=target)
     patch.setattr(tiling.Tiler, "best", best)
     patch.setattr(backend, "host", lambda: host)
-    gpu = dataclasses.replace(emulator.TYPICAL, processors=rng.choice([1, 3]), block_bytes=rng.choice([64, 48 << 10]))
+    gpu = dataclasses.replace(
+        emulator.TYPICAL, processors=rng.choice([1, 3]), block_bytes=rng.choice([64, 48 << 10])
+    )
     patch.setattr(emulator.Emulator, "target", gpu)
     patch.setenv("EINSMITH_SIM_ORDER", rng.choice(["forward", "reversed"]))
 
@@ -112,9 +114,17 @@ def scrambled(monkeypatch):
 @pytest.fixture
 def on(request, scrambled, monkeypatch):
     """Takes an op, and gives it on one backend."""
-    name, _, variation = {"scrambled": "cpu-scrambled"}.get(request.param, request.param).partition("-")
+    name, _, variation = {"scrambled": "cpu-scrambled"}.get(request.param, request.param).partition(
+        "-"
+    )
     name = name.replace("sim", "cuda-sim")
     if variation == "scrambled":
         return scrambled(request.node.name, name)
     monkeypatch.setenv("EINSMITH_SIM_ORDER", variation or "forward")
     return lambda op: op.on(name)
+
+
+@pytest.fixture
+def gpu(pytestconfig):
+    """The name of the backend that stands for a GPU."""
+    return "cuda" if pytestconfig.getoption("gpu") else "cuda-sim"

@@ -75,15 +75,19 @@ def kernel(op, *inputs, **attributes):
     return lower.lower(plan.job(plan.variant.program), TARGET)
 
 
-def passes(op, *inputs, wrt=None, **attributes):
-    """The loop IR of the forward and of the backward pass, for `TARGET`."""
+def jobs(op, *inputs, wrt=None, **attributes):
+    """The forward and the backward pass."""
     plan, _ = op._plan(inputs, attributes)
     primal = plan.variant.program
     both = split(
         primal, reverse(primal, [plan.variant.tensors[n] for n in plan.wrt(wrt)], plan.span)
     )
-    jobs = plan.job(both.forward), plan.job(both.backward, adds=True)
-    return [lower.lower(job, TARGET) for job in jobs]
+    return plan.job(both.forward), plan.job(both.backward, adds=True)
+
+
+def passes(op, *inputs, **attributes):
+    """The loop IR of both passes, for `TARGET`."""
+    return [lower.lower(job, TARGET) for job in jobs(op, *inputs, **attributes)]
 
 
 def assemble(ptx, architecture):

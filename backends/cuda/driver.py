@@ -58,6 +58,8 @@ def owner(address: int) -> int:
 class _Driver:
     def __init__(self, ordinal: int) -> None:
         self._cuda = cuda = _cuda()
+        if not 0 <= ordinal < (count := cuda.Device.count()):
+            raise BackendError(f"there is no GPU {ordinal}: this machine has {count}")
         gpu = cuda.Device(ordinal)
         name = "sm_{}{}".format(*(capability := gpu.compute_capability()))
         known = [a for a in nvvm.ARCHITECTURES if int(a[3:]) <= int(name[3:])]

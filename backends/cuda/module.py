@@ -26,6 +26,9 @@ MOST_BLOCKS = 2**31 - 1
 _BLOCKS_PER_PROCESSOR = 8
 """For a step whose blocks each need memory of their own off the chip."""
 
+_RESIDENT_THREADS, _RESIDENT_BLOCKS = 512, 16
+"""That leaves each thread 128 registers. Left to itself, ptxas spills to make room for more."""
+
 TRIPLE = "nvptx64-nvidia-cuda"
 LAYOUT = (
     "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64"
@@ -60,7 +63,8 @@ class KernelModule:
         types = [memory_type(buffer.dtype).as_pointer() for buffer in buffers]
         types += [I64.as_pointer(), *[I64] * len(self.kernel.parameters)]
         function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), types), name)
-        for key, value in (("kernel", 1), ("maxntidx", entry.threads)):
+        resident = min(_RESIDENT_THREADS // entry.threads, _RESIDENT_BLOCKS)
+        for key, value in (("kernel", 1), ("maxntidx", entry.threads), ("minctasm", resident)):
             self._module.add_named_metadata("nvvm.annotations", [function, key, I32(value)])
         self._body(function, entry, step.thread)
         return entry

@@ -15,11 +15,13 @@ def agree(found, expected):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_values_and_gradients(scrambled, seed):
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_values_and_gradients(scrambled, gpu, kind, seed):
     generator = Generator(seed)
     print(generator.source, generator.sizes)
     written = op(generator.source)
-    compiled = scrambled(seed)(written) if seed % 4 else written
+    backend = gpu if kind == "gpu" else "cpu"
+    compiled = scrambled(seed, backend)(written) if seed % 4 else written.on(backend)
     # Later sizes are run-time arguments.
     for grown in (0, 1, 3)[: 1 if seed % 3 else 3]:
         inputs = generator.arguments(seed, grown)

@@ -1,0 +1,177 @@
+"""Arrays that stay on the GPU, and the runtime. Without --gpu, the emulator is the GPU."""
+
+import gc
+import pickle
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType, SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import TOUR, close, elementwise, normal, op, same
+
+import einsmith as es
+from einsmith.backends.cuda import arrays, driver, emulator
+
+DOUBLE = elementwise("2 * x")
+
+
+@pytest.fixture
+def device(gpu, monkeypatch):
+    if gpu == "cuda-sim":
+        monkeypatch.setattr(driver, "device", lambda ordinal: emulator.emulator())
+        monkeypatch.setattr(driver, "owner", lambda address: 0)
+    return driver.device(0)
+
+
+def by_dlpack(array):
+    return SimpleNamespace(__dlpack__=array.__dlpack__, __dlpack_device__=array.__dlpack_device__)
+
+
+def by_interface(array, **changes):
+    return SimpleNamespace(
+        __cuda_array_interface__=array.__cuda_array_interface__ | changes, base=array
+    )
+
+
+def test_results_stay_where_the_inputs_are(device):
+    x, seed = normal(5, 9), normal(5, 9, seed=1)
+    y, pull = TOUR.softmax.vjp(es.to_gpu(x))
+    expected, reference = TOUR.softmax.on("reference").vjp(x)
+    assert repr(y) == "<DeviceArray float64[5, 9] on cuda:0>"
+    close(np.asarray(y), expected)
+    for given in (seed, es.to_gpu(seed), arrays.uploaded(device, np.asfortranarray(seed))):
+        gradient = pull(given)["x"]
+        assert isinstance(gradient, es.DeviceArray)
+        close(np.asarray(gradient), reference(seed)["x"])
+    es.check_grads(TOUR.softmax, es.to_gpu(x))
+
+
+def test_host_arrays_go_there_and_back(device):
+    x = normal(40)
+    for view in (x, x[::-3], np.broadcast_to(x[0], 7), x[:0]):
+        same(DOUBLE.on("cuda")(view), 2 * view)
+    same(DOUBLE.on("cpu")(es.to_gpu(x)), 2 * x)
+    same(np.asarray(elementwise("x + y", "x y")(es.to_gpu(x), x)), 2 * x)
+
+
+@pytest.mark.parametrize("wrap", [by_dlpack, by_interface])
+def test_foreign_arrays_are_used_in_place(device, wrap):
+    x = normal(30)
+    inside, out = arrays.uploaded(device, x[::-2]), es.to_gpu(np.zeros(15))
+    assert arrays.borrowed(wrap(inside))._address == inside._address
+    given = wrap(out)
+    assert DOUBLE(wrap(inside), out=given) is given
+    same(np.asarray(out), 2 * x[::-2])
+
+
+def test_dlpack_carries_bf16_and_keeps_the_memory_alive(device):
+    x = normal(9, dtype=ml_dtypes.bfloat16)
+    inside = es.to_gpu(x)
+    view, alive = arrays.borrowed(by_dlpack(inside)), weakref.ref(inside)
+    del inside
+    same(np.asarray(view), x)
+    assert alive()
+    del view
+    gc.collect()
+    assert not alive()
+
+
+def test_an_array_off_the_wide_boundary_is_read_in_place(device):
+    x = normal(4100, dtype=np.float32)
+    inside = es.to_gpu(x)
+    shifted = by_interface(inside, shape=(4096,), data=(inside._address + 4, False))
+    same(np.asarray(elementwise("2 * x")(shifted)), 2 * x[1:4097])
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_out_may_overlap_have_strides_and_be_added_to(device, step):
+    x = normal(3000)
+    inside = arrays.uploaded(device, x[::step])
+    flip = op("op f(x: T[N]) -> y { y[i < N] = x[N - 1 - i] }")
+    flip(inside, out=inside)
+    same(np.asarray(inside), x[::step][::-1])
+    total = arrays.uploaded(device, x[::step])
+    DOUBLE.vjp(inside)[1](1.0, out={"x": total}, req="add")
+    same(np.asarray(total), x[::step] + 2)
+
+
+def test_a_foreign_stream_is_waited_for(device, monkeypatch):
+    waits, x = [], es.to_gpu(np.ones(4))
+    monkeypatch.setattr(device, "synchronize", lambda: waits.append(1))
+    DOUBLE(x), DOUBLE(by_interface(x))
+    assert not waits
+    DOUBLE(by_interface(x, stream=0x7000))
+    assert len(waits) == 2
+    y = DOUBLE(x)
+    y.__dlpack__(stream=0x7000)
+    del y
+    assert len(waits) == 4
+
+
+def test_an_id_out_of_range_is_an_error_and_the_next_call_works(device):
+    table = es.to_gpu(normal(5, 3))
+    with pytest.raises(es.BoundsError, match="index 9 is out of range"):
+        TOUR.embedding(table, es.to_gpu([1, 9]))
+    same(np.asarray(TOUR.embedding(table, es.to_gpu([1, 4]))), normal(5, 3)[[1, 4]])
+
+
+def test_calls_from_several_threads(device):
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda n: np.asarray(DOUBLE(es.to_gpu(np.full(50, n)))), range(40))
+    assert [y.sum() for y in results] == [100 * n for n in range(40)]
+
+
+def test_misuse_is_refused(device):
+    x = es.to_gpu(np.ones(4))
+    with pytest.raises(es.ShapeError, match="writeable"):
+        DOUBLE(x, out=by_interface(x, data=(x._address, True)))
+    with pytest.raises(es.ShapeError, match="element types"):
+        DOUBLE(by_interface(x, typestr="<c8"))
+    with pytest.raises(TypeError, match="does not pickle"):
+        pickle.dumps(x)
+
+
+@pytest.mark.gpu
+def test_full_memory_and_absent_devices_are_named():
+    fill = op("op f(x: T[]; n: int) -> y { y[i < n] = x }")
+    with pytest.raises(es.BackendError, match="no room for 8,796,093,022,208 bytes"):
+        fill(es.to_gpu(np.ones(())), n=2**40)
+    with pytest.raises(es.BackendError, match="there is no GPU 99"):
+        es.to_gpu([1.0], 99)
+
+
+@pytest.mark.gpu
+def test_pytorch_on_a_side_stream():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no GPU")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.zeros(1 << 26, device="cuda")
+        for _ in range(50):
+            x += 1
+        assert torch.from_dlpack(DOUBLE(by_dlpack(x))).eq(100).all()
+
+
+class _NoDriver(ModuleType):
+    def __getattr__(self, name):
+        raise (
+            ImportError("libcuda.so.1: no such file") if name == "driver" else AttributeError(name)
+        )
+
+
+@pytest.mark.parametrize(
+    ("pycuda", "message"),
+    [
+        (None, r"(?s)needs pycuda.*einsmith\[cuda\]"),
+        (_NoDriver("pycuda"), "(?s)driver is missing.*580"),
+    ],
+)
+def test_what_is_missing_is_named(monkeypatch, pycuda, message):
+    monkeypatch.setitem(sys.modules, "pycuda", pycuda)
+    monkeypatch.setattr(driver, "_cuda", driver._cuda.__wrapped__)
+    monkeypatch.setattr(driver, "_device", driver._Driver)
+    with pytest.raises(es.BackendError, match=message):
+        DOUBLE.on("cuda")(np.ones(3))

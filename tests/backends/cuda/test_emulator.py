@@ -1,0 +1,51 @@
+"""The emulator must show the faults that a GPU would."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from support import TOUR, normal
+
+import einsmith as es
+from einsmith._op import Op
+from einsmith.lowering import loops
+from einsmith.lowering.gpu import crew
+
+
+def in_both_orders(monkeypatch):
+    x, softmax = normal(2, 3000), Op(TOUR.softmax._definition, "cuda-sim")
+    expected = np.exp(x) / np.exp(x).sum(1, keepdims=True)
+    for order in ("forward", "reversed"):
+        monkeypatch.setenv("EINSMITH_SIM_ORDER", order)
+        yield np.allclose(softmax(x), expected, atol=0)
+
+
+@pytest.mark.parametrize("removed", [None, 0, 2, 3, 5])
+def test_a_removed_barrier_gives_a_wrong_result(monkeypatch, removed):
+    def without(body, repeats):
+        body = needed(body, repeats)
+        places = [n for n, s in enumerate(body) if s is loops.BARRIER]
+        return body if removed is None else [s for n, s in enumerate(body) if n != places[removed]]
+
+    needed = crew.needed_barriers
+    monkeypatch.setattr(crew, "needed_barriers", without)
+    assert all(in_both_orders(monkeypatch)) == (removed is None)
+
+
+def test_a_barrier_that_some_threads_skip_is_an_error(monkeypatch):
+    def skipping(self, task, body):
+        whole = step(self, task, body)
+        return dataclasses.replace(
+            whole, body=tuple(loops.when(self.thread < 32, list(whole.body)))
+        )
+
+    step = crew.Crew.step
+    monkeypatch.setattr(crew.Crew, "step", skipping)
+    with pytest.raises(es.BackendError, match="did not all reach a barrier"):
+        list(in_both_orders(monkeypatch))
+
+
+def test_an_unknown_order_is_named(monkeypatch):
+    monkeypatch.setenv("EINSMITH_SIM_ORDER", "sideways")
+    with pytest.raises(es.BackendError, match="forward or reversed, not `sideways`"):
+        TOUR.softmax.on("cuda-sim")(np.ones((2, 3)))
