@@ -1,13 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test oracle lint bench
+.PHONY: demo test test-full test-stand-in gpu oracle lint bench
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/test.installed
 	$(BIN)/python -m pytest -n auto
+
+test-full: oracle test-stand-in
+	$(BIN)/python -m pytest -n auto --full
+
+# Real pycuda, on a stand-in for the driver. It needs g++ and a CUDA toolkit, but no GPU.
+test-stand-in: .venv/test.installed
+	PATH="$(abspath $(BIN)):$$PATH" tests/stand_in/build.sh .venv/stand-in
+	LD_LIBRARY_PATH=.venv/stand-in PYTHONPATH=.venv/stand-in:tests/stand_in \
+		$(BIN)/python -m pytest -p plugin --gpu tests/backends/cuda/test_arrays.py tests/examples/test_tour.py
+
+gpu: .venv/test.installed .venv/cuda.installed .venv/bench.installed
+	$(BIN)/python -m pytest -n 8 --gpu --full
+	$(BIN)/python benchmarks/race.py --gpu
 
 # The tests that compare with PyTorch are skipped without it.
 oracle: .venv/oracle.installed

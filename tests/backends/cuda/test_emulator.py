@@ -20,7 +20,7 @@ def in_both_orders(monkeypatch):
         yield np.allclose(softmax(x), expected, atol=0)
 
 
-@pytest.mark.parametrize("removed", [None, 0, 2, 3, 5])
+@pytest.mark.parametrize("removed", [None, 0, 1, 3, 4])
 def test_a_removed_barrier_gives_a_wrong_result(monkeypatch, removed):
     def without(body, repeats):
         body = needed(body, repeats)

@@ -92,7 +92,18 @@ def test_missing_libnvvm_is_named(monkeypatch, tmp_path):
 
 def test_the_command_line_emits_ptx_without_pycuda():
     program = "import sys; sys.modules['pycuda'] = None; from einsmith._cli import main; main()"
-    arguments = ["emit", "std", "softmax", "x=f32[8,64]", "--stage", "ptx", "--arch", "sm_90", "--grad", "x"]
+    arguments = [
+        "emit",
+        "std",
+        "softmax",
+        "x=f32[8,64]",
+        "--stage",
+        "ptx",
+        "--arch",
+        "sm_90",
+        "--grad",
+        "x",
+    ]
     done = subprocess.run(
         [sys.executable, "-c", program, *arguments], capture_output=True, text=True
     )

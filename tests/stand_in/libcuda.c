@@ -1,0 +1,93 @@
+// A CUDA driver for one GPU whose memory is the host's. plugin.py runs its launches.
+
+#include <cuda.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MEMORY (4ull << 30)
+#define NEEDS_CONTEXT if (!depth) return CUDA_ERROR_INVALID_CONTEXT
+
+typedef struct { const char *ptx, *name; } Function;
+
+// Set by plugin.py.
+int (*stand_in_launch)(const char *ptx, const char *name, unsigned blocks, unsigned threads,
+                       unsigned shared, void *arguments, size_t size);
+
+static char context;
+static __thread int depth;
+
+CUresult cuInit(unsigned flags) { return 0; }
+CUresult cuDriverGetVersion(int *version) { *version = CUDA_VERSION; return 0; }
+CUresult cuGetErrorString(CUresult error, const char **text) { *text = "stand-in error"; return 0; }
+
+CUresult cuDeviceGetCount(int *count) { *count = 1; return 0; }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { *device = ordinal; return 0; }
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9
+           : attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? 132 : 0;
+    return 0;
+}
+CUresult cuDeviceComputeCapability(int *major, int *minor, CUdevice device) {
+    *major = 9, *minor = 0;
+    return 0;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *handle, CUdevice device) {
+    *handle = (CUcontext)&context;
+    return 0;
+}
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) { return 0; }
+CUresult cuCtxPushCurrent(CUcontext handle) { depth++; return 0; }
+CUresult cuCtxPopCurrent(CUcontext *handle) {
+    NEEDS_CONTEXT;
+    depth--, *handle = (CUcontext)&context;
+    return 0;
+}
+CUresult cuCtxSynchronize(void) { NEEDS_CONTEXT; return 0; }
+
+CUresult cuMemGetInfo(size_t *left, size_t *total) { *left = *total = MEMORY; return 0; }
+CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
+    NEEDS_CONTEXT;
+    if (!size) return CUDA_ERROR_INVALID_VALUE;
+    if (size > MEMORY || posix_memalign((void **)address, 256, size)) return CUDA_ERROR_OUT_OF_MEMORY;
+    return 0;
+}
+CUresult cuMemFree(CUdeviceptr address) { NEEDS_CONTEXT; free((void *)address); return 0; }
+CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream stream) {
+    NEEDS_CONTEXT;
+    memcpy((void *)target, (void *)source, size);
+    return 0;
+}
+CUresult cuMemcpyHtoD(CUdeviceptr target, const void *source, size_t size) {
+    return cuMemcpyDtoDAsync(target, (CUdeviceptr)source, size, 0);
+}
+CUresult cuMemcpyDtoH(void *target, CUdeviceptr source, size_t size) {
+    return cuMemcpyDtoDAsync((CUdeviceptr)target, source, size, 0);
+}
+
+CUresult cuModuleLoadDataEx(CUmodule *module, const void *ptx, unsigned count, CUjit_option *options,
+                            void **values) {
+    NEEDS_CONTEXT;
+    for (unsigned n = 0; n < count; n++)
+        if (options[n] == CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES || options[n] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)
+            values[n] = 0;
+    *module = (CUmodule)strdup(ptx);
+    return 0;
+}
+CUresult cuModuleUnload(CUmodule module) { return 0; }
+CUresult cuModuleGetFunction(CUfunction *handle, CUmodule module, const char *name) {
+    if (!strstr((char *)module, name)) return CUDA_ERROR_NOT_FOUND;
+    Function *function = malloc(sizeof *function);
+    *function = (Function){(char *)module, strdup(name)};
+    *handle = (CUfunction)function;
+    return 0;
+}
+CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned rows, unsigned layers,
+                        unsigned threads, unsigned height, unsigned thickness, unsigned shared,
+                        CUstream stream, void **parameters, void **extra) {
+    NEEDS_CONTEXT;
+    if (!blocks || threads > 1024 || rows * layers * height * thickness != 1 || shared > 48 << 10)
+        return CUDA_ERROR_INVALID_VALUE;
+    Function *function = (Function *)handle;
+    return stand_in_launch(function->ptx, function->name, blocks, threads, shared, extra[1], *(size_t *)extra[3]);
+}
