@@ -43,10 +43,10 @@ def _sample(array: Array) -> tuple[tuple[int, ...], Array]:
 
 
 def _serve(contestant: str, pipe: Connection) -> None:
-    """Takes the name of a workload and gives its values, or None and gives the time of a step."""
+    """Takes the name of a workload and gives its values, or "" and gives the time of a step."""
     runner = _runner(contestant)
-    while True:
-        if name := pipe.recv():
+    while (name := pipe.recv()) is not None:
+        if name:
             workload = WORKLOADS[name]
             step = runner.prepare(
                 workload, **({"compiled": True} if contestant == "compile" else {})
@@ -90,7 +90,7 @@ def race(name: str, contestants: Mapping[str, Connection]) -> dict[str, float]:
     for _ in range(ROUNDS):
         for contestant, pipe in pipes.items():
             time.sleep(0 if workload.gpu else REST_SECONDS)
-            pipe.send(None)
+            pipe.send("")
             times[contestant].append(pipe.recv())
     return {contestant: statistics.median(own) for contestant, own in times.items()}
 
@@ -119,6 +119,8 @@ def main() -> None:
         ours = seconds.pop("einsmith")
         score = f"{min(seconds.values()) / ours:.2f}" if seconds else "not run"
         print(f"| `{name}` | {' | '.join(cells)} | {score} |", flush=True)
+    for pipe in contestants.values():
+        pipe.send(None)
 
 
 if __name__ == "__main__":

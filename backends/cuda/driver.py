@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, SupportsInt
@@ -12,6 +13,7 @@ from typing import Any, SupportsInt
 from einsmith.backends.cuda import nvvm
 from einsmith.backends.cuda.device import Device, Function
 from einsmith.backends.cuda.module import Entry, KernelModule
+from einsmith.backends.cuda.pool import Pool
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import BackendError
 from einsmith.lowering.target import Gpu
@@ -69,8 +71,7 @@ class _Driver:
         self.ordinal, self.target = ordinal, Gpu(processors, matrix_units=capability >= (8, 0))
         self._architecture, self._lock = known[-1], threading.RLock()
         self._context = gpu.retain_primary_context()
-        with self.active():
-            self._pool = cuda.DeviceMemoryPool()
+        self._pool = Pool(cuda.mem_alloc)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -86,13 +87,16 @@ class _Driver:
             raise BackendError(f"the GPU reports an error: {error}") from None
 
     def allocate(self, size: int) -> SupportsInt:
+        with contextlib.suppress(self._cuda.MemoryError):
+            return self._pool.allocate(size)
+        gc.collect()
+        self._pool.release()
         try:
-            allocation: SupportsInt = self._pool.allocate(max(size, 1))
+            return self._pool.allocate(size)
         except self._cuda.MemoryError:
             free, total = self._cuda.mem_get_info()
             note = f"{free:,} of its {total:,} bytes are free; drop some arrays, or use less data"
             raise OutOfMemoryError(f"the GPU has no room for {size:,} bytes", note=note) from None
-        return allocation
 
     def upload(self, address: int, data: Any) -> None:
         self._cuda.memcpy_htod(address, data)

@@ -82,6 +82,7 @@ CUresult cuModuleGetFunction(CUfunction *handle, CUmodule module, const char *na
     *handle = (CUfunction)function;
     return 0;
 }
+CUresult cuFuncSetBlockShape(CUfunction handle, int x, int y, int z) { return 0; }
 CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned rows, unsigned layers,
                         unsigned threads, unsigned height, unsigned thickness, unsigned shared,
                         CUstream stream, void **parameters, void **extra) {
