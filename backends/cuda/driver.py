@@ -71,6 +71,8 @@ class _Driver:
         self.ordinal, self.target = ordinal, Gpu(processors, matrix_units=capability >= (8, 0))
         self._architecture, self._lock = known[-1], threading.RLock()
         self._context = gpu.retain_primary_context()
+        # It is never dropped: at exit pycuda would detach a context that other libraries share.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._context))
         self._pool = Pool(cuda.mem_alloc)
 
     @contextlib.contextmanager
