@@ -106,7 +106,7 @@ def test_the_other_commands(einsmith, line, words):
         ("run ops.ein dense x=x.npy -i data.npz --backend tpu", "unknown backend"),
         ("run ops.ein pick table=f32[3] ids=[3]", "out of range"),
         ("run ops.ein pick table=f32[3] ids=f32[3]", "must be an integer"),
-        ("emit std softmax x=f32[3] --stage ptx", "no stage"),
+        ("emit std softmax x=f32[3] --stage bytecode", "no stage"),
     ],
 )
 def test_a_mistake_gets_one_diagnostic(einsmith, line, words):
