@@ -140,14 +140,15 @@ class Binder:
 
     def _attribute(self, name: str, value: Any) -> Attribute:
         span = self.attributes[name].name.span
-        if self.kinds[name] == "type" or isinstance(value, np.dtype | type):
+        if value is not None and (self.kinds[name] == "type" or isinstance(value, np.dtype | type)):
             return _type(name, value, span)
         if value is None or isinstance(value, str):
             return value
         if isinstance(value, np.ndarray):
             value = value.tolist()
         if isinstance(value, list | tuple | range):
-            return tuple(_number(name, item, span) for item in value)
+            rows = (item if isinstance(item, list | tuple) else [item] for item in value)
+            return tuple(_number(name, item, span) for row in rows for item in row)
         number = _number(name, value, span)
         return float(number) if self.kinds[name] == "float" and type(number) is int else number
 

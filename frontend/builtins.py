@@ -23,9 +23,10 @@ RANDOM_FUNCTIONS = ("uniform", "normal", "random_bits")
 ARITY: dict[str, int | None] = {
     **dict.fromkeys(FLOAT_FUNCTIONS, 1),
     **dict.fromkeys(("abs", "sign", "floor", "ceil", "round", "isnan", "stop_gradient"), 1),
-    **dict.fromkeys(("has", "size", "rank", "inverse", "range"), 1),
+    **dict.fromkeys(("has", "size", "rank", "inverse", "range", "type"), 1),
     **dict.fromkeys(dtypes.BY_NAME, 1),
     **dict.fromkeys(("maximum", "minimum", "logaddexp", "ravel", "unravel"), 2),
+    **dict.fromkeys(("bounded", "among"), 2),
     **dict.fromkeys(("where", "permuted"), 3),
     **dict.fromkeys(RANDOM_FUNCTIONS),
 }
@@ -33,4 +34,4 @@ ARITY: dict[str, int | None] = {
 
 FUNCTION_NAMES = frozenset(ARITY) | REDUCERS
 VALUE_NAMES = frozenset(CONSTANTS) | frozenset(dtypes.BY_NAME)
-ATTRIBUTE_KINDS = ("int", "ints", "float", "bool", "str", "type")
+ATTRIBUTE_KINDS = ("int", "ints", "float", "number", "bool", "str", "type")

@@ -12,7 +12,7 @@ import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from einsmith.dsl.diagnostics import BoundsError, Span
 from einsmith.frontend.dtypes import BOOL, I64, DType
@@ -209,14 +209,17 @@ class Site:
     """What to tell the user when a check fails."""
 
     span: Span
-    tensor: str
-    axis: int | None
-    """None for a read of a step that a scan has not run."""
+    subject: str
+    kind: int | Literal["step", "value"]
+    """The axis of a subscript; or a read of a step that a scan has not run; or just a number."""
 
     def error(self, index: int, extent: int) -> BoundsError:
-        if self.axis is None:
-            return BoundsError(f"this step of `{self.tensor}` has not run yet", self.span)
-        message = f"index {index} is out of range for axis {self.axis} of `{self.tensor}`"
+        if self.kind == "step":
+            return BoundsError(f"this step of `{self.subject}` has not run yet", self.span)
+        if self.kind == "value":
+            message = f"`{self.subject}` is {index}, but must be at least 0 and less than {extent}"
+            return BoundsError(message, self.span)
+        message = f"index {index} is out of range for axis {self.kind} of `{self.subject}`"
         note = "negative subscripts do not wrap" if index < 0 else None
         return BoundsError(f"{message}, which has size {extent}", self.span, note=note)
 

@@ -305,8 +305,11 @@ class Expressions(abc.ABC):
         inside = b.icmp_unsigned("<", index, extent)
         wrong = code.both(self.active, code.negated(inside))
         with b.if_then(code.any(wrong), likely=False):
-            culprit = code.lane(index, 0)
+            culprit = [code.lane(v, 0) for v in (index, extent)]
             for n in reversed(range(width(index))):
-                culprit = b.select(code.lane(wrong, n), code.lane(index, n), culprit)
-            self.fail(e.site, culprit, code.lane(extent, 0))
+                here = code.lane(wrong, n)
+                culprit = [
+                    b.select(here, code.lane(v, n), c) for v, c in zip((index, extent), culprit)
+                ]
+            self.fail(e.site, *culprit)
         return code.select(inside, index, I64(0))

@@ -143,7 +143,10 @@ def _where(node: s.Call, scope: Scope) -> Scalar | Vector:
     test, first, second = node.arguments
     condition = numbers(test, scope)
     if isinstance(condition, Scalar):
-        a, b = _branch(first, truth(condition), scope), _branch(second, ~truth(condition), scope)
+        taken = truth(condition)
+        a, b = _branch(first, taken, scope), _branch(second, ~taken, scope)
+        if isinstance(a, tuple) and isinstance(b, tuple) and len(a) != len(b) and condition.static:
+            return a if scope.sizes.holds(taken) else b
     else:
         a, b = numbers(first, scope), numbers(second, scope)
     sides = [side for side in (a, b) if side is not None]
@@ -181,8 +184,13 @@ def _call(node: s.Call, scope: Scope) -> Value:
         return _where(node, scope)
     if name == "has":
         return literal(evaluate(node.arguments[0], scope) is not None)
+    if name == "type":
+        return scalar(node.arguments[0], scope).settled
+    if name == "bounded":
+        index, extent = (integer(scalar(a, scope), a.span, "this") for a in node.arguments)
+        return Scalar(reads.bounded(index, extent, node.arguments[0].span, scope), I64)
     if name in tuples.FUNCTIONS:
-        return tuples.call(name, [evaluate(a, scope) for a in node.arguments], span, scope)
+        return tuples.call(node, [evaluate(a, scope) for a in node.arguments], scope)
     if name in builtins.RANDOM_FUNCTIONS or name == "permuted":
         return _random(node, scope)
     if name in builtins.ARITY and name not in dtypes.BY_NAME:

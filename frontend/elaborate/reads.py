@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from einsmith.dsl.diagnostics import CompileError
+from einsmith.dsl.diagnostics import CompileError, Span
 from einsmith.frontend import algebra, build, rewrite
 from einsmith.frontend.dtypes import BOOL
 from einsmith.frontend.elaborate import arithmetic
@@ -28,7 +28,7 @@ def read(use: Use, subscripts: Sequence[Expr], default: Scalar | None, scope: Sc
         has_run = _has_run(use, subscripts, scope.recurrent[use.name], scope)
         if has_run is not TRUE:
             verdict = build.select(has_run | ~inside, ZERO, const(-1))
-            check = build.checked(verdict, ONE, Site(use.span, use.name, None))
+            check = build.checked(verdict, ONE, Site(use.span, use.name, "step"))
             value = replace(value, expr=build.after_checks([check], value.expr))
     if default is None:
         return value
@@ -48,6 +48,13 @@ def checked(use: Use, subscripts: Sequence[Expr], scope: Scope) -> tuple[Expr, .
         else build.checked(index, extent, Site(use.span, use.name, axis))
         for axis, (index, extent) in enumerate(zip(subscripts, use.tensor.shape))
     )
+
+
+def bounded(index: Expr, extent: Expr, span: Span, scope: Scope) -> Expr:
+    """`index`, checked as if it were a subscript along an axis of `extent`."""
+    if build.implied(build.in_range([index], [extent]), scope.facts):
+        return index
+    return build.checked(index, build.maximum(extent, 0), Site(span, span.text, "value"))
 
 
 def _in_range(index: Expr, extent: Expr, scope: Scope) -> bool:

@@ -30,9 +30,17 @@ _EXPECTED = {
     "int": "an integer or a tuple of integers",
     "ints": "a tuple of integers",
     "float": "a number",
+    "number": "a number",
     "bool": "true or false",
     "str": "a string",
     "type": "a type",
+}
+_ALSO_TAKES = {
+    "int": ("ints",),
+    "ints": ("int",),
+    "float": ("int",),
+    "number": ("int", "float", "bool"),
+    "tuple": ("ints",),
 }
 
 
@@ -70,15 +78,7 @@ def _attribute(attribute: s.Attribute, given: Mapping[str, Value], unit: Unit) -
         return None
     if isinstance(value, Scalar):
         value = weak(value.to(F64) if wanted == "float" else value.expr)
-    if (
-        wanted in (None, found)
-        or {wanted, found} == {"int", "ints"}
-        or (wanted, found)
-        == (
-            "float",
-            "int",
-        )
-    ):
+    if wanted is None or found in (wanted, *_ALSO_TAKES.get(wanted, ())):
         return tuple(weak(item.expr) for item in value) if isinstance(value, tuple) else value
     expected = _EXPECTED.get(wanted or "", "a tuple")
     shown = describe(given.get(name, value))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
+from dataclasses import replace
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
 from einsmith.frontend import algebra, build
 from einsmith.frontend.check import binds_nothing
 from einsmith.frontend.dtypes import BOOL
-from einsmith.frontend.elaborate import arithmetic
+from einsmith.frontend.elaborate import arithmetic, reads
 from einsmith.frontend.elaborate.scope import Scope, integer
 from einsmith.frontend.elaborate.values import (
     Scalar,
@@ -25,7 +26,7 @@ from einsmith.frontend.elaborate.values import (
 )
 from einsmith.frontend.nodes import FALSE, Expr, const, product
 
-FUNCTIONS = ("size", "rank", "inverse", "range", "ravel", "unravel")
+FUNCTIONS = ("size", "rank", "inverse", "range", "ravel", "unravel", "among")
 _LONGEST = 1024
 
 
@@ -46,6 +47,12 @@ def position(value: Scalar, length: int, span: Span, scope: Scope) -> int:
 
 def index(items: Vector, key: Scalar | Vector, span: Span, scope: Scope) -> Scalar | Vector:
     """`S[0]`, `S[perm]` or `S[mask]`."""
+    if isinstance(key, Scalar) and items and not key.static:
+        at = reads.bounded(integer(key, span, "a subscript"), const(len(items)), span, scope)
+        chosen = items[-1]
+        for n in reversed(range(len(items) - 1)):
+            chosen = arithmetic.choose(at.equals(n), items[n], chosen)
+        return replace(chosen, expr=build.after_checks([at], chosen.expr))
     if isinstance(key, Scalar):
         return items[position(key, len(items), span, scope)]
     if not key or key[0].dtype is not BOOL:
@@ -60,9 +67,11 @@ def contains(items: Vector, span: Span, wanted: Scalar) -> Scalar:
     return weak(functools.reduce(operator.or_, matches, FALSE))
 
 
-def call(name: str, arguments: list[Value], span: Span, scope: Scope) -> Scalar | Vector:
+def call(node: s.Call, arguments: list[Value], scope: Scope) -> Scalar | Vector:
+    name, span = node.callee.text, node.span
+
     def integers(value: Value) -> list[Expr]:
-        if isinstance(value, TensorValue) and name in ("size", "rank"):
+        if isinstance(value, TensorValue) and name == "size":
             return list(value.shape)
         return [integer(item, span, "an element") for item in as_vector(value, span)]
 
@@ -70,12 +79,16 @@ def call(name: str, arguments: list[Value], span: Span, scope: Scope) -> Scalar 
         case "size", [items]:
             return weak(product(integers(items)))
         case "rank", [items]:
-            return weak(const(len(integers(items))))
+            elements = items.shape if isinstance(items, TensorValue) else as_vector(items, span)
+            return weak(const(len(elements)))
         case "range", [stop]:
-            length = fixed(as_scalar(stop, span), span, scope)
-            if length > _LONGEST:
-                raise ShapeError(f"a tuple holds at most {_LONGEST} elements, not {length}", span)
-            return tuple(weak(const(n)) for n in range(length))
+            return tuple(weak(const(n)) for n in range(_length(stop, span, scope)))
+        case "among", [axes, stop]:
+            length, where = _length(stop, span, scope), node.arguments[0].span
+            chosen = [position(axis, length, where, scope) for axis in as_vector(axes, where)]
+            if len(set(chosen)) != len(chosen):
+                raise ShapeError(f"`{where.text}` lists an axis twice", where)
+            return tuple(literal(n in chosen) for n in range(length))
         case "inverse", [items]:
             given = as_vector(items, span)
             order = [position(item, len(given), span, scope) for item in given]
@@ -88,6 +101,13 @@ def call(name: str, arguments: list[Value], span: Span, scope: Scope) -> Scalar 
             return weak(algebra.ravel(integers(items), integers(shape)))
     flat = integer(as_scalar(arguments[0], span), span, "a position")
     return tuple(map(weak, algebra.unravel(flat, integers(arguments[1]))))
+
+
+def _length(value: Value, span: Span, scope: Scope) -> int:
+    length = fixed(as_scalar(value, span), span, scope)
+    if length > _LONGEST:
+        raise ShapeError(f"a tuple holds at most {_LONGEST} elements, not {length}", span)
+    return length
 
 
 def fold(node: s.Reducer, items: Vector) -> Scalar:
