@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-full test-stand-in gpu oracle lint bench
+.PHONY: demo test test-full test-large test-stand-in gpu oracle lint bench
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
@@ -11,6 +11,9 @@ test: .venv/test.installed
 
 test-full: oracle test-stand-in
 	$(BIN)/python -m pytest -n auto --full
+
+test-large: .venv/test.installed
+	$(BIN)/python -m pytest --large tests/large
 
 # Real pycuda, on a stand-in for the driver. It needs g++ and a CUDA toolkit, but no GPU.
 test-stand-in: .venv/test.installed

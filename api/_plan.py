@@ -20,7 +20,7 @@ from einsmith.backends.cuda import arrays
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.backends.cuda.device import Device
 from einsmith.backends.state import STATE
-from einsmith.dsl.diagnostics import ShapeError
+from einsmith.dsl.diagnostics import ShapeError, TooLargeError
 from einsmith.frontend import program as ir
 from einsmith.frontend import rewrite
 from einsmith.frontend.autodiff.forward import forward
@@ -30,7 +30,8 @@ from einsmith.frontend.job import Job, Passes
 from einsmith.frontend.nodes import Number, Param, Tensor
 
 Names = tuple[str, ...]
-_MOST_BYTES = 2**62
+_MOST_BYTES = 2**56
+"""Beyond any machine, and small enough that the offsets of temporaries cannot overflow."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Plan:
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         shape = tuple(int(rewrite.evaluate(n, self.values)) for n in tensor.shape)
         if math.prod(n for n in shape if n) * tensor.dtype.size > _MOST_BYTES:
-            raise ShapeError(f"`{tensor.name}` would be too large: {list(shape)}", self.span)
+            raise TooLargeError(f"`{tensor.name}` would be too large: {list(shape)}", self.span)
         return shape
 
     def job(self, program: ir.Program, adds: bool = False) -> Job:
@@ -143,6 +144,8 @@ class Plan:
         with STATE.lock:
             job = self.variant.derived((self.backend, key), lambda: self.job(program(), bool(adds)))
             outputs = [(self.shape(tensor), tensor.dtype.numpy) for tensor in job.program.outputs]
+            for tensor in {s.tensor.shape: s.tensor for s in ir.stages(job.program.body)}.values():
+                self.shape(tensor)
             executable = self.variant.derived(job, lambda: backends.find(self.backend).build(job))
             launch = executable([*(self.values[p] for p in self.variant.parameters), *adds])
             empty = functools.partial(arrays.empty, self.device) if self.device else np.empty

@@ -89,6 +89,10 @@ class ShapeError(Error, ValueError):
     __module__ = "einsmith"
 
 
+class TooLargeError(ShapeError, MemoryError):
+    """No machine could hold a tensor."""
+
+
 class BoundsError(Error, IndexError):
     """A subscript was out of range while the op ran."""
 

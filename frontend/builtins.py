@@ -32,6 +32,9 @@ ARITY: dict[str, int | None] = {
 }
 """How many arguments each built-in function takes; None for one or more."""
 
+YIELDING = frozenset(("bounded", "among", "type"))
+"""Built-ins that a file's own definitions hide. A new one must be here, or it breaks programs."""
+
 FUNCTION_NAMES = frozenset(ARITY) | REDUCERS
 VALUE_NAMES = frozenset(CONSTANTS) | frozenset(dtypes.BY_NAME)
 ATTRIBUTE_KINDS = ("int", "ints", "float", "number", "bool", "str", "type")

@@ -275,7 +275,11 @@ class _Checker:
 
     def _callee(self, call: s.Call, scope: Kinds) -> s.Operator | s.Function | None:
         name = call.callee.text
-        if name in builtins.ARITY or scope.get(name) in ("a type", "an attribute", "a constant"):
+        if self.unit.is_builtin(name) or scope.get(name) in (
+            "a type",
+            "an attribute",
+            "a constant",
+        ):
             return None
         if scope.get(name) in _TENSORS and name not in self.unit.callables:
             note = f"a tensor is read with brackets: `{name}[…]`"

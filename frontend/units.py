@@ -9,7 +9,7 @@ from typing import NamedTuple
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, Source, Span, suggest
 from einsmith.dsl.parser import parse
-from einsmith.frontend.builtins import FUNCTION_NAMES
+from einsmith.frontend.builtins import ARITY, FUNCTION_NAMES, YIELDING
 
 
 class Sources(NamedTuple):
@@ -58,6 +58,9 @@ class Unit:
         (file,) = self._files
         imports = tuple((alias, unit.sources) for alias, unit in self.imports.items())
         return Sources(file.source.name, file.source.text, imports)
+
+    def is_builtin(self, name: str) -> bool:
+        return name in ARITY and not (name in YIELDING and name in self.callables)
 
     def resolve(self, callee: s.Name) -> tuple[Unit, s.Operator | s.Function]:
         """The op or function that a call names, and the unit that defines it."""

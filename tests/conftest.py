@@ -19,6 +19,7 @@ from einsmith.lowering.verify import verify as verify_kernel
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run all of what is otherwise sampled")
     parser.addoption("--gpu", action="store_true", help="run the tests of every backend on a GPU")
+    parser.addoption("--large", action="store_true", help="run the tests that need 20 GiB")
 
 
 def pytest_generate_tests(metafunc):
@@ -33,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
     """A test that is marked `sampled(n)` runs for one in n of its cases, and a `full` one never."""
 
     def wanted(item):
-        if item.get_closest_marker("gpu") and not config.getoption("gpu"):
+        if any(item.get_closest_marker(m) and not config.getoption(m) for m in ("gpu", "large")):
             return False
         sampled = item.get_closest_marker("sampled")
         skipped = sampled and zlib.crc32(item.name.encode()) % sampled.args[0]

@@ -114,6 +114,9 @@ def _binary(node: s.Binary, scope: Scope) -> Value:
         negate = functools.partial(arithmetic.unary, "not")
         return found if operator == "in" else arithmetic.lift(negate, span, found)
     operands = _as_numbers(left, node.left), _as_numbers(right, node.right)
+    if isinstance(left, tuple) and isinstance(right, tuple) and len(left) != len(right):
+        message = f"tuples of {len(left)} and {len(right)} elements meet here"
+        raise ShapeError(message, span, note=scope.values_in(node))
     return arithmetic.lift(functools.partial(arithmetic.binary, operator, span), span, *operands)
 
 
@@ -178,7 +181,7 @@ def _subscript(node: s.Subscript, default: s.Node | None, scope: Scope) -> Scala
     return tuples.index(as_vector(base, node.span), numbers(key, scope), key.span, scope)
 
 
-def _call(node: s.Call, scope: Scope) -> Value:
+def _builtin(node: s.Call, scope: Scope) -> Value:
     name, span = node.callee.text, node.span
     if name == "where":
         return _where(node, scope)
@@ -193,9 +196,14 @@ def _call(node: s.Call, scope: Scope) -> Value:
         return tuples.call(node, [evaluate(a, scope) for a in node.arguments], scope)
     if name in builtins.RANDOM_FUNCTIONS or name == "permuted":
         return _random(node, scope)
-    if name in builtins.ARITY and name not in dtypes.BY_NAME:
-        function = functools.partial(arithmetic.function, name)
-        return arithmetic.lift(function, span, *(numbers(a, scope) for a in node.arguments))
+    function = functools.partial(arithmetic.function, name)
+    return arithmetic.lift(function, span, *(numbers(a, scope) for a in node.arguments))
+
+
+def _call(node: s.Call, scope: Scope) -> Value:
+    name, span = node.callee.text, node.span
+    if scope.unit.is_builtin(name) and name not in dtypes.BY_NAME:
+        return _builtin(node, scope)
     dtype = dtypes.BY_NAME.get(name) or scope.names.get(name)
     if isinstance(dtype, DType):
         convert = functools.partial(arithmetic.convert, dtype)

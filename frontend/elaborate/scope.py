@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
 from einsmith.frontend import build, builtins, dtypes
-from einsmith.frontend.dtypes import I64
-from einsmith.frontend.elaborate.values import Scalar, TensorValue, Value, literal
+from einsmith.frontend.dtypes import I64, DType
+from einsmith.frontend.elaborate.values import Scalar, TensorValue, Value, as_vector, literal
 from einsmith.frontend.nodes import Expr, Var
 from einsmith.frontend.sizes import Sizes
 from einsmith.frontend.units import Unit
@@ -67,6 +67,20 @@ class Scope:
 
     def assuming(self, conditions: Iterable[Expr]) -> Scope:
         return replace(self, facts=(*self.facts, *build.conjuncts(build.all_of(conditions))))
+
+    def values_in(self, root: s.Node) -> str | None:
+        """A note that says what the sizes and attributes in `root` are."""
+        shown = {}
+        for node in s.walk(root):
+            value = self.names.get(node.text) if isinstance(node, s.Name) else None
+            if isinstance(value, Scalar | tuple) and all(
+                v.static for v in as_vector(value, node.span)
+            ):
+                numbers = tuple(self.sizes.peek(v.expr) for v in as_vector(value, node.span))
+                shown[node.span.text] = repr(numbers if isinstance(value, tuple) else numbers[0])
+            elif isinstance(value, str | DType):
+                shown[node.span.text] = f'"{value}"' if isinstance(value, str) else value.name
+        return ", ".join(f"`{name}` is {text}" for name, text in shown.items()) or None
 
     def size(self, value: Scalar, span: Span) -> Expr:
         """`value` as the size of an axis."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, Error, ShapeError, Span, add_note
-from einsmith.frontend import build, builtins, indices
+from einsmith.frontend import build, indices
 from einsmith.frontend import program as ir
 from einsmith.frontend.dtypes import BOOL, F32, DType
 from einsmith.frontend.elaborate import expressions, reads, signature
@@ -18,7 +18,6 @@ from einsmith.frontend.elaborate.values import (
     TensorValue,
     Value,
     as_scalar,
-    as_vector,
     describe,
     truth,
     weak,
@@ -123,7 +122,7 @@ class _Frame:
                 self._block(then if expressions.decide(condition, scope) else otherwise)
             case s.Require(condition, message) if not expressions.decide(condition, scope):
                 message = message or f"the requirement `{condition.span.text}` does not hold"
-                raise ShapeError(message, condition.span, note=self._values_in(condition))
+                raise ShapeError(message, condition.span, note=scope.values_in(condition))
             case s.Scan():
                 (self._pass_over if scope.steps else self._scan)(statement)
 
@@ -136,17 +135,6 @@ class _Frame:
             note = "without `const`, it is a tensor"
             raise CompileError("a constant cannot depend on data", node.span, note=note)
         return value
-
-    def _values_in(self, condition: s.Node) -> str | None:
-        shown = {}
-        for node in s.walk(condition):
-            value = self.scope.names.get(node.text) if isinstance(node, s.Name) else None
-            if isinstance(value, Scalar | tuple):
-                numbers = tuple(self.scope.sizes.peek(v.expr) for v in as_vector(value, node.span))
-                shown[node.span.text] = repr(numbers if isinstance(value, tuple) else numbers[0])
-            elif isinstance(value, str | DType):
-                shown[node.span.text] = f'"{value}"' if isinstance(value, str) else value.name
-        return ", ".join(f"`{name}` is {text}" for name, text in shown.items()) or None
 
     def _declare(self, name: str, value: TensorValue, span: Span) -> None:
         self.declared[name] = value
@@ -310,7 +298,7 @@ class _Frame:
         return [self._as_tensor(value, name, node.span) for value in values]
 
     def _argument(self, node: s.Node) -> Sequence[Value]:
-        if isinstance(node, s.Call) and node.callee.text not in builtins.ARITY:
+        if isinstance(node, s.Call) and not self.scope.unit.is_builtin(node.callee.text):
             if not isinstance(self.scope.names.get(node.callee.text), DType):
                 unit, callee = self.scope.unit.resolve(node.callee)
                 if isinstance(callee, s.Operator):

@@ -34,7 +34,7 @@ def fixed(value: Scalar, span: Span, scope: Scope) -> int:
     """An integer that the structure of the program depends on."""
     if not value.static:
         raise CompileError("this must be known from sizes and attributes alone", span)
-    return scope.sizes.fix(integer(value, span, "this"))
+    return scope.sizes.fix(integer(value, span, f"`{span.text}`"))
 
 
 def position(value: Scalar, length: int, span: Span, scope: Scope) -> int:

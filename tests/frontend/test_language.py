@@ -164,3 +164,15 @@ def test_a_gradient_block_overrides_the_rule(on):
     close(found["w"], dz)
     with pytest.raises(es.CompileError, match="`grad` block"):
         on(f).jvp((x, w), (x, None))
+
+
+def test_a_file_may_define_the_names_of_later_builtins():
+    f = op("fn bounded(x) = minimum(x, 1)\nop f(x: T[N]) -> y { y[i] = bounded(x[i]) }")
+    close(f(normal(9)), np.minimum(normal(9), 1))
+
+
+def test_a_tuple_takes_an_index_from_data(on):
+    f = on(op("op f(x: i64[N]; table = (5, 7, 11)) -> y { y[i] = table[x[i]] }"))
+    same(f([2, 0, 1, 2]), [11, 5, 7, 11])
+    with pytest.raises(es.BoundsError, match=r"`x\[i\]` is 3"):
+        f([2, 0, 3, 2])

@@ -151,7 +151,12 @@ case(
 )
 
 # Reductions
-for name, oracle in dict(sum=torch.sum, mean=torch.mean, max=torch.amax, min=torch.amin).items():
+for name, oracle in {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+}.items():
     case(name, lambda x, f=oracle: f(x, (0, 1, 2)), distinct(3, 4, 19))
     case(
         name,
@@ -267,7 +272,7 @@ def lstm(x, *weights):
 case("lstm", lstm, normal(4, 3, 5), normal(16, 5), normal(16, 4))
 
 # Pooling
-WINDOWS = dict(window=(3, 2), stride=2, pad=1, ceil_mode=True)
+WINDOWS = {"window": (3, 2), "stride": 2, "pad": 1, "ceil_mode": True}
 case("global_avg_pool", lambda x: x.mean((2, 3), True), IMAGE)
 case(
     "max_pool",
@@ -308,7 +313,7 @@ case("layer_norm", lambda x, *p: F.layer_norm(x, [19], *p), X, ROW, normal(19, s
 case("rms_norm", lambda x, g: F.rms_norm(x, [19], g, 1e-5), X, ROW)
 case("group_norm", lambda x, *p: F.group_norm(x, 2, *p), IMAGE, GAMMA, BETA, num_groups=2)
 case("instance_norm", lambda x, *p: F.instance_norm(x, None, None, *p), IMAGE, GAMMA, BETA)
-for mode, axes in dict(instance=(1, 2, 3), channel=1, spatial=(2, 3)).items():
+for mode, axes in {"instance": (1, 2, 3), "channel": 1, "spatial": (2, 3)}.items():
     case(
         "l2_normalization",
         lambda x, a=axes: x / ((x * x).sum(a, True) + 1e-10).sqrt(),
