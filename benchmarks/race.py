@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
-from workloads import GPU, ODD, STANDARD, WORKLOADS, Array
+from workloads import GPU, SECOND, STANDARD, WORKLOADS, Array
 
 PEERS = ("eager", "compile", "jax")
 ROUNDS = 5
@@ -98,7 +98,7 @@ def race(name: str, contestants: Mapping[str, Connection]) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--odd", action="store_true", help="run the workloads at odd sizes")
+    parser.add_argument("--second", action="store_true", help="run other sizes, types and ops")
     parser.add_argument("--peers", nargs="+", choices=PEERS)
     parser.add_argument("--gpu", action="store_true", help="run larger workloads on a GPU")
     arguments = parser.parse_args()
@@ -110,7 +110,7 @@ def main() -> None:
     peers = arguments.peers or (PEERS[:2] if arguments.gpu else PEERS)
     contestants = {contestant: _start(contestant) for contestant in ("einsmith", *peers)}
     for name in arguments.workloads or (
-        GPU if arguments.gpu else ODD if arguments.odd else STANDARD
+        GPU if arguments.gpu else SECOND if arguments.second else STANDARD
     ):
         seconds = race(name, contestants)
         cells = [

@@ -7,25 +7,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from workloads import Workload
+from workloads import Workload, first
 
 import einsmith as es
 
 on_host = np.asarray
 
 
+def find(workload: Workload) -> es.Op:
+    source = "rope.ein" if workload.kind == "rope" else "../examples/tour.ein"
+    module = es.std if workload.op.startswith("std.") else es.load(Path(__file__).parent / source)
+    return module[workload.kind]
+
+
 def prepare(workload: Workload) -> Callable[[], list[Any]]:
-    tour = es.load(Path(__file__).parents[1] / "examples" / "tour.ein")
-    op = (es.std if workload.op.startswith("std.") else tour)[workload.kind]
+    op = find(workload)
     inputs, attributes = workload.inputs(), workload.attributes
     place = es.to_gpu if workload.gpu else np.asarray
     inputs = [place(array) for array in inputs]
     if not workload.trainable:
-        return lambda: [op(*inputs, **attributes)]
-
-    def first(outputs: Any) -> Any:
-        return outputs[0] if isinstance(outputs, tuple) else outputs
-
+        return lambda: [first(op(*inputs, **attributes))]
     y, pull = op.vjp(*inputs, **attributes)
     seed = place(workload.cotangent(first(y).shape))
     wrt = tuple(pull(seed))[: workload.trainable]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from workloads import Workload
+from workloads import Workload, first
 
 
 def _normalized(x: Array, axes: tuple[int, ...]) -> Array:
@@ -53,18 +53,67 @@ def _cost_volume(a: Array, b: Array, radius: int) -> Array:
     return jnp.stack([(a * shift).mean(1) for shift in shifts], 1).reshape(n, side, side, h, w)
 
 
+def _batch_norm(x: Array, gamma: Array, beta: Array, *_: Array, axis: int = 1) -> Array:
+    others = tuple(n for n in range(x.ndim) if n != axis % x.ndim)
+    return _normalized(x, others) * jnp.expand_dims(gamma, others) + jnp.expand_dims(beta, others)
+
+
+def _group_norm(x: Array, gamma: Array, beta: Array, num_groups: int) -> Array:
+    y = _normalized(x.reshape(len(x), num_groups, -1), (2,)).reshape(x.shape)
+    return y * gamma[:, None, None] + beta[:, None, None]
+
+
+def _conv(x: Array, w: Array, pad: int, stride: int = 1, groups: int = 1) -> Array:
+    return lax.conv_general_dilated(
+        x, w, [stride] * 2, [(pad, pad)] * 2, feature_group_count=groups
+    )
+
+
+def _avg_pool(x: Array, window: int, stride: int) -> Any:
+    sizes = (1, 1, window, window), (1, 1, stride, stride)
+    return lax.reduce_window(x, 0.0, lax.add, *sizes, "VALID") / window**2
+
+
+def _rope(x: Array, cosine: Array, sine: Array) -> Array:
+    low, high = jnp.split(x, 2, -1)
+    return jnp.concatenate([low * cosine - high * sine, high * cosine + low * sine], -1)
+
+
+def _lstm(x: Array, weight_ih: Array, weight_hh: Array) -> Array:
+    def step(state: tuple[Array, Array], drive: Array) -> tuple[tuple[Array, Array], Array]:
+        i, f, g, o = jnp.split(drive + state[0] @ weight_hh.T, 4, -1)
+        c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+        h = jax.nn.sigmoid(o) * jnp.tanh(c)
+        return (h, c), h
+
+    zeros = jnp.zeros((x.shape[1], weight_hh.shape[1]), x.dtype)
+    return lax.scan(step, (zeros, zeros), x @ weight_ih.T)[1]
+
+
+def _adam(weight: Array, grad: Array, m: Array, v: Array, step: Array) -> tuple[Array, ...]:
+    m, v = 0.9 * m + 0.1 * grad, 0.999 * v + 0.001 * grad * grad
+    change = m / (1 - 0.9**step) / (jnp.sqrt(v / (1 - 0.999**step)) + 1e-8)
+    return weight - 1e-3 * change, m, v
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "batch_dot": lambda a, b, transpose_b=False: a @ (b.mT if transpose_b else b),
     "dense_gelu": lambda x, w, bias: jax.nn.gelu(x @ w.T + bias, approximate=False),
-    "conv": lambda x, w, pad: lax.conv(x, w, (1, 1), "SAME" if pad else "VALID"),
+    "conv": _conv,
+    "attention": lambda q, k, v, is_causal: _attention(q, k, v),
+    "avg_pool": _avg_pool,
+    "group_norm": _group_norm,
+    "rope": _rope,
+    "lstm": _lstm,
+    "adam_update": _adam,
     "causal_attention": _attention,
-    "batch_norm": lambda x, gamma, beta, *_: (
-        _normalized(x, (0, 2, 3)) * gamma[:, None, None] + beta[:, None, None]
-    ),
+    "batch_norm": _batch_norm,
     "layer_norm": lambda x, gamma, beta: _normalized(x, (-1,)) * gamma + beta,
     "softmax": jax.nn.softmax,
     "softmax_cross_entropy": optax.softmax_cross_entropy_with_integer_labels,
-    "global_avg_pool": lambda x: x.mean((2, 3), keepdims=True),
+    "global_avg_pool": lambda x, channels_last=False: x.mean(
+        (1, 2) if channels_last else (2, 3), keepdims=True
+    ),
     "max_pool": _max_pool,
     "embedding": lambda table, ids: table[ids],
     "ctc": _ctc,
@@ -84,6 +133,10 @@ def prepare(workload: Workload) -> Callable[[], list[Any]]:
 
     def function(*inputs: Array) -> Any:
         return FUNCTIONS[workload.kind](*inputs, **workload.attributes)
+
+    if not count:
+        forward = jax.jit(function)
+        return lambda: [first(jax.block_until_ready(forward(*inputs)))]
 
     @jax.jit
     def both(seed: Array, *inputs: Array) -> list[Array]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from workloads import Array, Workload
+from workloads import Array, Workload, first
 
 
 def _ctc(logits: Tensor, labels: Tensor, lengths: Tensor) -> Tensor:
@@ -31,22 +31,53 @@ def _cost_volume(a: Tensor, b: Tensor, radius: int) -> Tensor:
     return torch.stack([(a * shift).mean(1) for shift in shifts], 1).view(n, side, side, h, w)
 
 
-FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+def _batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, *running: Tensor, axis: int = 1) -> Tensor:
+    return functional.batch_norm(x.movedim(axis, 1), *running, gamma, beta, True).movedim(1, axis)
+
+
+def _global_avg_pool(x: Tensor, channels_last: bool = False) -> Tensor:
+    axis = -1 if channels_last else 1
+    return functional.adaptive_avg_pool2d(x.movedim(axis, 1), 1).movedim(1, axis)
+
+
+def _rope(x: Tensor, cosine: Tensor, sine: Tensor) -> Tensor:
+    low, high = x.chunk(2, -1)
+    return torch.cat([low * cosine - high * sine, high * cosine + low * sine], -1)
+
+
+def _lstm(x: Tensor, *weights: Tensor) -> Tensor:
+    zeros = x.new_zeros(1, x.shape[1], weights[1].shape[1])
+    return torch.lstm(x, (zeros, zeros), weights, False, 1, 0.0, True, False, False)[0]
+
+
+def _adam(weight: Tensor, grad: Tensor, m: Tensor, v: Tensor, step: Tensor) -> tuple[Tensor, ...]:
+    m, v = m.lerp(grad, 0.1), v.lerp(grad * grad, 0.001)
+    change = m / (1 - 0.9**step) / ((v / (1 - 0.999**step)).sqrt() + 1e-8)
+    return weight - 1e-3 * change, m, v
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "batch_dot": lambda a, b, transpose_b=False: a @ (b.mT if transpose_b else b),
     "dense_gelu": lambda x, w, bias: functional.gelu(functional.linear(x, w, bias)),
-    "conv": lambda x, w, pad: functional.conv2d(x, w, padding=pad),
+    "conv": lambda x, w, pad, **others: functional.conv2d(x, w, padding=pad, **others),
+    "attention": functional.scaled_dot_product_attention,
+    "avg_pool": lambda x, window, stride: functional.avg_pool2d(x, window, stride),
+    "group_norm": lambda x, gamma, beta, num_groups: functional.group_norm(
+        x, num_groups, gamma, beta
+    ),
+    "rope": _rope,
+    "lstm": _lstm,
+    "adam_update": _adam,
     "causal_attention": lambda q, k, v: functional.scaled_dot_product_attention(
         q, k, v, is_causal=True
     ),
-    "batch_norm": lambda x, gamma, beta, mean, var: functional.batch_norm(
-        x, mean, var, gamma, beta, True
-    ),
+    "batch_norm": _batch_norm,
     "layer_norm": lambda x, gamma, beta: functional.layer_norm(x, x.shape[-1:], gamma, beta),
-    "softmax": lambda x: x.softmax(-1),
+    "softmax": lambda x, axis=-1: x.softmax(axis),
     "softmax_cross_entropy": lambda x, labels: functional.cross_entropy(
         x, labels, reduction="none"
     ),
-    "global_avg_pool": lambda x: functional.adaptive_avg_pool2d(x, 1),
+    "global_avg_pool": _global_avg_pool,
     "max_pool": lambda x, window, stride, pad: functional.max_pool2d(x, window, stride, pad),
     "embedding": lambda table, ids: functional.embedding(ids, table),
     "ctc": _ctc,
@@ -78,11 +109,13 @@ def prepare(workload: Workload, compiled: bool = False) -> Callable[[], list[Any
     inputs = [place(array) for array in workload.inputs()]
     trained = [tensor.requires_grad_() for tensor in inputs[: workload.trainable]]
     function = torch.compile(FUNCTIONS[workload.kind]) if compiled else FUNCTIONS[workload.kind]
+    if not trained:
+        return lambda: [first(function(*inputs, **workload.attributes))]
     seed = place(workload.cotangent(function(*inputs, **workload.attributes).shape))
 
     def step() -> list[Any]:
         y = function(*inputs, **workload.attributes)
-        gradients = torch.autograd.grad(y, trained, seed) if trained else ()
+        gradients = torch.autograd.grad(y, trained, seed)
         # A broadcast view would leave the writing of the gradient to whoever reads it.
         return [y.detach(), *(g.contiguous() if 0 in g.stride() else g for g in gradients)]
 

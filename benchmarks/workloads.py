@@ -29,7 +29,7 @@ def integers(*shape: int, low: int = 0, high: int) -> Maker:
 @dataclass(frozen=True)
 class Workload:
     op: str
-    """`std.name`, or the name of an op in `examples/tour.ein`."""
+    """`std.name`, or an op of `examples/tour.ein` or of `rope.ein`."""
     makers: tuple[Maker, ...]
     trainable: int
     """How many of the first inputs get a gradient. With none, only the forward pass runs."""
@@ -52,6 +52,11 @@ class Workload:
     def _typed(self, array: Array) -> Array:
         dtype = ml_dtypes.bfloat16 if self.dtype == "bfloat16" else self.dtype
         return array.astype(dtype, copy=False) if array.dtype.kind == "f" else array
+
+
+def first(outputs: Any) -> Any:
+    """Of an op's outputs, the one that is compared and gets a cotangent."""
+    return outputs[0] if isinstance(outputs, tuple) else outputs
 
 
 def _batch_dot(a: tuple[int, ...], b: tuple[int, ...], trainable: int = 2) -> Workload:
@@ -113,7 +118,8 @@ STANDARD = {
     "cost_volume": Workload("cost_volume", (normal(4, 64, 48, 64),) * 2, 2, {"radius": 3}),
 }
 
-ODD = {
+_IMAGES = normal(8, 64, 56, 56)
+SECOND = {
     "batch_dot_odd": _batch_dot((27, 101, 603), (27, 139, 603)),
     "batch_dot_row_odd": _batch_dot((27, 1, 603), (27, 139, 603)),
     "matmul_odd": _batch_dot((1001, 907), (907, 1103), trainable=0),
@@ -121,10 +127,47 @@ ODD = {
     "layer_norm_odd": _layer_norm(3001, 923),
     "softmax_odd": Workload("softmax", (normal(5003, 777),), 1),
     "global_avg_pool_odd": Workload("std.global_avg_pool", (normal(61, 1021, 7, 7),), 1),
+    "conv_odd": Workload("conv", (normal(5, 37, 45, 51), normal(53, 37, 3, 3)), 2, {"pad": 1}),
+    "softmax_columns": Workload("softmax", (normal(1024, 4096),), 1, {"axis": 0}),
+    "batch_norm_last": Workload(
+        "std.batch_norm",
+        (normal(32, 56, 56, 64), *STANDARD["batch_norm"].makers[1:]),
+        3,
+        {"axis": -1},
+    ),
+    "global_avg_pool_last": Workload(
+        "std.global_avg_pool", (normal(64, 14, 14, 512),), 1, {"channels_last": True}
+    ),
+    **{
+        f"{name}_{short}": replace(STANDARD[name], dtype=dtype)
+        for short, dtype in (("f64", "float64"), ("bf16", "bfloat16"))
+        for name in ("batch_dot", "layer_norm", "softmax")
+    },
+    "conv_strided": Workload(
+        "std.conv", (_IMAGES, normal(128, 64, 3, 3)), 2, {"pad": 1, "stride": 2}
+    ),
+    "depthwise": Workload("std.conv", (_IMAGES, normal(64, 1, 3, 3)), 2, {"pad": 1, "groups": 64}),
+    "avg_pool": Workload("std.avg_pool", (_IMAGES,), 1, {"window": 2, "stride": 2}),
+    "group_norm": Workload(
+        "std.group_norm", (_IMAGES, normal(64), normal(64)), 3, {"num_groups": 8}
+    ),
+    "attention": Workload("std.attention", (normal(2, 12, 512, 64),) * 3, 3, {"is_causal": True}),
+    "rope": Workload("rope", (normal(4, 16, 512, 128), normal(512, 64), normal(512, 64)), 1),
+    "lstm": Workload(
+        "std.lstm",
+        (normal(64, 32, 256), *[normal(1024, 256, scale=0.05)] * 2),
+        3,
+        skipped=("compile",),
+    ),
+    "adam": Workload(
+        "std.adam_update",
+        (*[normal(1 << 22)] * 3, uniform(1 << 22, low=0.5, high=1), lambda _: np.array(5)),
+        0,
+    ),
     "ctc_odd": _ctc(21, 301, 29, 53),
     "selective_scan_odd": _selective_scan(3, 199, 301, 12),
 }
-"""Some of the same ops at sizes that no vector or tile divides."""
+"""Sizes that no vector divides, other axes, layouts and types, and other ops."""
 
 
 def _scaled(name: str, *makers: Maker) -> Workload:
@@ -162,4 +205,4 @@ _LARGE = {
 GPU = {f"gpu_{name}": replace(workload, gpu=True) for name, workload in _LARGE.items()}
 """Large enough to fill a GPU."""
 
-WORKLOADS = STANDARD | ODD | GPU
+WORKLOADS = STANDARD | SECOND | GPU
