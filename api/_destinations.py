@@ -68,7 +68,7 @@ class Destinations:
                 message = f"the `out` for `{self._names[n]}` must be {wanted}"
                 found = f"{out.dtype.name}{list(out.shape)}"
                 raise ShapeError(f"{message}, not {found}", self._plan.span)
-            arrays.append(out if out is not None and self.direct[n] else kernel.empty(shape, dtype))
+            arrays.append(out if out is not None and self.direct[n] else kernel.allocators[n]())
         kernel.launch((*self._inputs, *arrays))
         return arrays
 

@@ -16,6 +16,7 @@ from einsmith._arguments import like
 from einsmith._definition import Definition, differentiable
 from einsmith._variants import Variant
 from einsmith.backends import Launch
+from einsmith.backends.cpu.arrays import allocator
 from einsmith.backends.cuda import arrays
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.backends.cuda.device import Device
@@ -38,10 +39,10 @@ _MOST_BYTES = 2**56
 class Kernel:
     launch: Launch
     outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
-    empty: Callable[[tuple[int, ...], np.dtype[Any]], AnyArray]
+    allocators: Sequence[Callable[[], AnyArray]]
 
     def allocate(self) -> list[AnyArray]:
-        return [self.empty(shape, dtype) for shape, dtype in self.outputs]
+        return [allocate() for allocate in self.allocators]
 
 
 class Plan:
@@ -148,8 +149,13 @@ class Plan:
                 self.shape(tensor)
             executable = self.variant.derived(job, lambda: backends.find(self.backend).build(job))
             launch = executable([*(self.values[p] for p in self.variant.parameters), *adds])
-            empty = functools.partial(arrays.empty, self.device) if self.device else np.empty
-            return self._kernels.setdefault((key, adds), Kernel(launch, outputs, empty))
+            allocators = [
+                functools.partial(arrays.empty, self.device, *like)
+                if self.device
+                else allocator(*like)
+                for like in outputs
+            ]
+            return self._kernels.setdefault((key, adds), Kernel(launch, outputs, allocators))
 
 
 @functools.cache

@@ -6,6 +6,7 @@ Each contestant has its own process. Their values are compared, and then they ta
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -109,18 +110,20 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|")
     peers = arguments.peers or (PEERS[:2] if arguments.gpu else PEERS)
     contestants = {contestant: _start(contestant) for contestant in ("einsmith", *peers)}
-    for name in arguments.workloads or (
-        GPU if arguments.gpu else SECOND if arguments.second else STANDARD
-    ):
-        seconds = race(name, contestants)
-        cells = [
-            f"{1e3 * seconds[c]:.3g}" if c in seconds else "not run" for c in ("einsmith", *PEERS)
-        ]
-        ours = seconds.pop("einsmith")
-        score = f"{min(seconds.values()) / ours:.2f}" if seconds else "not run"
-        print(f"| `{name}` | {' | '.join(cells)} | {score} |", flush=True)
-    for pipe in contestants.values():
-        pipe.send(None)
+    with contextlib.ExitStack() as stack:
+        for pipe in contestants.values():
+            stack.callback(pipe.send, None)
+        for name in arguments.workloads or (
+            GPU if arguments.gpu else SECOND if arguments.second else STANDARD
+        ):
+            seconds = race(name, contestants)
+            cells = [
+                f"{1e3 * seconds[c]:.3g}" if c in seconds else "not run"
+                for c in ("einsmith", *PEERS)
+            ]
+            ours = seconds.pop("einsmith")
+            score = f"{min(seconds.values()) / ours:.2f}" if seconds else "not run"
+            print(f"| `{name}` | {' | '.join(cells)} | {score} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -128,6 +128,9 @@ SECOND = {
     "softmax_odd": Workload("softmax", (normal(5003, 777),), 1),
     "global_avg_pool_odd": Workload("std.global_avg_pool", (normal(61, 1021, 7, 7),), 1),
     "conv_odd": Workload("conv", (normal(5, 37, 45, 51), normal(53, 37, 3, 3)), 2, {"pad": 1}),
+    "conv_small": Workload(
+        "conv", (normal(16, 256, 14, 14), normal(256, 256, 3, 3)), 2, {"pad": 1}
+    ),
     "softmax_columns": Workload("softmax", (normal(1024, 4096),), 1, {"axis": 0}),
     "batch_norm_last": Workload(
         "std.batch_norm",
@@ -141,7 +144,7 @@ SECOND = {
     **{
         f"{name}_{short}": replace(STANDARD[name], dtype=dtype)
         for short, dtype in (("f64", "float64"), ("bf16", "bfloat16"))
-        for name in ("batch_dot", "layer_norm", "softmax")
+        for name in ("batch_dot", "softmax")
     },
     "conv_strided": Workload(
         "std.conv", (_IMAGES, normal(128, 64, 3, 3)), 2, {"pad": 1, "stride": 2}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable
 from dataclasses import replace
 
 from einsmith.frontend import build, rewrite
@@ -18,6 +18,8 @@ from einsmith.frontend.nodes import (
     Tensor,
     Var,
 )
+
+_Visit = Generator[tuple[Expr, tuple[Var, ...], Expr], Expr, Expr]
 
 
 def is_reduction(e: Expr) -> bool:
@@ -67,7 +69,23 @@ class _Splitter:
         return replace(guarded, guard=self.visit(update.guard, update.axes, TRUE))
 
     def visit(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> Expr:
-        """`e` is evaluated for all `axes` where `guard` holds."""
+        """`e` is evaluated for all `axes` where `guard` holds.
+
+        Visits yield the visits that they need, as expressions may be deeper than Python's stack.
+        """
+        stack, result = [self._visit(e, axes, guard)], None
+        while stack:
+            try:
+                request = next(stack[-1]) if result is None else stack[-1].send(result)
+                stack.append(self._visit(*request))
+                result = None
+            except StopIteration as done:
+                stack.pop()
+                result = done.value
+        assert isinstance(result, Expr)
+        return result
+
+    def _visit(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> _Visit:
         if e not in self.relevant:
             return e
         if not e.fallible:
@@ -76,11 +94,11 @@ class _Splitter:
             guard = build.all_of(p for p in parts if not p.reads_memory and p.free <= e.free)
         key = (e, axes, guard)
         if key not in self.done:
-            inner = self._operands(e, axes, guard)
+            inner = yield from self._operands(e, axes, guard)
             self.done[key] = self._hold(inner, axes, guard) if self.wanted(inner) else inner
         return self.done[key]
 
-    def _operands(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> Expr:
+    def _operands(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> _Visit:
         match e:
             case Reduce("first"):
                 return e
@@ -88,15 +106,18 @@ class _Splitter:
                 # The same reduction may stand around itself in a gradient; the inner axes shadow.
                 outer = build.all_of(p for p in build.conjuncts(guard) if p.free.isdisjoint(own))
                 inside = (*(axis for axis in axes if axis not in own), *own)
-                condition = self.visit(condition, inside, outer)
-                body = self.visit(body, inside, build.all_of([outer, condition]))
+                condition = yield condition, inside, outer
+                body = yield body, inside, build.all_of([outer, condition])
                 return build.reduce(kind, own, body, condition)
             case Apply("select" | "and" | "or" as op, (first, *rest)) if first.dtype is TRUE.dtype:
-                first = self.visit(first, axes, guard)
-                taken = [~first] if op == "or" else [first, ~first]
-                sides = (self.visit(x, axes, build.all_of([guard, c])) for x, c in zip(rest, taken))
-                return rewrite.rebuild(e, (first, *sides))
-        return rewrite.rebuild(e, tuple(self.visit(arg, axes, guard) for arg in e.args))
+                args = [first := (yield first, axes, guard)]
+                for side, taken in zip(rest, [~first] if op == "or" else [first, ~first]):
+                    args.append((yield side, axes, build.all_of([guard, taken])))
+                return rewrite.rebuild(e, tuple(args))
+        args = []
+        for arg in e.args:
+            args.append((yield arg, axes, guard))
+        return rewrite.rebuild(e, tuple(args))
 
     def _hold(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> Expr:
         value = e

@@ -108,6 +108,8 @@ class Store:
     """How many times it happens at least, even if nothing in it depends on a lane."""
     atomic: bool = False
     """Whether other threads may be changing the same element."""
+    streams: bool = False
+    """Whether to write past the caches, which saves fetching what is about to be replaced."""
 
     @property
     def expressions(self) -> list[Expr]:
@@ -173,9 +175,21 @@ class Collective:
         return list(self.operands)
 
 
+@dataclass(frozen=True, eq=False)
+class Prefetch:
+    """Asks for an element to be brought into the cache. It need not exist."""
+
+    buffer: Buffer
+    offset: Expr
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.offset]
+
+
 BARRIER = Collective("barrier")
 
-Statement = Store | Assign | For | If | Collective
+Statement = Store | Assign | For | If | Collective | Prefetch
 Block = list[Statement]
 
 

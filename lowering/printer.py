@@ -18,6 +18,7 @@ from einsmith.lowering.loops import (
     Lane,
     Load,
     Local,
+    Prefetch,
     Store,
 )
 
@@ -58,9 +59,12 @@ class _Printer(Printer):
                 case Collective():
                     results = f"{self.listed(s.results)} = " if s.results else ""
                     yield f"{indent}{results}{s.op}({self.listed(s.operands)})"
+                case Prefetch(buffer, offset):
+                    yield f"{indent}prefetch {self.name(buffer, buffer.name)}[{self.text(offset)}]"
                 case Store():
                     operator = "=" if s.fresh is TRUE else f"{'atomic ' * s.atomic}{s.combine}="
                     fresh = "" if s.fresh in (TRUE, FALSE) else f", fresh if {self.text(s.fresh)}"
+                    fresh += ", streamed" * s.streams
                     yield f"{indent}{self._element(s)} {operator} {self.expression(s.value)}{fresh}"
 
     def _header(self, s: For | If) -> str:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -49,7 +50,11 @@ class Worker(Protocol):
 
     def loops(self, nest: Nest) -> Block: ...
 
-    def step(self, task: Var, body: Block) -> Step: ...
+    def scan(self, scan: ir.Scan, written: Collection[Buffer], body: Callable[[], Block]) -> Block:
+        """The loop of a scan that changes `written`, around what `body` gives."""
+
+    def step(self, task: Var, tiles: Sequence[Var], body: Block) -> Step:
+        """Each task runs `body` for all `tiles`."""
 
 
 class Scheduler(abc.ABC):
@@ -102,7 +107,7 @@ class Scheduler(abc.ABC):
                 stage, own.get(tensor) or self.view(tensor), splits, finishes
             )
         body = _Tile(splits, ChainMap(own, self.views), sinks, worker).block(group.statements)
-        step = worker.step(task, loops.loops((split.counter for split in splits), body))
+        step = worker.step(task, [split.counter for split in splits], body)
         return [step, *(last for finish in finishes for last in self.finish(finish))]
 
     def finish(self, stage: ir.Define) -> list[Step]:
@@ -172,8 +177,9 @@ class _Tile:
                     self._fill(s) for s in ir.stages([statement]) if isinstance(s, ir.Scatter)
                 ]
             if isinstance(statement, ir.Scan):
-                inner = self.block(statement.body, (*steps, statement.index))
-                items.append(loops.loop(statement.index, inner, statement.reverse))
+                inner = functools.partial(self.block, statement.body, (*steps, statement.index))
+                written = [self.sinks[tensor].view.buffer for tensor in ir.written(statement)]
+                items.append(self.worker.scan(statement, written, inner))
                 continue
             tensor = statement.tensor
             for n, part in enumerate(ir.parts(statement)):

@@ -12,6 +12,7 @@ from einsmith.frontend.separate import is_reduction, separate
 from einsmith.lowering import cost
 from einsmith.lowering.factor import factor_sums
 from einsmith.lowering.inline import inline_cheap_stages, write_outputs_in_place
+from einsmith.lowering.masks import skip_masked
 from einsmith.lowering.phases import split_phases
 from einsmith.lowering.unroll import unroll_short_reductions
 
@@ -34,7 +35,7 @@ def _separate_expensive(program: ir.Program) -> ir.Program:
     """Inlining then puts back those that are neither repeated nor invariant."""
 
     def wanted(e: Expr) -> bool:
-        return is_reduction(e) or (cost.is_expensive(e) and bool(e.free))
+        return is_reduction(e) or (cost.is_expensive(e) and (bool(e.free) or e.reads_memory))
 
     return program.with_body(separate(program.body, wanted))
 
@@ -51,6 +52,7 @@ NORMALIZE: tuple[Pass, ...] = (
 
 SIMPLIFY: tuple[Pass, ...] = (
     *NORMALIZE,
+    skip_masked,
     unroll_short_reductions,
     split_phases,
     inline_cheap_stages,

@@ -16,6 +16,8 @@ class Cpu:
     l3_bytes: int
     threads: int
     """How many threads to divide work for. A kernel is right on any number."""
+    streams: bool = False
+    """Whether stores that go past the caches are the faster way to fill memory."""
 
 
 @dataclass(frozen=True)

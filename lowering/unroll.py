@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 
 from einsmith.frontend import build, rewrite
@@ -17,6 +16,12 @@ def unroll_short_reductions(program: ir.Program) -> ir.Program:
     return program.with_body(s.map(lambda e: rewrite.transform(e, _unrolled)) for s in program.body)
 
 
+def _tree(op: str, terms: list[Expr]) -> Expr:
+    """In pairs, so that each operation need not wait for the last."""
+    half = len(terms) // 2
+    return build.apply(op, _tree(op, terms[:half]), _tree(op, terms[half:])) if half else terms[0]
+
+
 def _unrolled(e: Expr) -> Expr | None:
     if not isinstance(e, Reduce) or e.kind == "first":
         return None
@@ -29,10 +34,7 @@ def _unrolled(e: Expr) -> Expr | None:
     terms = [[rewrite.substitute(x, dict(zip(e.axes, p))) for x in e.args] for p in places]
     kind = e.kind.removeprefix("arg")
     neutral = build.identity(kind, e.body.dtype)
-    total = functools.reduce(
-        functools.partial(build.apply, build.COMBINERS[kind]),
-        (build.select(guard, body, neutral) for body, guard in terms),
-    )
+    total = _tree(build.COMBINERS[kind], [build.select(g, body, neutral) for body, g in terms])
     if kind == e.kind:
         return total
     position: Expr = ZERO

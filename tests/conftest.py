@@ -90,7 +90,11 @@ def scramble(patch, seed):
         return tiling.Tiling(group, sizes, rng.random() < 0.8, rng.uniform(1, 1.6))
 
     vector_bytes, registers = rng.choice([(16, 16), (32, 16), (64, 32)])
-    target = Cpu(vector_bytes, registers, 1 << 9, 1 << 12, 1 << 16, threads=rng.choice([2, 3]))
+    caches, threads = (1 << 9, 1 << 12, 1 << 13), rng.choice([2, 3, 64])
+    streams = (
+        backend.host().target.streams and 32 <= vector_bytes <= backend.host().target.vector_bytes
+    )
+    target = Cpu(vector_bytes, registers, *caches, threads, streams)
     host = dataclasses.replace(backend.host(), target=target)
     patch.setattr(tiling.Tiler, "best", best)
     patch.setattr(backend, "host", lambda: host)

@@ -20,6 +20,8 @@ _LEVELS = {
 }
 """The values of EINSMITH_CPU: the feature that shows each, its vector bytes and its registers."""
 _NEON = ("neon", 16, 32)
+_SLOW_STREAMS = ("skylake-avx512", "cascadelake", "cooperlake")
+"""The processors for which glibc, too, avoids stores that go past the caches."""
 _USUAL_CACHES = (32 << 10, 1 << 20, 16 << 20)
 
 
@@ -52,7 +54,8 @@ def host() -> Host:
             raise BackendError(f"EINSMITH_CPU cannot be `{chosen}`", note=note)
         level, cpu, features = chosen, chosen, ""
     feature, vector_bytes, registers = _LEVELS.get(level, _NEON)
-    target = Cpu(vector_bytes, registers, *_cache_sizes(), threads=cores())
+    streams = vector_bytes >= 32 and binding.get_host_cpu_name() not in _SLOW_STREAMS
+    target = Cpu(vector_bytes, registers, *_cache_sizes(), threads=cores(), streams=streams)
     return Host(triple, cpu, features, feature != "sse2", target)
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from llvmlite import ir
 
 from einsmith.backends.llvm.address import Address, Combine, gather
-from einsmith.backends.llvm.code import I1, I32, Code, Value, like, mangled
+from einsmith.backends.llvm.code import I1, I32, I64, Code, Value, like, mangled
 from einsmith.lowering.nests.vectors import WIDEST_STRIDE
+
+_AHEAD_BYTES = 2048
 
 
 def load(code: Code, at: Address, mask: Value | None) -> Value:
@@ -17,6 +19,8 @@ def load(code: Code, at: Address, mask: Value | None) -> Value:
 
 
 def _load_span(code: Code, at: Address, stride: int, mask: Value | None) -> Value:
+    if mask is None and stride > 1 and at.lanes >= 2 * stride:
+        return _load_strided(code, at, stride)
     count = at.lanes * abs(stride)
     first = 1 - count if stride < 0 else 0
     order = [n * stride - first for n in range(at.lanes)]
@@ -28,10 +32,21 @@ def _load_span(code: Code, at: Address, stride: int, mask: Value | None) -> Valu
         if stride != 1:
             spread = [order.index(n) if n in order else at.lanes for n in range(count)]
             wanted = code.shuffle(wanted, like(wanted, 0), spread)
+        if stride > 1:
+            # Masked loads do not start the prefetcher of AMD's processors.
+            code.prefetch(at.span(code, _AHEAD_BYTES // at.size, 1))
         type_ = pointer.type.pointee
         name = f"llvm.masked.load.{mangled(type_)}.p0"
         value = code.call(name, type_, pointer, I32(at.size), wanted, ir.Constant(type_, None))
     return value if stride == 1 else code.shuffle(value, value, order)
+
+
+def _load_strided(code: Code, at: Address, stride: int) -> Value:
+    """Two plain loads, which overlap so as to end at the last lane."""
+    half = at.lanes * stride // 2
+    low, high = (code.b.load(at.span(code, n, half), align=at.size) for n in (0, half - stride + 1))
+    places = (n * stride for n in range(at.lanes))
+    return code.shuffle(low, high, [n if n < half else n + stride - 1 for n in places])
 
 
 def store(
@@ -49,7 +64,9 @@ def store(
     elif at.stride == 1:
         value = combine(load(code, at, mask), value) if combine else value
         pointer = at.span(code, 0, at.lanes)
-        if mask is None:
+        if mask is None and at.streams:
+            _stream(code, value, pointer, at)
+        elif mask is None:
             b.store(value, pointer, align=at.size)
         else:
             name = f"llvm.masked.store.{mangled(value.type)}.p0"
@@ -61,6 +78,20 @@ def store(
             if not isinstance(mask, int | None):
                 pointer = b.select(code.lane(mask, n), pointer, bin_)
             b.store(combine(b.load(pointer), new) if combine else new, pointer)
+
+
+def _stream(code: Code, value: Value, pointer: Value, at: Address) -> None:
+    """Only an aligned vector can go past the caches. The pool's next atomic step flushes it."""
+    b, size = code.b, at.lanes * at.size
+    with b.if_else(
+        b.icmp_unsigned("==", b.and_(b.ptrtoint(pointer, I64), I64(size - 1)), I64(0))
+    ) as sides:
+        with sides[0]:
+            # As assembly, or LLVM would merge the two stores into a plain one.
+            signature = ir.FunctionType(ir.VoidType(), [pointer.type, value.type])
+            b.asm(signature, "vmovntps $1, ($0)", "r,v", [pointer, value], side_effect=True)
+        with sides[1]:
+            b.store(value, pointer, align=at.size)
 
 
 def _store_leading(

@@ -23,6 +23,8 @@ class Address:
     """The bytes of an element."""
     alignment: int = 0
     """The bytes of which the address of lane 0 is known to be a multiple, if more than `size`."""
+    streams: bool = False
+    """As for a `Store`."""
 
     def offsets(self, code: Code) -> Value:
         if not self.stride:

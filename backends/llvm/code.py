@@ -87,6 +87,11 @@ class Code:
         """One whose result has the type of its first operand."""
         return self.call(f"llvm.{name}.{mangled(args[0].type)}", args[0].type, *args)
 
+    def prefetch(self, pointer: Value) -> None:
+        read, keep, data = I32(0), I32(3), I32(1)
+        line = self.b.bitcast(pointer, I8.as_pointer())
+        self.call("llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
+
     def splat(self, value: Value, lanes: int) -> Value:
         if width(value) == lanes:
             return value

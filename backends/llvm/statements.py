@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
+from dataclasses import replace
 
 from einsmith.backends.llvm import reductions
 from einsmith.backends.llvm.code import I64, Value, width
@@ -12,7 +13,7 @@ from einsmith.backends.llvm.operators import operate
 from einsmith.frontend import build
 from einsmith.frontend.dtypes import BOOL, F64
 from einsmith.frontend.nodes import FALSE, TRUE, ZERO, Apply, Const, Expr
-from einsmith.lowering.loops import Assign, Collective, For, If, Statement, Store, lane_of
+from einsmith.lowering.loops import Assign, Collective, For, If, Prefetch, Statement, Store, lane_of
 
 
 def emit_block(emit: Expressions, body: Iterable[Statement]) -> None:
@@ -40,6 +41,8 @@ def emit_block(emit: Expressions, body: Iterable[Statement]) -> None:
                 reductions.assign(emit, dict(zip(values, new)))
             case Collective():
                 reductions.assign(emit, dict(zip(statement.results, emit.collective(statement))))
+            case Prefetch(buffer, offset):
+                code.prefetch(code.b.gep(emit.pointers[buffer], [emit(offset)]))
             case Store():
                 _guarded_store(emit, statement)
 
@@ -88,7 +91,8 @@ def _store(emit: Expressions, store: Store, condition: Expr) -> None:
         return stored(emit.cast(operate(code, store.combine, joint, *sides), joint, dtype))
 
     def write() -> None:
-        emit.store(at, stored(emit.cast(value, source, dtype)), lanes, None)
+        place = replace(at, streams=store.streams)
+        emit.store(place, stored(emit.cast(value, source, dtype)), lanes, None)
 
     if store.fresh is TRUE:
         write()

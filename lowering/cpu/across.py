@@ -6,6 +6,7 @@ them. Matrix products, convolutions and max-plus products differ only in their o
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,10 +14,10 @@ from einsmith.frontend.nodes import ONE, TRUE, ZERO, Apply, Expr, Var
 from einsmith.lowering import cost, loops
 from einsmith.lowering.cpu import pack, summation
 from einsmith.lowering.cpu.core import Core
-from einsmith.lowering.loops import Block, Lane, Load
+from einsmith.lowering.loops import Block, Lane, Load, Store
 from einsmith.lowering.nests import accumulate, vectors
 from einsmith.lowering.nests.accumulate import Accumulator, Term
-from einsmith.lowering.nests.nest import Nest, block_sizes, flattened, in_blocks
+from einsmith.lowering.nests.nest import Nest, Result, block_sizes, flattened, in_blocks, joined
 from einsmith.lowering.nests.vectors import Place
 from einsmith.lowering.target import Cpu
 
@@ -25,6 +26,7 @@ _STREAMED_TERMS = 16
 """Without packing each term is a stream of its own, and the prefetcher follows only so many."""
 _PACKED_ROWS = 96
 _LEAST_REUSE = 12
+_SHORTEST_RUN = 16
 _LATENCY = 4
 _MOST_ROWS = 12
 _MOST_TILE_CYCLES = 48
@@ -40,12 +42,15 @@ class Across:
     vectors: int
     rows: int
     packs: bool
+    beside: Var | None = None
+    """An axis that packing joins to the columns, which would not fill the tile alone."""
 
     def loops(self, nest: Nest, core: Core) -> Block:
         limit = _PACKED_TERMS if self.packs or not self._streams(nest, core) else _STREAMED_TERMS
         depth = summation.reduction_blocks(nest, limit)
         build = self._packed if self.packs else self._streamed
-        return summation.accurately(nest, depth, core, lambda n: build(n, depth, core))
+        along = [axis for axis in (self.beside, self.column) if axis]
+        return summation.accurately(nest, depth, core, lambda n: build(n, depth, core), along)
 
     def _streams(self, nest: Nest, core: Core) -> bool:
         """Whether a tile takes a little from each of many rows that are not in cache."""
@@ -55,8 +60,9 @@ class Across:
 
     def _within(self, axes: dict[Var, Var]) -> Across:
         """This plan for a block, whose `axes` replace some of the nest's."""
-        column, row = (axes.get(axis, axis) if axis else None for axis in (self.column, self.row))
-        return replace(self, column=column, row=row)
+        own = self.column, self.row, self.beside
+        column, row, beside = (axes.get(axis, axis) if axis else None for axis in own)
+        return replace(self, column=column, row=row, beside=beside)
 
     def _streamed(self, nest: Nest, depth: dict[Var, int], core: Core) -> Block:
         outer = [axis for axis in nest.kept if axis not in (self.column, self.row)]
@@ -77,17 +83,41 @@ class Across:
             min(cost.points(nest.reduced), _PACKED_TERMS) if depth else cost.points(nest.reduced)
         )
         room = core.target.l2_bytes // 2 // (terms * sum(e.dtype.size for e in wide))
-        sizes = block_sizes(columns, room, self.vectors * self.width) | depth
+        tile = self.vectors * self.width
+        if self.beside:
+            columns = [*(a for a in columns[:-1] if a is not self.beside), self.beside]
+            length = cost.length(self.column)
+            room, tile = max(1, room // length), tile // math.gcd(tile, length)
+            tile = tile if tile <= room else 1
+        sizes = block_sizes(columns, room, tile) | depth
+
+        early = not (batch or self.beside) and all(map(core.same_at_every_step, wide))
+        if early:
+            packing, nest = pack.panels(nest, wide, self.column, tile, core)
+            core.before_scan += packing
 
         def panel_block(block: Nest, axes: dict[Var, Var]) -> Block:
-            return self._within(axes)._panel_block(block, core)
+            plan = self._within(axes)
+            return plan._row_blocks(block, core) if early else plan._panel_block(block, core)
 
         return loops.loops(batch, in_blocks(nest.without(batch), sizes, panel_block))
 
     def _panel_block(self, nest: Nest, core: Core) -> Block:
         assert self.column and self.row
         wide = pack.reused(nest, self.column, self.row)
-        packing, nest = pack.panels(nest, wide, self.column, self.vectors * self.width, core)
+        if self.beside not in nest.kept:
+            packing, nest = pack.panels(nest, wide, self.column, self.vectors * self.width, core)
+            return packing + self._row_blocks(nest, core)
+        assert self.beside
+        packing, nest = pack.rows(nest, wide, (self.beside, self.column), core)
+        both = joined(nest, self.beside, self.column)
+        assert both
+        (column,) = set(both.kept) - set(nest.kept)
+        return packing + replace(self, column=column)._row_blocks(both, core)
+
+    def _row_blocks(self, nest: Nest, core: Core) -> Block:
+        assert self.column and self.row
+        wide = pack.reused(nest, self.column, self.row)
         columns = [a for a in nest.kept if a is not self.column and any(a in e.free for e in wide)]
         rows = [axis for axis in nest.kept if axis not in (*columns, self.column, self.row)]
 
@@ -98,14 +128,14 @@ class Across:
 
         def row_block(block: Nest, axes: dict[Var, Var]) -> Block:
             plan = self._within(axes)
-            packing, block = pack.rows(block, awkward(block, plan), core)
+            packing, block = pack.rows(block, awkward(block, plan), block.reduced, core)
             outer = [axis for axis in block.kept if axis not in (*columns, plan.column, plan.row)]
             return packing + plan._tiles(flattened(block, kept=False), outer, columns)
 
         sizes = (
             block_sizes([*rows, self.row], _PACKED_ROWS, self.rows) if awkward(nest, self) else {}
         )
-        return packing + in_blocks(nest, sizes, row_block)
+        return in_blocks(nest, sizes, row_block)
 
     def _tiles(self, nest: Nest, outer: Sequence[Var], inner: Sequence[Var]) -> Block:
         """Loop over `outer`, the rows, `inner` and the columns."""
@@ -149,7 +179,12 @@ def _needs_packing(operand: Expr, nest: Nest) -> bool:
     if not isinstance(operand, Load) or operand.guard is not TRUE:
         return True
     steps = [vectors.stride(operand.offset, axis) for axis in nest.reduced if axis in operand.free]
-    return None in steps or min(abs(step or 0) for step in steps) * operand.dtype.size > 512
+    if None in steps or min(abs(step or 0) for step in steps) * operand.dtype.size > 512:
+        return True
+    # Packed, the terms run in one loop.
+    alone = Nest((), nest.reduced, (Result(Store(operand.buffer, ZERO, operand)),))
+    terms = flattened(alone).reduced
+    return len(terms) > 1 and cost.length(terms[-1]) < _SHORTEST_RUN
 
 
 def options(nest: Nest, most: int, target: Cpu) -> Iterator[Across]:
@@ -172,6 +207,8 @@ class _Model:
         self.nest, self.column, self.row, self.target = nest, column, row, target
         self.width = width = vectors.width_for(column, most)
         self.packs, self.overhead = False, 0.0
+        self.beside: Var | None = None
+        self.columns = cost.length(column) if column else 1
         wide: list[Expr] = []
         tall: list[Expr] = []
         if column and row:
@@ -181,6 +218,10 @@ class _Model:
                 loops.loads(*wide)
             )
             self.packs = not nest.ragged and reuse >= (2 if scattered else _LEAST_REUSE)
+            if self.packs and self.columns % (4 * most) and self.columns < 16 * most:
+                self.beside = pack.continuing(nest, column, wide)
+            if self.beside:
+                self.width, self.columns = most, self.columns * cost.length(self.beside)
         roots = [e for r in nest.results for e in (r.store.value, r.guard)]
         self.arithmetic = cost.arithmetic(*roots) - cost.arithmetic(*wide, *tall)
         for result in nest.results:
@@ -238,7 +279,7 @@ class _Model:
         return max(rows * count * self.arithmetic, loads, _LATENCY) + 0.1 * loads
 
     def options(self) -> Iterator[Across]:
-        columns = cost.length(self.column) if self.column else 1
+        columns = self.columns
         height = cost.length(self.row) if self.row else 1
         each = sum(map(accumulate.registers, self.nest.results))
         spare = 1 if self.arithmetic <= cost.OPERATION else 3
@@ -254,7 +295,9 @@ class _Model:
                     for c, repeats in _pieces(total, count)
                 )
                 cycles = cycles / (height * columns) + self.overhead
-                yield Across(cycles, self.column, self.row, self.width, count, rows, self.packs)
+                yield Across(
+                    cycles, self.column, self.row, self.width, count, rows, self.packs, self.beside
+                )
 
 
 def _pieces(total: int, size: int) -> list[tuple[int, int]]:

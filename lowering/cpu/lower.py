@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from einsmith.frontend import build, rewrite
 from einsmith.frontend import program as ir
 from einsmith.frontend.job import Job
 from einsmith.frontend.nodes import ONE, ZERO, Expr, Var
-from einsmith.lowering import simplify
-from einsmith.lowering.cpu import across, along
+from einsmith.lowering import loops, simplify
+from einsmith.lowering.cpu import across, along, regular
 from einsmith.lowering.cpu.core import Core, widest
 from einsmith.lowering.cpu.elementwise import elementwise
+from einsmith.lowering.cpu.prefetch import with_prefetches
+from einsmith.lowering.cpu.streams import with_streamed_outputs
 from einsmith.lowering.cpu.tiling import CpuTiler
 from einsmith.lowering.loops import Block, Kernel, Step
 from einsmith.lowering.nests.nest import Nest, flattened, without_reduction
@@ -26,13 +28,17 @@ _CARRIED_TASKS_PER_THREAD = 2
 
 def lower(job: Job, target: Cpu) -> Kernel:
     """Turn a tensor program into loops for `target`."""
-    return _Scheduler(job, simplify.simplified(job), target).kernel()
+    kernel = _Scheduler(job, simplify.simplified(job), target).kernel()
+    return with_streamed_outputs(kernel, target)
 
 
 class _Worker(Core):
     def loops(self, nest: Nest) -> Block:
         if any(axis.extent is ZERO for axis in nest.kept):
             return []
+        return [statement for piece in regular.pieces(nest) for statement in self._loops(piece)]
+
+    def _loops(self, nest: Nest) -> Block:
         if not nest.reduced:
             return elementwise(without_reduction(nest), self)
         nest = flattened(nest)
@@ -43,8 +49,10 @@ class _Worker(Core):
         ]
         return min(options, key=lambda option: option.cycles).loops(nest, self)
 
-    def step(self, task: Var, body: Block) -> Step:
-        return Step(task, tuple(body), tuple(self.private))
+    def step(self, task: Var, tiles: Sequence[Var], body: Block) -> Step:
+        if counting := [tile for tile in tiles if tile.extent is not ONE]:
+            body = with_prefetches(body, counting[-1], self.private, self.target)
+        return Step(task, tuple(loops.loops(tiles, body)), tuple(self.private))
 
 
 class _Scheduler(Scheduler):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from einsmith.frontend import algebra, rewrite
-from einsmith.frontend.nodes import Expr, Var, const, product
+from einsmith.frontend.nodes import ONE, Expr, Var, const, product
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
 from einsmith.lowering.loops import Block, Store, load
@@ -17,6 +17,21 @@ from einsmith.lowering.nests.nest import Nest, Result, operands, upper
 def reused(nest: Nest, along: Var, by: Var) -> list[Expr]:
     """The operands that vary `along` one axis, and are the same along another."""
     return operands((result.store.value for result in nest.results), nest.reduced, [along], [by])
+
+
+def continuing(nest: Nest, column: Var, packed: Sequence[Expr]) -> Var | None:
+    """An axis that, once operands are `packed`, can join the columns as a single long axis."""
+    blank = _replaced(nest, {e: const(1, e.dtype) for e in packed})
+    others = [e for r in blank.results for e in (r.store.value, r.guard, r.position, r.support)]
+    for axis in nest.kept if not column.extent.free else ():
+        slopes = [algebra.linear(r.store.offset, a) for r in nest.results for a in (axis, column)]
+        if (
+            [slope and slope[0] for slope in slopes] == [column.extent, ONE] * len(nest.results)
+            and all(e.free >= {axis, column} for e in packed)
+            and all(e.free.isdisjoint((axis, column)) for e in others)
+        ):
+            return axis
+    return None
 
 
 def panels(
@@ -43,20 +58,21 @@ def panels(
     return block, _replaced(nest, packed)
 
 
-def rows(nest: Nest, chosen: Sequence[Expr], core: Core) -> tuple[Block, Nest]:
-    """Pack operands as rows, each holding its terms one after the other."""
+def rows(
+    nest: Nest, chosen: Sequence[Expr], along: Sequence[Var], core: Core
+) -> tuple[Block, Nest]:
+    """Pack operands as rows that run `along` some axes, and end in padding."""
     block: Block = []
     packed = {}
     for operand in chosen:
-        outer, terms = (
-            [a for a in axes if a in operand.free] for axes in (nest.kept, nest.reduced)
-        )
+        outer = [a for a in (*nest.kept, *nest.reduced) if a in operand.free and a not in along]
+        terms = [a for a in along if a in operand.free]
         inner = [upper(axis.extent) for axis in terms]
         # An odd number of cache lines keeps the rows of a tile in different sets.
         line = 64 // operand.dtype.size
         pitch = (algebra.ceildiv(product(inner), 2 * line) * 2 + 1) * line
         shape = [upper(axis.extent) for axis in outer]
-        buffer = core.scratch("rows", operand.dtype, product(shape) * pitch)
+        buffer = core.scratch("rows", operand.dtype, product(shape) * pitch, padded=True)
         offset = algebra.ravel(outer, shape) * pitch + algebra.ravel(terms, inner)
         block += elementwise(
             Nest((*outer, *terms), (), (Result(Store(buffer, offset, operand)),)), core

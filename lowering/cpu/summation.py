@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from einsmith.frontend import algebra
@@ -12,6 +12,7 @@ from einsmith.frontend.nodes import POSITIONAL, Var, product
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
 from einsmith.lowering.loops import Block, Store, load
+from einsmith.lowering.nests import vectors
 from einsmith.lowering.nests.nest import Nest, Result, block_sizes, upper
 
 _LONGEST_CHAIN = 32
@@ -25,20 +26,30 @@ def reduction_blocks(nest: Nest, limit: int, multiple: int = 1) -> dict[Var, int
 
 
 def accurately(
-    nest: Nest, sizes: Mapping[Var, int], core: Core, body: Callable[[Nest], Block]
+    nest: Nest,
+    sizes: Mapping[Var, int],
+    core: Core,
+    body: Callable[[Nest], Block],
+    along: Sequence[Var] = (),
 ) -> Block:
-    """Run `body`, which reduces in blocks of `sizes`. If they are many, they add up in `f64`."""
+    """Run `body`, which reduces in blocks of `sizes`, with its vectors `along` some kept axes.
+
+    The blocks add up in a buffer of their own if they are many, and then in `f64`, or if the
+    vectors would be scattered.
+    """
     blocks = math.prod(-(-axis.extent.bounds[1] // n) for axis, n in sizes.items())
     # The chain goes on from tile to tile, where they add to the same elements.
     goes_on = any(result.store.fresh.free for result in nest.results)
-    if blocks <= (_LONGEST_CHAIN // 8 if goes_on else _LONGEST_CHAIN):
-        return body(nest)
-    shape = [upper(axis.extent) for axis in nest.kept]
-    offset = algebra.ravel(nest.kept, shape)
+    many = blocks > (_LONGEST_CHAIN // 8 if goes_on else _LONGEST_CHAIN)
+    axes = [*(axis for axis in nest.kept if axis not in along), *along]
+    shape = [upper(axis.extent) for axis in axes]
+    offset = algebra.ravel(axes, shape)
     results, copies = [], []
     for result in nest.results:
-        if result.kind == "sum" and result.store.buffer.dtype is F32:
-            wide = core.scratch("total", F64, product(shape))
+        dtype = result.store.buffer.dtype
+        widens = many and result.kind == "sum" and dtype is F32
+        if widens or (blocks > 1 and along and vectors.stride(result.store.offset, along[-1]) != 1):
+            wide = core.scratch("total", F64 if widens else dtype, product(shape))
             copies.append(Result(replace(result.store, value=load(wide, offset))))
             result = replace(result, store=Store(wide, offset, result.store.value))
         results.append(result)

@@ -16,6 +16,8 @@ from einsmith.lowering.tiling import Tile, Tiler, Tiling
 
 # Cycles for a byte, from each level of the memory.
 _L1, _L2, _L3, _FAR = 0.01, 0.03, 0.09, 0.2
+_FRESH = 1.0
+"""For a byte of an allocation so large that its pages come anew from the system."""
 _STREAM_BYTES = 256
 """What starting on a new run of memory costs, as the bytes that it could have brought."""
 _LAUNCH_CYCLES = 6000
@@ -68,6 +70,9 @@ class CpuTiler(Tiler):
         for tensor, touch in largest.items():
             repeated = sum(other.size for other in touches[tensor]) - touch.size
             cycles += repeated * tiles * near
+            held = touch.size * self.target.threads if tensor in private else cost.size(tensor)
+            if tensor in group.stages and held > self.target.l3_bytes:
+                cycles += held * _FRESH
             if tensor in private:
                 cycles += touch.size * tiles * near
                 continue

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from einsmith.frontend import algebra
 from einsmith.frontend.dtypes import DType
 from einsmith.frontend.nodes import Expr, Var, const
+from einsmith.frontend.program import Scan
+from einsmith.lowering import loops
 from einsmith.lowering.gpu.barriers import needed_barriers
 from einsmith.lowering.loops import Block, Buffer, Lane, Step
 from einsmith.lowering.nests import vectors
@@ -26,7 +28,10 @@ class Crew:
         self.private.append(Buffer(name, dtype, const(size)))
         return self.private[-1]
 
-    def step(self, task: Var, body: Block) -> Step:
+    def scan(self, scan: Scan, written: Collection[Buffer], body: Callable[[], Block]) -> Block:
+        return loops.loop(scan.index, body(), scan.reverse)
+
+    def step(self, task: Var, tiles: Sequence[Var], body: Block) -> Step:
         """The smallest private buffers go on the chip, while they fit at their largest."""
 
         def room(buffer: Buffer) -> int:
@@ -38,7 +43,7 @@ class Crew:
                 on_chip[buffer], end = end, end + room(buffer)
         rest = tuple(buffer for buffer in self.private if buffer not in on_chip)
         # The next task of the block reuses the private buffers.
-        body = needed_barriers(body, repeats=bool(self.private))
+        body = needed_barriers(loops.loops(tiles, body), repeats=bool(self.private))
         return Step(task, tuple(body), rest, self.thread, on_chip, end)
 
 

@@ -136,7 +136,8 @@ def term(result: Result, nest: Nest, values: Mapping[Var, Expr], mask: Expr) -> 
 
 def narrowed(terms: Sequence[Term], axis: Var, inner: Sequence[Var]) -> tuple[Var, list[Term]]:
     """An index that covers the values of `axis` that some term needs, and the terms over it."""
-    guards, needed = [t.result.guard for t in terms], [t.needed for t in terms]
+    guards = [t.result.guard for t in terms]
+    needed = [build.all_of([t.needed, t.result.support]) for t in terms]
     value, index, guards = ragged.narrowed(guards, needed, axis, inner)
     terms = [replace(t, result=replace(t.result, guard=g)) for t, g in zip(terms, guards)]
     return index, [t if index is axis else t.at({axis: value}) for t in terms]
@@ -154,7 +155,19 @@ def reduction_loops(
     index, terms = narrowed(terms, axes[0], [*axes[1:], *inner])
     short = isinstance(index.extent, Const) and index.extent.value <= _MOST_UNROLLED
     unrolled = short and len(axes) == 1 and not inner
+    guards = [t.result.guard for t in terms]
+    if len(axes) == 1 and not inner and (parts := ragged.around_common(guards, index)):
+        return [s for part in parts for s in _part(terms, index, part, body)]
     return loops.loop(index, reduction_loops(terms, axes[1:], inner, body), unrolled=unrolled)
+
+
+def _part(
+    terms: Sequence[Term], axis: Var, part: ragged.Part, body: Callable[[Sequence[Term]], Block]
+) -> Block:
+    start, extent, guards = part
+    index = Var(axis.name, extent)
+    terms = [replace(t, result=replace(t.result, guard=g)) for t, g in zip(terms, guards)]
+    return loops.loop(index, body([t.at({axis: start + index.value}) for t in terms]))
 
 
 def start(accumulators: Sequence[Accumulator]) -> Assign:

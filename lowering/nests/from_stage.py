@@ -10,6 +10,7 @@ from einsmith.frontend import algebra, build
 from einsmith.frontend import program as ir
 from einsmith.frontend.nodes import FALSE, POSITIONAL, TRUE, Apply, Expr, Reduce, Tensor, Var
 from einsmith.lowering.loops import Store
+from einsmith.lowering.masks import zero_outside
 from einsmith.lowering.nests.nest import Nest, Result
 from einsmith.lowering.storage import View, unused_checks, with_loads
 
@@ -52,7 +53,9 @@ def _definition(stage: ir.Define, sink: Sink) -> Nest:
         return Nest(stage.axes, (), (Result(store),))
     store = replace(store, value=e.body, combine=build.COMBINERS.get(e.kind, "add"))
     result = Result(store, e.kind, e.guard)
-    if e.kind in POSITIONAL:
+    if e.kind == "sum":
+        result = replace(result, support=zero_outside(e.body))
+    elif e.kind in POSITIONAL:
         result = replace(result, position=algebra.ravel(e.axes, (axis.extent for axis in e.axes)))
     return Nest(stage.axes, e.axes, (result,))
 

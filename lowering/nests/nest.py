@@ -33,13 +33,16 @@ class Result:
     guard: Expr = TRUE
     position: Expr = ZERO
     """What argmax and argmin give for a point."""
+    support: Expr = TRUE
+    """Outside it the terms of a sum are zero, so that loops need not go there."""
 
     @property
     def expressions(self) -> list[Expr]:
-        return [*self.store.expressions, self.guard, self.position]
+        return [*self.store.expressions, self.guard, self.position, self.support]
 
     def map(self, change: Callable[[Expr], Expr]) -> Result:
-        return Result(self.store.map(change), self.kind, change(self.guard), change(self.position))
+        rest = map(change, (self.guard, self.position, self.support))
+        return Result(self.store.map(change), self.kind, *rest)
 
 
 @dataclass(frozen=True)
@@ -166,13 +169,14 @@ def flattened(nest: Nest, kept: bool = True) -> Nest:
     for axes in (nest.kept if kept else (), nest.reduced):
         for outer, inner in itertools.permutations(axes, 2):
             if UNBOUNDED not in (outer.extent, inner.extent) and (
-                new := _joined(nest, outer, inner)
+                new := joined(nest, outer, inner)
             ):
                 return flattened(new, kept)
     return nest
 
 
-def _joined(nest: Nest, outer: Var, inner: Var) -> Nest | None:
+def joined(nest: Nest, outer: Var, inner: Var) -> Nest | None:
+    """The nest with one axis, in the place of `inner`, for both."""
     if any((outer in e.free) != (inner in e.free) for e in (*nest.loads, *nest.expressions)):
         return None
     both = Var(inner.name, outer.extent * inner.extent)

@@ -70,6 +70,23 @@ def narrowed(
     return start + index.value, index, left
 
 
+Part = tuple[Expr, Expr, Sequence[Expr]]
+"""A start, an extent, and the guards that are needed there."""
+
+
+def around_common(guards: Sequence[Expr], axis: Var) -> list[Part]:
+    """If the bounds of `guards` differ, the parts of `axis` before, in and after their overlap."""
+    found = [bounds(guard, axis, ()) for guard in guards]
+    starts, stops = (list(dict.fromkeys(b[n] for b in found)) for n in (0, 1))
+    irregular = any(lane_of(e) or e.reads_memory for e in (*starts, *stops, axis.extent))
+    if irregular or len(starts) == len(stops) == 1 or axis.extent.bounds[1] < _SHORTEST:
+        return []
+    low = ZERO if starts == [ZERO] else build.minimum(_hull("maximum", starts), axis.extent)
+    high = axis.extent if stops == [axis.extent] else build.maximum(_hull("minimum", stops), low)
+    rest = [b.rest for b in found]
+    return [(ZERO, low, guards), (low, high - low, rest), (high, axis.extent - high, guards)]
+
+
 def _hull(op: str, values: Sequence[Expr]) -> Expr:
     value = functools.reduce(functools.partial(build.apply, op), values)
     return across(op, value, lane) if (lane := lane_of(value)) else value

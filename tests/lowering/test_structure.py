@@ -1,14 +1,16 @@
 """The loops and buffers that the scheduler chooses, which is what speed and memory come from."""
 
+import dataclasses
 import math
 
 import numpy as np
 import pytest
-from support import TOUR, kernel, op, passes, shaped
+from support import TARGET, TOUR, jobs, kernel, op, passes, shaped
 
 import einsmith as es
 from einsmith.frontend import rewrite
 from einsmith.lowering import loops
+from einsmith.lowering.cpu import lower
 from einsmith.lowering.loops import Assign, For, If, Load, Store, lane_of
 
 
@@ -189,3 +191,56 @@ def test_a_gradient_grows_as_its_forward_pass_does(name):
         )
     assert np.all(np.array(ratios[1]) < 1.25 * np.array(ratios[0]))
     assert np.max(ratios) < 12
+
+
+def found_in(lowered, kind):
+    return [s for step in lowered.steps for s in loops.statements(step.body) if isinstance(s, kind)]
+
+
+@pytest.mark.parametrize("f", [TOUR.causal_attention, es.std.attention])
+def test_every_product_of_causal_attention_skips_the_dead_half(f):
+    q, causal = shaped(2, 512, 64), {"is_causal": True} if f is es.std.attention else {}
+    for lowered in passes(f, q, q, q, **causal):
+        products = [
+            loop
+            for loop in found_in(lowered, For)
+            if isinstance(loop.body[0], Assign) and len(loop.body[0].values) >= 8
+            if any(x.buffer.name == "panels" for x in loops.loads(*loop.body[0].expressions))
+        ]
+        assert products and all(loop.index.extent.free for loop in products)
+
+
+def test_pairs_of_many_points_are_never_all_held():
+    x = shaped(100_000, 3)
+    for length in (8192, 32768):
+        for lowered in passes(TOUR.causal_attention, *[shaped(1, length, 64)] * 3):
+            assert all_bytes(lowered) < length * 4096 * 4
+    for lowered in passes(TOUR.gaussian_sum, x, x, shaped(100_000)):
+        assert all_bytes(lowered) < 32 << 20
+
+
+def test_a_scan_packs_its_weights_once():
+    w = shaped(1024, 256)
+    assert accesses(kernel(es.std.lstm, shaped(64, 6, 256), w, w), "weight_hh") <= 4 * w.size
+
+
+def test_a_concatenation_needs_no_masks():
+    lowered = kernel(es.std.concat, shaped(100, 64), shaped(100, 32), axis=1)
+    assert {type(store.value) for store in found_in(lowered, Store)} <= {Load, loops.Local}
+    loaded = loops.loads(*(e for s in found_in(lowered, Store | Assign) for e in s.expressions))
+    assert loaded and not any(x.guard.free for x in loaded)
+
+
+def test_large_rows_are_prefetched_and_their_results_streamed():
+    target = dataclasses.replace(TARGET, streams=True)
+    for rows, wanted in ((8192, {"x"}), (64, set())):
+        lowered = lower.lower(jobs(es.std.softmax, shaped(rows, 1024))[0], target)
+        assert {s.buffer.name for s in found_in(lowered, loops.Prefetch)} == wanted
+        assert any(s.streams for s in found_in(lowered, Store)) == bool(wanted)
+
+
+def test_work_is_divided_for_many_threads():
+    target = dataclasses.replace(TARGET, threads=64)
+    for job in jobs(es.std.layer_norm, shaped(4096, 768), shaped(768), shaped(768)):
+        (step,) = steps_that_touch(lower.lower(job, target), "x")
+        assert rewrite.hint(step.task.extent) >= 64

@@ -33,8 +33,8 @@ def test_a_removed_barrier_gives_a_wrong_result(monkeypatch, removed):
 
 
 def test_a_barrier_that_some_threads_skip_is_an_error(monkeypatch):
-    def skipping(self, task, body):
-        whole = step(self, task, body)
+    def skipping(self, *arguments):
+        whole = step(self, *arguments)
         return dataclasses.replace(
             whole, body=tuple(loops.when(self.thread < 32, list(whole.body)))
         )

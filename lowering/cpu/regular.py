@@ -1,0 +1,60 @@
+"""Cuts a nest where its expressions change form, so that each piece has plain subscripts."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from einsmith.frontend import algebra, build, rewrite
+from einsmith.frontend.nodes import ONE, ZERO, Apply, Expr, Var
+from einsmith.lowering.nests.nest import Nest
+
+_SHORTEST_PIECE = 8
+_MOST_PIECES = 6
+_SHORTEST_PERIOD = 4
+
+
+def pieces(nest: Nest) -> list[Nest]:
+    """Nests that together do what `nest` does."""
+    for axis in reversed(nest.kept):
+        ends = [ZERO, *sorted(set(_thresholds(nest, axis)), key=rewrite.hint), axis.extent]
+        spans = [(start, stop - start) for start, stop in itertools.pairwise(ends)]
+        if 1 < len(spans) <= _MOST_PIECES and all(
+            algebra.proves(n - 1) and rewrite.hint(n) >= _SHORTEST_PIECE for _, n in spans
+        ):
+            return [_without_periods(nest.narrowed({axis: span})[0]) for span in spans]
+    return [_without_periods(nest)]
+
+
+def _thresholds(nest: Nest, axis: Var) -> Iterator[Expr]:
+    """Where conditions on `axis` alone change, as they do at the seams of a concatenation."""
+    for e in rewrite.walk(*nest.expressions):
+        if isinstance(e, Apply) and e.op == "nonneg" and e.free == {axis} and not e.reads_memory:
+            slope, rest = algebra.linear(e.args[0], axis) or (ZERO, ZERO)
+            if slope is ONE or build.is_constant(slope, -1):
+                yield -rest if slope is ONE else rest + 1
+
+
+def _without_periods(nest: Nest) -> Nest:
+    """An axis that appears as `i % n` or `i // n` becomes two."""
+    for e in rewrite.walk(*nest.expressions):
+        match e:
+            case Apply("mod" | "floordiv", (Var() as axis, period)) if (
+                axis in (*nest.kept, *nest.reduced)
+                and not (period.free or period.reads_memory)
+                and period.bounds[0] >= _SHORTEST_PERIOD
+                and axis.extent % period is ZERO
+            ):
+                return _without_periods(_divided(nest, axis, period))
+    return nest
+
+
+def _divided(nest: Nest, axis: Var, period: Expr) -> Nest:
+    both = Var(axis.name, axis.extent // period), Var(axis.name, period)
+    kept, reduced = (
+        tuple(new for old in axes for new in (both if old is axis else (old,)))
+        for axes in (nest.kept, nest.reduced)
+    )
+    place = {axis: both[0].value * period + both[1]}
+    return replace(nest.map(lambda e: rewrite.substitute(e, place)), kept=kept, reduced=reduced)
