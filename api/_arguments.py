@@ -58,6 +58,9 @@ def adopt(name: str, value: Any, dtype: DType, span: Span) -> Array:
 
 def like(name: str, value: Any, shape: tuple[int, ...], dtype: DType, span: Span) -> AnyArray:
     """A tangent or cotangent as a row-major array. A Python number stands for every element."""
+    if type(value) is np.ndarray and value.flags.carray:
+        if value.dtype == dtype.numpy and value.shape == shape:
+            return value
     array = as_array(name, value, span)
     if type(value) in (int, float):
         array = np.broadcast_to(array, shape)

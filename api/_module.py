@@ -12,9 +12,8 @@ from typing import Any
 from einsmith._definition import Written
 from einsmith._op import Op
 from einsmith.dsl.diagnostics import CompileError, Source, suggest
-from einsmith.dsl.parser import parse
 from einsmith.frontend.check import check
-from einsmith.frontend.units import Loader, Sources, Unit
+from einsmith.frontend.units import Library, Loader, Sources, Unit
 
 
 class UnknownOpError(CompileError, AttributeError, KeyError):
@@ -37,7 +36,7 @@ class Module:
                 note = suggest(name, self) or f"its ops are: {', '.join(self) or 'none'}"
                 raise UnknownOpError(f"{self.__name} has no op `{name}`", note=note)
             unit = self.__unit()
-            self.__ops.setdefault(name, Op(Written(self, unit, unit.operators[name])))
+            self.__ops.setdefault(name, Op(Written(self, unit, unit.operator(name))))
         return self.__ops[name]
 
     def __getattr__(self, name: str) -> Op:
@@ -65,7 +64,7 @@ def standard_unit() -> Unit:
     sources = [
         Source(f"std/{f.name}", f.read_text("utf-8")) for f in files if f.name.endswith(".ein")
     ]
-    return Unit(map(parse, sources), None)
+    return Library(sources)
 
 
 std = Module("std", standard_unit)

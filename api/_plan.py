@@ -14,6 +14,7 @@ import numpy as np
 from einsmith import backends
 from einsmith._arguments import like
 from einsmith._definition import Definition, differentiable
+from einsmith._stored import Compiled, digest, stored
 from einsmith._variants import Variant
 from einsmith.backends import Launch
 from einsmith.backends.cpu.arrays import allocator
@@ -27,7 +28,7 @@ from einsmith.frontend import rewrite
 from einsmith.frontend.autodiff.forward import forward
 from einsmith.frontend.autodiff.reverse import reverse
 from einsmith.frontend.dtypes import BOOL, DType
-from einsmith.frontend.job import Job, Passes
+from einsmith.frontend.job import Job, Passes, recomputing
 from einsmith.frontend.nodes import Number, Param, Tensor
 
 Names = tuple[str, ...]
@@ -40,6 +41,9 @@ class Kernel:
     launch: Launch
     outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
     allocators: Sequence[Callable[[], AnyArray]]
+    compiled: Compiled
+    values: Sequence[Number]
+    """Of its parameters."""
 
     def allocate(self) -> list[AnyArray]:
         return [allocate() for allocate in self.allocators]
@@ -111,8 +115,13 @@ class Plan:
     ) -> Kernel:
         """The gradients by `wanted`, from the cotangents that are `given`, of float outputs."""
 
+        ran = self.forward(wrt).compiled
+
         def program() -> ir.Program:
-            whole = self.passes(wrt).backward
+            passes = self.passes(wrt)
+            whole = (
+                passes.backward if digest(passes.forward) == ran.digest else self._alone(wrt, ran)
+            )
             cotangents = whole.inputs[len(whole.inputs) - len(given) :]
             absent = [tensor for tensor, present in zip(cotangents, given) if not present]
             return ir.Program(
@@ -121,7 +130,15 @@ class Plan:
                 tuple(whole.outputs[wrt.index(name)] for name in wanted),
             )
 
-        return self._kernel(("backward", wrt, wanted, tuple(given)), program, tuple(adds))
+        return self._kernel(
+            ("backward", wrt, wanted, tuple(given), ran.digest), program, tuple(adds)
+        )
+
+    def _alone(self, wrt: Names, ran: Compiled) -> ir.Program:
+        """For a forward pass from another process, which may have chosen to save other things."""
+        primal = self.variant.program
+        joint = reverse(primal, [self.variant.tensors[name] for name in wrt], self.span)
+        return recomputing(primal, joint, ran.outputs)
 
     def tangent(self, wrt: Names) -> Kernel:
         tensors = [self.variant.tensors[name] for name in wrt]
@@ -143,19 +160,36 @@ class Plan:
         if kernel := self._kernels.get((key, adds)):
             return kernel
         with STATE.lock:
-            job = self.variant.derived((self.backend, key), lambda: self.job(program(), bool(adds)))
-            outputs = [(self.shape(tensor), tensor.dtype.numpy) for tensor in job.program.outputs]
-            for tensor in {s.tensor.shape: s.tensor for s in ir.stages(job.program.body)}.values():
+            own = self.variant.derived(
+                (self.backend, key), lambda: self._compiled(key, program, adds)
+            )
+            for tensor in own.temporaries:
                 self.shape(tensor)
-            executable = self.variant.derived(job, lambda: backends.find(self.backend).build(job))
-            launch = executable([*(self.values[p] for p in self.variant.parameters), *adds])
-            allocators = [
-                functools.partial(arrays.empty, self.device, *like)
-                if self.device
-                else allocator(*like)
-                for like in outputs
-            ]
-            return self._kernels.setdefault((key, adds), Kernel(launch, outputs, allocators))
+            outputs = [(self.shape(tensor), tensor.dtype.numpy) for tensor in own.outputs]
+            values = [*(self.values[p] for p in self.variant.parameters), *adds]
+            allocators = [self._allocator(*output) for output in outputs]
+            kernel = Kernel(own.executable(values), outputs, allocators, own, values)
+            return self._kernels.setdefault((key, adds), kernel)
+
+    def _allocator(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], AnyArray]:
+        if self.device is None:
+            return allocator(shape, dtype)
+        return functools.partial(arrays.empty, self.device, shape, dtype)
+
+    def _compiled(
+        self, key: Hashable, program: Callable[[], ir.Program], adds: Sequence[bool]
+    ) -> Compiled:
+        def make() -> Compiled:
+            job = self.job(program(), bool(adds))
+            tensors = {stage.tensor.shape: stage.tensor for stage in ir.stages(job.program.body)}
+            for tensor in tensors.values():
+                self.shape(tensor)
+            executable = backends.find(self.backend).build(job)
+            return Compiled(
+                executable, job.program.outputs, tuple(tensors.values()), digest(job.program)
+            )
+
+        return stored(self.definition, self.variant, key, make) if self.backend == "cpu" else make()
 
 
 @functools.cache

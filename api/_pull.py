@@ -35,6 +35,11 @@ class Pull:
         seeds = self._cotangents(cotangents)
         given = [seed is not None for seed in seeds]
         arrays = (*self._inputs, *self._outputs, *(seed for seed in seeds if seed is not None))
+        if wrt and out is None and req is None:
+            kernel = plan.backward(wrt, wrt, given, [False] * len(wrt))
+            gradients = kernel.allocate()
+            kernel.launch((*arrays, *gradients))
+            return dict(zip(wrt, gradients))
         requests = self._requests(req)
         wanted = tuple(name for name in wrt if requests[name] != "null")
         # An `out` for an input that has no gradient here is left alone, like one under "null".

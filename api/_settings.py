@@ -28,6 +28,7 @@ def set_num_threads(threads: int) -> None:
     if not 1 <= operator.index(threads) <= MOST_THREADS:
         raise ValueError(f"the number of threads must be from 1 to {MOST_THREADS}, not {threads}")
     STATE.chosen_threads = int(threads)
+    STATE.threads_changed()
 
 
 def get_num_threads() -> int:

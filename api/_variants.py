@@ -40,6 +40,8 @@ class Variant:
     slots: list[Expr]
     """A constant or a parameter for each number of a call."""
     guards: dict[Expr, bool]
+    structure: Hashable
+    """The types, layouts and other attributes of its calls."""
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
@@ -84,7 +86,8 @@ class Variants:
         self, arrays: Mapping[str, AnyArray], attributes: Mapping[str, Attribute]
     ) -> tuple[Variant, dict[Param, Number]]:
         attributes = dict(sorted(attributes.items()))
-        family = self._families[_structure(arrays, attributes)]
+        structure = _structure(arrays, attributes)
+        family = self._families[structure]
         named = list(_numbers(arrays, attributes))
         numbers = [number for _, number in named]
         for variant in family.variants:
@@ -101,7 +104,7 @@ class Variants:
             for kept, dropped in (sorted(pair, key=hash) for pair in sizes.equal_parameters):
                 slots = [kept if slot is dropped else slot for slot in slots]
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-        family.variants.append(Variant(program, tensors, strides, slots, sizes.guards))
+        family.variants.append(Variant(program, tensors, strides, slots, sizes.guards, structure))
         for k, number in enumerate(numbers):
             family.seen[k].add(number)
         return family.variants[-1], sizes.values

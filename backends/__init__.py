@@ -11,7 +11,7 @@ from einsmith.frontend.job import Job, Passes
 from einsmith.frontend.nodes import Number
 from einsmith.frontend.program import Program
 
-Launch = Callable[[tuple[Any, ...]], None]
+Launch = Callable[[tuple[Any, ...]], object]
 """Runs a program on its inputs followed by its outputs. Only a GPU takes `DeviceArray`s."""
 Executable = Callable[[Sequence[Number]], Launch]
 """Takes the values of a job's parameters."""

@@ -14,7 +14,7 @@ from einsmith.frontend import algebra, rewrite, semantics
 from einsmith.frontend import build as expressions
 from einsmith.frontend import program as ir
 from einsmith.frontend.dtypes import BOOL
-from einsmith.frontend.job import Job, Passes
+from einsmith.frontend.job import Job, Passes, recomputing
 from einsmith.frontend.nodes import (
     UNBOUNDED,
     Apply,
@@ -65,10 +65,7 @@ def build(job: Job) -> Executable:
 
 
 def split(primal: ir.Program, joint: ir.Program) -> Passes:
-    """The backward pass recomputes all that it needs."""
-    unread = tuple(Tensor(t.name, t.dtype, t.shape) for t in primal.outputs)
-    inputs = (*primal.inputs, *unread, *joint.inputs[len(primal.inputs) :])
-    return Passes(primal, ir.Program(inputs, joint.body, joint.outputs[len(primal.outputs) :]))
+    return Passes(primal, recomputing(primal, joint, primal.outputs))
 
 
 def stages(job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:

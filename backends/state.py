@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from einsmith.dsl.diagnostics import BackendError
 
@@ -14,12 +17,29 @@ MOST_THREADS = 256
 def cores() -> int:
     """How many processors this process may use."""
     available = getattr(os, "sched_getaffinity", None)
-    return min(MOST_THREADS, len(available(0)) if available else os.cpu_count() or 1)
+    return min(MOST_THREADS, len(available(0)) if available else os.cpu_count() or 1, *quotas())
+
+
+def quotas(root: Path = Path("/")) -> Iterator[int]:
+    """The processors that each control group around this process allows it, rounded up."""
+    groups = re.findall(
+        r"^\d+:(?:|(?:\w+,)*cpu(?:,\w+)*):/(.*)$", _text(root / "proc/self/cgroup"), re.M
+    )
+    for group in (folder for own in groups for folder in (Path(own), *Path(own).parents)):
+        new, old = root / "sys/fs/cgroup" / group, root / "sys/fs/cgroup/cpu" / group
+        for files in ([new / "cpu.max"], [old / "cpu.cfs_quota_us", old / "cpu.cfs_period_us"]):
+            if limit := re.fullmatch(r"(\d+)\s(\d+)\s", "".join(map(_text, files))):
+                yield -(-int(limit[1]) // int(limit[2]))
+
+
+def _text(path: Path) -> str:
+    return path.read_text() if os.access(path, os.R_OK) else ""
 
 
 @dataclass
 class State:
     chosen_threads: int | None = None
+    threads_changed: Callable[[], None] = field(default=lambda: None)
     compiles: int = 0
     cache_hits: int = 0
     lock: threading.RLock = field(default_factory=threading.RLock)

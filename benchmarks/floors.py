@@ -18,6 +18,40 @@ _CHAINS = 12
 _TRIES = 7
 
 
+def _streaming(size: int, moves: int = 5, arrays: int = 4) -> tuple[float, int, int]:
+    """Forward reads x and writes y. Backward reads one of them and d_y, and writes d_x."""
+    return 0, moves * size, arrays * size
+
+
+def _arithmetic(operations: float) -> tuple[float, int, int]:
+    return operations, 0, 1 << 16
+
+
+_WORK = {
+    "batch_dot": _arithmetic(3 * 2 * 32 * 128 * 128 * 768),
+    "batch_dot_row": _streaming(32 * 128 * 768, 3, 2),
+    "matmul": _arithmetic(2 * 1024**3),
+    "dense_gelu": _arithmetic(3 * 2 * 512 * 768 * 3072),
+    "conv": _arithmetic(3 * 2 * 8 * 56 * 56 * 64 * 64 * 9),
+    "causal_attention": _arithmetic(6 * 2 * 24 * 512 * 512 / 2 * 64),
+    "batch_norm": _streaming(32 * 64 * 56 * 56),
+    "layer_norm": _streaming(4096 * 768),
+    "softmax": _streaming(4096 * 1024),
+    "softmax_cross_entropy": _streaming(256 * 32000, 3, 2),
+    "global_avg_pool": _streaming(64 * 512 * 14 * 14, 2, 2),
+    "max_pool": _streaming(8 * 64 * 56 * 56, 10, 10),
+    "embedding": _streaming((3 * 64 * 256 + 30000) * 256, 1, 1),
+    # From here on, an exp or a log counts as the 20 operations of its polynomial.
+    "ctc": _arithmetic(32 * 200 * (81 * (4 + 3) + 64 * 2) * 20),
+    "selective_scan": _arithmetic(4 * 256 * 256 * 16 * (26 + 34)),
+    "gaussian_sum": _arithmetic(4096**2 * (31 + 41)),
+    # Neither the sum nor the maximum is fused, so each takes the place of two operations.
+    "max_plus": _arithmetic(4 * 256**3),
+    "cost_volume": _arithmetic(3 * 2 * 4 * 64 * 48 * 64 * 49),
+}
+"""For each standard workload: its operations, and the `f32` elements that it moves and holds."""
+
+
 def _probe(setup: str, body: str, end: str = "") -> Callable[[int, int, int], None]:
     """A function of an address, a count of vectors and a count of passes over them."""
     text = f"""
@@ -93,6 +127,7 @@ def bandwidth(size: int) -> float:
     return size / min(_seconds(_probe("", body), own, vectors // n, passes) for body, n in probes)
 
 
-def floor(operations: float, moved: int, held: int) -> float:
-    """Seconds for `operations`, and for moving `moved` bytes of a working set of `held`."""
-    return max(operations / peak(), moved / bandwidth(held))
+def floor(name: str) -> float:
+    """In seconds."""
+    operations, moved, held = _WORK[name]
+    return max(operations / peak(), 4 * moved / bandwidth(4 * held))

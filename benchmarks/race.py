@@ -6,18 +6,19 @@ Each contestant has its own process. Their values are compared, and then they ta
 from __future__ import annotations
 
 import argparse
-import contextlib
 import importlib
+import math
 import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
-from workloads import GPU, SECOND, STANDARD, WORKLOADS, Array
+from floors import floor
+from workloads import GPU, GROUPS, SECOND, STANDARD, WORKLOADS, Array
 
 PEERS = ("eager", "compile", "jax")
 ROUNDS = 5
@@ -96,34 +97,50 @@ def race(name: str, contestants: Mapping[str, Connection]) -> dict[str, float]:
     return {contestant: statistics.median(own) for contestant, own in times.items()}
 
 
+def _table(names: Sequence[str], contestants: Mapping[str, Connection]) -> dict[str, float]:
+    """Prints a row for each workload, and gives their scores."""
+    scores, floors = {}, STANDARD.keys() >= set(names)
+    heads = ["einsmith", "eager", "torch.compile", "jax.jit", "Fastest peer / einsmith"]
+    heads += ["einsmith / floor"] * floors
+    print(f"| Workload | {' | '.join(heads)} |\n|---|{'--:|' * len(heads)}")
+    for name in names:
+        seconds = race(name, contestants)
+        cells = [
+            f"{1e3 * seconds[c]:.3g}" if c in seconds else "not run" for c in ("einsmith", *PEERS)
+        ]
+        ours = seconds.pop("einsmith")
+        scores[name] = min(seconds.values(), default=math.nan) / ours
+        cells += [f"{scores[name]:.2f}", *([f"{ours / floor(name):.2f}"] if floors else [])]
+        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+    return scores
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--second", action="store_true", help="run other sizes, types and ops")
     parser.add_argument("--peers", nargs="+", choices=PEERS)
     parser.add_argument("--gpu", action="store_true", help="run larger workloads on a GPU")
+    parser.add_argument("--chart", metavar="FILE", help="draw the scores of the standard workloads")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - WORKLOADS.keys():
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     os.environ.update(ALLOCATOR)
-    print("| Workload | einsmith | eager | torch.compile | jax.jit | Fastest peer / einsmith |")
-    print("|---|--:|--:|--:|--:|--:|")
     peers = arguments.peers or (PEERS[:2] if arguments.gpu else PEERS)
+    names = arguments.workloads or (
+        GPU if arguments.gpu else SECOND if arguments.second else STANDARD
+    )
     contestants = {contestant: _start(contestant) for contestant in ("einsmith", *peers)}
-    with contextlib.ExitStack() as stack:
+    try:
+        scores = _table(list(names), contestants)
+    finally:
         for pipe in contestants.values():
-            stack.callback(pipe.send, None)
-        for name in arguments.workloads or (
-            GPU if arguments.gpu else SECOND if arguments.second else STANDARD
-        ):
-            seconds = race(name, contestants)
-            cells = [
-                f"{1e3 * seconds[c]:.3g}" if c in seconds else "not run"
-                for c in ("einsmith", *PEERS)
-            ]
-            ours = seconds.pop("einsmith")
-            score = f"{min(seconds.values()) / ours:.2f}" if seconds else "not run"
-            print(f"| `{name}` | {' | '.join(cells)} | {score} |", flush=True)
+            pipe.send(None)
+    for group, members in GROUPS.items():
+        if scores.keys() >= set(members):
+            print(f"{group}: {statistics.geometric_mean(scores[name] for name in members):.2f}")
+    if arguments.chart:
+        importlib.import_module("chart").draw(scores, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -118,6 +118,14 @@ STANDARD = {
     "cost_volume": Workload("cost_volume", (normal(4, 64, 48, 64),) * 2, 2, {"radius": 3}),
 }
 
+_NAMES = list(STANDARD)
+GROUPS = {
+    "contraction": _NAMES[:6],
+    "streaming": _NAMES[6:13],
+    "recurrence": _NAMES[13:15],
+    "custom": _NAMES[15:],
+}
+
 _IMAGES = normal(8, 64, 56, 56)
 SECOND = {
     "batch_dot_odd": _batch_dot((27, 101, 603), (27, 139, 603)),

@@ -16,7 +16,7 @@ the command line. They are written in the language, in [`stdlib_ops/`](../stdlib
 
 def page() -> str:
     parts = [INTRODUCTION]
-    ops = (standard_unit().operators[name] for name in std)
+    ops = (standard_unit().operator(name) for name in std)
     for file, family in groupby(ops, lambda op: op.span.source.name):
         parts.append(f"## {Path(file).stem.replace('_', ' ').capitalize()}\n")
         parts += [f"### {op.name.text}\n\n`{op.signature}`\n\n{op.doc}\n" for op in family]

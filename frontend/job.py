@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from einsmith.frontend.nodes import Expr, Param, Tensor
@@ -31,3 +31,10 @@ class Passes:
 
     forward: Program
     backward: Program
+
+
+def recomputing(primal: Program, joint: Program, saved: Iterable[Tensor]) -> Program:
+    """The backward pass of `joint` that takes what a forward pass `saved`, and reads none of it."""
+    unread = (Tensor(t.name, t.dtype, t.shape) for t in saved)
+    inputs = (*primal.inputs, *unread, *joint.inputs[len(primal.inputs) :])
+    return Program(inputs, joint.body, joint.outputs[len(primal.outputs) :])

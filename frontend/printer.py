@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from einsmith.frontend import rewrite
 from einsmith.frontend.nodes import (
@@ -19,7 +21,7 @@ from einsmith.frontend.nodes import (
     Tensor,
     Var,
 )
-from einsmith.frontend.program import Define, Program, Scan, Statement
+from einsmith.frontend.program import Define, Program, Scan, Statement, Update
 
 _INFIX = {
     "add": "+",
@@ -39,6 +41,8 @@ _INFIX = {
     "shr": ">>",
 }
 _DEEPEST_REPEATED = 5
+_DEEPEST = 40
+_T = TypeVar("_T")
 
 
 class Printer:
@@ -56,16 +60,21 @@ class Printer:
         return self._names[thing]
 
     def expression(self, root: Expr) -> str:
-        """`root`, with the large subexpressions that it repeats named after a `with`."""
-        nodes = list(rewrite.walk(root))
+        return self.line([root], self.text, root)
+
+    def line(self, roots: Iterable[Expr], show: Callable[[_T], str], thing: _T) -> str:
+        """`thing`, with the parts of its `roots` that repeat or lie deep named after a `with`."""
+        nodes = list(rewrite.walk(*roots))
         uses = Counter(arg for e in nodes for arg in e.args)
         self._shared = {}
         definitions: list[str] = []
+        heights: dict[Expr, int] = {}
         for e in nodes:
-            if uses[e] > 1 and e.depth > _DEEPEST_REPEATED:
+            heights[e] = 1 + max((heights[arg] for arg in e.args), default=0)
+            if (uses[e] > 1 and e.depth > _DEEPEST_REPEATED) or heights[e] > _DEEPEST:
                 definitions.append(f"%{len(definitions)} = {self.text(e)}")
-                self._shared[e] = f"%{len(self._shared)}"
-        text, self._shared = self.text(root), {}
+                self._shared[e], heights[e] = f"%{len(self._shared)}", 0
+        text, self._shared = show(thing), {}
         return f"{text} with {'; '.join(definitions)}" if definitions else text
 
     def text(self, e: Expr) -> str:
@@ -136,9 +145,12 @@ def _lines(printer: Printer, body: Iterable[Statement], indent: str) -> Iterator
             continue
         yield f"{indent}let {printer.declaration(statement.tensor)}"
         operator = "+" if statement.kind == "sum" else statement.kind
-        for update in statement.updates:
-            yield (
-                f"{indent}{name}[{printer.listed(update.indices)}] {operator}= "
-                f"{printer.expression(update.value)} for {printer.ranges(update.axes)}"
-                f"{printer.guard(update.guard)}"
-            )
+        show = functools.partial(_update, printer, f"{indent}{name}", operator)
+        yield from (printer.line(update.expressions, show, update) for update in statement.updates)
+
+
+def _update(printer: Printer, name: str, operator: str, update: Update) -> str:
+    return (
+        f"{name}[{printer.listed(update.indices)}] {operator}= {printer.text(update.value)} "
+        f"for {printer.ranges(update.axes)}{printer.guard(update.guard)}"
+    )

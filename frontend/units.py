@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import re
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, Source, Span, suggest
 from einsmith.dsl.parser import parse
 from einsmith.frontend.builtins import ARITY, FUNCTION_NAMES, YIELDING
+
+_HEADS = re.compile(r"^(op|fn) (\w+)", re.MULTILINE)
 
 
 class Sources(NamedTuple):
@@ -23,13 +27,12 @@ class Sources(NamedTuple):
 class Unit:
     """The definitions of one file, or of several that share a namespace."""
 
-    def __init__(self, files: Iterable[s.File], std: Callable[[], Unit] | None) -> None:
-        """`std` gives the standard library; that unit itself passes None."""
-        self.callables: dict[str, s.Operator | s.Function] = {}
+    def __init__(self, files: Iterable[s.File], std: Callable[[], Unit]) -> None:
+        self.callables: MutableMapping[str, s.Operator | s.Function] = {}
         self.gradients: dict[str, s.Gradient] = {}
         self.uses: dict[str, s.Use] = {}
         self.imports: dict[str, Unit] = {}
-        self._std = std or (lambda: self)
+        self._std = std
         self._files = list(files)
         for definition in (d for file in self._files for d in file.definitions):
             self._add(definition)
@@ -50,8 +53,13 @@ class Unit:
             raise CompileError(f"`{name}` is defined twice", definition.name.span, labels=labels)
 
     @property
-    def operators(self) -> dict[str, s.Operator]:
-        return {name: d for name, d in self.callables.items() if isinstance(d, s.Operator)}
+    def operators(self) -> list[str]:
+        return [name for name, d in self.callables.items() if isinstance(d, s.Operator)]
+
+    def operator(self, name: str) -> s.Operator:
+        definition = self.callables[name]
+        assert isinstance(definition, s.Operator)
+        return definition
 
     @property
     def sources(self) -> Sources:
@@ -76,6 +84,41 @@ class Unit:
         if not owner and name in self._std().callables:
             note = f"did you mean `std.{name}`?"
         raise CompileError(f"unknown function or op `{callee.text}`", callee.span, note=note)
+
+
+class Library(Unit):
+    """The standard library. Each of its files is parsed when something in it is first needed."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        super().__init__((), lambda: self)
+        found = [(m, source) for source in sources for m in _HEADS.finditer(source.text)]
+        self._homes = {head[2]: source for head, source in found}
+        self._operators = [head[2] for head, _ in found if head[1] == "op"]
+        self.callables = _OnDemand(self._homes, self._parse)
+
+    def _parse(self, name: str) -> dict[str, s.Operator | s.Function]:
+        unit = Unit([parse(self._homes[name])], self._std)
+        self.gradients |= unit.gradients
+        return dict(unit.callables)
+
+    @property
+    def operators(self) -> list[str]:
+        return self._operators
+
+    @property
+    def sources(self) -> Sources:
+        return Sources("std", "", ())
+
+
+class _OnDemand(UserDict[str, Any]):
+    def __init__(self, names: Iterable[str], load: Callable[[str], Mapping[str, Any]]) -> None:
+        super().__init__(dict.fromkeys(names))
+        self._load = load
+
+    def __getitem__(self, name: str) -> Any:
+        if self.data[name] is None:
+            self.data.update(self._load(name))
+        return self.data[name]
 
 
 class Loader:

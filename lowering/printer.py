@@ -47,7 +47,7 @@ class _Printer(Printer):
         for s in body:
             match s:
                 case For() | If():
-                    yield f"{indent}{self._header(s)} {{"
+                    yield f"{indent}{self.line(s.expressions, self._header, s)} {{"
                     yield from self.lines(s.body, indent + "  ")
                     yield f"{indent}}}"
                 case Assign(values):
@@ -62,10 +62,14 @@ class _Printer(Printer):
                 case Prefetch(buffer, offset):
                     yield f"{indent}prefetch {self.name(buffer, buffer.name)}[{self.text(offset)}]"
                 case Store():
-                    operator = "=" if s.fresh is TRUE else f"{'atomic ' * s.atomic}{s.combine}="
-                    fresh = "" if s.fresh in (TRUE, FALSE) else f", fresh if {self.text(s.fresh)}"
-                    fresh += ", streamed" * s.streams
-                    yield f"{indent}{self._element(s)} {operator} {self.expression(s.value)}{fresh}"
+                    yield indent + self.line(s.expressions, self._store, s)
+
+    def _store(self, s: Store) -> str:
+        operator = "=" if s.fresh is TRUE else f"{'atomic ' * s.atomic}{s.combine}="
+        fresh = "" if s.fresh in (TRUE, FALSE) else f", fresh if {self.text(s.fresh)}"
+        return (
+            f"{self._element(s)} {operator} {self.text(s.value)}{fresh}{', streamed' * s.streams}"
+        )
 
     def _header(self, s: For | If) -> str:
         if isinstance(s, If):

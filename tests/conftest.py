@@ -7,6 +7,7 @@ import zlib
 import pytest
 from support import assemble
 
+from einsmith import _plan
 from einsmith._op import Op
 from einsmith.backends.cpu import backend
 from einsmith.backends.cuda import emulator, nvvm
@@ -97,6 +98,7 @@ def scramble(patch, seed):
     target = Cpu(vector_bytes, registers, *caches, threads, streams)
     host = dataclasses.replace(backend.host(), target=target)
     patch.setattr(tiling.Tiler, "best", best)
+    patch.setattr(_plan, "stored", lambda definition, variant, key, make: make())
     patch.setattr(backend, "host", lambda: host)
     gpu = dataclasses.replace(
         emulator.TYPICAL, processors=rng.choice([1, 3]), block_bytes=rng.choice([64, 48 << 10])

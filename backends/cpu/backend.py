@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from einsmith.backends import Launch
 from einsmith.backends.cpu import jit
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import OUT_OF_MEMORY, KernelModule
 from einsmith.backends.cpu.runtime import runtime
-from einsmith.backends.llvm.failures import Failure
+from einsmith.backends.llvm.failures import Failure, Sites
 from einsmith.backends.state import STATE
 from einsmith.frontend.job import Job
 from einsmith.frontend.nodes import Number
 from einsmith.frontend.printer import format_program
-from einsmith.frontend.semantics import Array
 from einsmith.lowering.cpu import lower
 from einsmith.lowering.printer import format_kernel
 from einsmith.lowering.residuals import split
@@ -39,28 +39,29 @@ def stages(job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:
     }
 
 
-class _Executable:
-    def __init__(self, job: Job) -> None:
-        self._runtime = runtime()
-        module = _module(job)
-        code, cached = jit.object_code(module.text)
-        STATE.count(cached)
-        self._engine, self._sites = jit.load(code), module.sites
+class Executable:
+    def __init__(self, code: bytes, layout: str, sites: Sites) -> None:
+        """`layout` is that of the parameters, as `struct` writes it."""
+        self.code, self.layout, self.sites = code, layout, sites
+        self._runtime, self._engine = runtime(), jit.load(code)
         self._entry = self._engine.get_function_address("run")
-        self._layout = "".join("d" if p.dtype.is_float else "q" for p in job.parameters)
+
+    def record(self, values: Sequence[Number]) -> bytes:
+        """What `einsmith_call` takes. It is valid for as long as this object lives."""
+        return struct.pack(f"q{self.layout}", self._entry, *values)
 
     def __call__(self, values: Sequence[Number]) -> Launch:
-        return functools.partial(self._launch, struct.pack(self._layout, *values))
+        return self._runtime.launcher(self.record(values), self._fail)
 
-    def _launch(self, parameters: bytes, arrays: tuple[Array, ...]) -> None:
-        failure = Failure() if self._sites else None
-        status = self._runtime.launch(
-            self._entry, arrays, parameters, failure, self._runtime.threads()
-        )
+    def _fail(self, status: int, failure: int) -> NoReturn:
         if status == OUT_OF_MEMORY:
             raise MemoryError("not enough memory for the op's temporaries")
-        if status and failure:
-            raise self._sites.error(*failure)
+        raise self.sites.error(*Failure.from_address(failure))
 
 
-build = _Executable
+def build(job: Job) -> Executable:
+    module = _module(job)
+    code, cached = jit.object_code(module.text)
+    STATE.count(cached)
+    layout = "".join("d" if p.dtype.is_float else "q" for p in job.parameters)
+    return Executable(code, layout, module.sites)

@@ -9,7 +9,7 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 
-from einsmith.backends.cache import cached
+from einsmith.backends.cache import cached, own_version
 from einsmith.backends.cpu.host import host
 from einsmith.backends.llvm.maths import LIBM
 
@@ -53,10 +53,14 @@ def assembly(text: str) -> str:
     return str(_machine().emit_assembly(_optimized(text)))
 
 
+def identity() -> tuple[str, ...]:
+    """What machine code depends on, besides its text."""
+    return llvmlite.__version__, host().triple, host().cpu, host().features, own_version()
+
+
 def object_code(text: str) -> tuple[bytes, bool]:
     """The machine code, and whether it came from the cache."""
-    key = llvmlite.__version__, host().triple, host().cpu, host().features, text
-    return cached(key, lambda: _machine().emit_object(_optimized(text)))
+    return cached((*identity(), text), lambda: _machine().emit_object(_optimized(text)))
 
 
 def load(code: bytes) -> Any:

@@ -8,11 +8,23 @@
 
 @workers = global [$most_threads x %worker] zeroinitializer, align 128
 @busy = global i64 0, align 128
+@patience = internal global i64 0, align 128
+@threads = global i64 0, align 128
+@two_words = internal constant [3 x i8] c"LL\00"
 @job = internal global { ptr, ptr, i64 } zeroinitializer, align 128
 @next_task = internal global i64 0, align 128
 
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
+declare i64 @PyTuple_Size(ptr)
+declare ptr @PyTuple_GetItem(ptr, i64)
+declare ptr @PyBytes_AsString(ptr)
+declare ptr @PyObject_CallNoArgs(ptr)
+declare ptr @PyObject_CallFunction(ptr, ptr, ...)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare void @Py_IncRef(ptr)
+declare void @Py_DecRef(ptr)
 declare i32 @sched_yield()
 $declarations
 
@@ -33,7 +45,7 @@ done:
   ret void
 }
 
-; Spinning gives way now and then, in case the thread that it waits for has no core.
+; The caller gives way now and then, in case the thread that it waits for has no core.
 define internal void @relax(i64 %spins) {
 entry:
   $pause
@@ -68,9 +80,10 @@ run:
   store atomic i64 0, ptr %state release, align 8
   br label %spin
 wait:
-  call void @relax(i64 %spins)
+  $pause
   %more = add i64 %spins, 1
-  %patient = icmp slt i64 %more, $spins
+  %patience = load atomic i64, ptr @patience monotonic, align 8
+  %patient = icmp slt i64 %more, %patience
   br i1 %patient, label %spin, label %tire
 tire:
   %doze = cmpxchg ptr %state, i64 0, i64 3 acq_rel monotonic
@@ -146,18 +159,40 @@ done:
   ret void
 }
 
-; Takes the data pointers from a tuple of NumPy arrays, which the caller keeps alive.
-define i64 @launch(ptr %kernel, ptr %tuple, ptr %parameters, ptr %failure, i64 %threads) {
+; A record is the address of a kernel, and then its parameters. `failure` has room for three words.
+define i64 @einsmith_call(ptr %record, ptr %pointers, ptr %failure) {
+  store i64 0, ptr %failure
+  %kernel = load ptr, ptr %record
+  %parameters = getelementptr i64, ptr %record, i64 1
+  %started = load volatile i64, ptr @threads
+  %threads = call i64 @llvm.smax.i64(i64 %started, i64 1)
+  %mode = call i64 @flush_subnormals()
+  store atomic i64 $spins_in_a_call, ptr @patience monotonic, align 8
+  %status = call i64 %kernel(ptr %pointers, ptr %parameters, ptr %failure, i64 %threads)
+  store atomic i64 $spins_between_calls, ptr @patience monotonic, align 8
+  call void @set_float_mode(i64 %mode)
+  ret i64 %status
+}
+
+; A built-in function of Python, which takes a tuple of NumPy arrays. Its `self` is a tuple of a
+; record as bytes, a function that starts the threads, and one that raises the error for a status.
+define ptr @launch(ptr %self, ptr %tuple) {
 entry:
-  %count.field = getelementptr i8, ptr %tuple, i64 $object_bytes
-  %count = load i64, ptr %count.field
-  %items = getelementptr i8, ptr %tuple, i64 $tuple_bytes
+  %failure = alloca [3 x i64]
+  %count = call i64 @PyTuple_Size(ptr %tuple)
   %pointers = alloca ptr, i64 %count
-  br label %unwrap
+  %started = load volatile i64, ptr @threads
+  %stale = icmp eq i64 %started, 0
+  br i1 %stale, label %start, label %unwrap
+start:
+  %starter = call ptr @PyTuple_GetItem(ptr %self, i64 1)
+  %none = call ptr @PyObject_CallNoArgs(ptr %starter)
+  call void @Py_DecRef(ptr %none)
+  %raised = icmp eq ptr %none, null
+  br i1 %raised, label %give.up, label %unwrap
 unwrap:
-  %n = phi i64 [0, %entry], [%n.next, %unwrap]
-  %item = getelementptr ptr, ptr %items, i64 %n
-  %array = load ptr, ptr %item
+  %n = phi i64 [0, %entry], [0, %start], [%n.next, %unwrap]
+  %array = call ptr @PyTuple_GetItem(ptr %tuple, i64 %n)
   %data.field = getelementptr i8, ptr %array, i64 $object_bytes
   %data = load ptr, ptr %data.field
   %slot = getelementptr ptr, ptr %pointers, i64 %n
@@ -166,10 +201,22 @@ unwrap:
   %left = icmp slt i64 %n.next, %count
   br i1 %left, label %unwrap, label %run
 run:
-  %mode = call i64 @flush_subnormals()
-  %status = call i64 %kernel(ptr %pointers, ptr %parameters, ptr %failure, i64 %threads)
-  call void @set_float_mode(i64 %mode)
-  ret i64 %status
+  %bytes = call ptr @PyTuple_GetItem(ptr %self, i64 0)
+  %record = call ptr @PyBytes_AsString(ptr %bytes)
+  %python = call ptr @PyEval_SaveThread()
+  %status = call i64 @einsmith_call(ptr %record, ptr %pointers, ptr %failure)
+  call void @PyEval_RestoreThread(ptr %python)
+  %fine = icmp eq i64 %status, 0
+  br i1 %fine, label %done, label %fail
+done:
+  call void @Py_IncRef(ptr %self)
+  ret ptr %self
+fail:
+  %raiser = call ptr @PyTuple_GetItem(ptr %self, i64 2)
+  call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %raiser, ptr @two_words, i64 %status, ptr %failure)
+  br label %give.up
+give.up:
+  ret ptr null
 }
 
 ; Gives the mode that it replaces.

@@ -19,7 +19,6 @@ from einsmith.lowering.nests import accumulate, vectors
 from einsmith.lowering.nests.accumulate import Accumulator, Term
 from einsmith.lowering.nests.nest import Nest, Result, block_sizes, flattened, in_blocks, joined
 from einsmith.lowering.nests.vectors import Place
-from einsmith.lowering.target import Cpu
 
 _PACKED_TERMS = 256
 _STREAMED_TERMS = 16
@@ -187,24 +186,24 @@ def _needs_packing(operand: Expr, nest: Nest) -> bool:
     return len(terms) > 1 and cost.length(terms[-1]) < _SHORTEST_RUN
 
 
-def options(nest: Nest, most: int, target: Cpu) -> Iterator[Across]:
+def options(nest: Nest, most: int, core: Core) -> Iterator[Across]:
     # Lanes and rows that run for different lengths would all wait for the longest.
     uneven = {axis for r in nest.results for axis in r.guard.free} if nest.ragged else set()
     candidates = [axis for axis in reversed(nest.kept) if axis not in uneven]
     for column in (*candidates, None):
-        yield from _Model(nest, column, None, most, target).options()
+        yield from _Model(nest, column, None, most, core).options()
         for row in candidates if column else ():
             if column and row is not column and pack.reused(nest, column, row):
-                yield from _Model(nest, column, row, most, target).options()
+                yield from _Model(nest, column, row, most, core).options()
 
 
 class _Model:
     """The costs of the tiles over two axes."""
 
     def __init__(
-        self, nest: Nest, column: Var | None, row: Var | None, most: int, target: Cpu
+        self, nest: Nest, column: Var | None, row: Var | None, most: int, core: Core
     ) -> None:
-        self.nest, self.column, self.row, self.target = nest, column, row, target
+        self.nest, self.column, self.row, self.target = nest, column, row, core.target
         self.width = width = vectors.width_for(column, most)
         self.packs, self.overhead = False, 0.0
         self.beside: Var | None = None
@@ -213,7 +212,8 @@ class _Model:
         tall: list[Expr] = []
         if column and row:
             wide, tall = pack.reused(nest, column, row), pack.reused(nest, row, column)
-            reuse = self._reuse(wide)
+            once = all(map(core.same_at_every_step, wide))
+            reuse = self._reuse(wide) * (_LEAST_REUSE if once else 1)
             scattered = vectors.load_cycles(loops.loads(*wide), column, width) > 2 * len(
                 loops.loads(*wide)
             )
@@ -237,7 +237,7 @@ class _Model:
         self.per_column = self.per_row = 0.0
         if self.packs:
             self.per_column, self.per_row = cost.OPERATION * len(wide), cost.OPERATION * len(tall)
-            self.overhead += sum(self._packing(e, column) for e in wide) / self._reuse(wide)
+            self.overhead += sum(self._packing(e, column) for e in wide) / reuse
             awkward = [e for e in tall if _needs_packing(e, nest)]
             self.overhead += sum(self._packing(e, nest.reduced[-1]) for e in awkward) / self._reuse(
                 tall

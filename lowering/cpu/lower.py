@@ -45,7 +45,7 @@ class _Worker(Core):
         most = widest(nest, self.target)
         options: list[along.Along | across.Across] = [
             *along.options(nest, most),
-            *across.options(nest, most, self.target),
+            *across.options(nest, most, self),
         ]
         return min(options, key=lambda option: option.cycles).loops(nest, self)
 

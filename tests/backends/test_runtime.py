@@ -4,16 +4,23 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from llvmlite import binding
-from support import close, integers, normal, op, same
+from run_einsmith import find
+from support import close, integers, jobs, normal, op, same
+from workloads import STANDARD
 
 import einsmith as es
 from einsmith.backends.cpu import runtime
 from einsmith.backends.cpu.host import host
+from einsmith.backends.cpu.module import KernelModule
+from einsmith.backends.state import quotas
+from einsmith.lowering.cpu.lower import lower
+from einsmith.lowering.target import Cpu
 
 
 def work(_=None):
@@ -30,7 +37,7 @@ def threads():
 
 def test_the_same_bits_at_any_thread_count_without_recompiling(threads):
     expected, before = work(), es.stats()
-    for count in (1, 2, 7, 3) * 5:
+    for count in (1, 2, 7, 64, 3) * 4:
         threads(count)
         same(work(), expected)
     assert es.stats() == before
@@ -112,10 +119,83 @@ print(np.allclose(f(x), f.on("reference")(x), 2e-3), "ymm" in f.lower(x).text("a
     assert python(script, tmp_path, EINSMITH_CPU="x86-64") == "True False"
 
 
-def test_the_runtime_for_arm_compiles():
+def for_arm(text):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    machine = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine()
-    assert (
-        "FPCR" in machine.emit_assembly(binding.parse_assembly(runtime.source(x86=False))).upper()
+    machine = binding.Target.from_triple("aarch64-linux-gnu").create_target_machine(opt=1)
+    return machine.emit_assembly(binding.parse_assembly(text))
+
+
+def test_the_runtime_compiles_for_arm():
+    assert "FPCR" in for_arm(runtime.source(x86=False)).upper()
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("name", STANDARD)
+def test_the_workloads_compile_for_arm(name):
+    workload, neon = STANDARD[name], Cpu(16, 32, 64 << 10, 1 << 20, 32 << 20, threads=8)
+    for job in jobs(find(workload), *workload.inputs(), **workload.attributes):
+        assert ".4s" in for_arm(KernelModule(lower(job, neon), True).text) or name == "embedding"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (
+            {
+                "proc/self/cgroup": "0::/a/b\n",
+                "sys/fs/cgroup/a/b/cpu.max": "max 100000\n",
+                "sys/fs/cgroup/a/cpu.max": "250000 100000\n",
+            },
+            [3],
+        ),
+        (
+            {
+                "proc/self/cgroup": "4:cpu,cpuacct:/\n3:cpuset:/\n",
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000\n",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
+            },
+            [1],
+        ),
+        (
+            {
+                "proc/self/cgroup": "4:cpu:/\n",
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1\n",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
+            },
+            [],
+        ),
+        ({}, []),
+    ],
+)
+def test_the_limits_of_control_groups(tmp_path, files, expected):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(quotas(tmp_path)) == expected
+
+
+def test_the_threads_follow_affinity(tmp_path):
+    script = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); print(es.get_num_threads())"
+    assert python(script, tmp_path) == "1"
+
+
+def test_idle_workers_go_to_sleep(threads):
+    threads(2)
+    work()
+    states, asleep = runtime.runtime()._workers, 3
+    deadline = time.monotonic() + 60
+    while states[16] != asleep and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert states[16] == asleep
+
+
+def test_many_lengths_cost_few_compiles():
+    f, x, before = (
+        op("op f(x: T[L, D]) -> y { y = std.softmax(x, axis = 0) }"),
+        normal(500, 3),
+        es.stats(),
     )
+    for length in range(1, 501):
+        close(f(x[:length]).sum(0), np.ones(3))
+    assert es.stats().compiles + es.stats().cache_hits - before.compiles - before.cache_hits <= 4

@@ -220,8 +220,18 @@ def test_pairs_of_many_points_are_never_all_held():
 
 
 def test_a_scan_packs_its_weights_once():
-    w = shaped(1024, 256)
-    assert accesses(kernel(es.std.lstm, shaped(64, 6, 256), w, w), "weight_hh") <= 4 * w.size
+    f = op(
+        "op f(x: T[L, B, H], u: T[H, H]) -> h { scan t < L { h[t, b, j] = x[t, b, j] + sum((h[t - 1, b, k] ?? 0) * u[j, k]) } }"
+    )
+    (step,) = kernel(f, shaped(64, 26, 288), shaped(288, 288)).steps
+    packs = [
+        s
+        for s, around in executed(step.body)
+        if isinstance(s, Store)
+        and s.buffer.name == "panels"
+        and "t" not in [i.name for i in around]
+    ]
+    assert packs
 
 
 def test_a_concatenation_needs_no_masks():

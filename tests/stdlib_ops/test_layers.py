@@ -10,7 +10,7 @@ from einsmith.frontend.check import check
 def test_the_library_passes_the_checks_that_users_files_get():
     check(standard_unit())
     assert all(name.endswith("_output") for name in standard_unit().gradients)
-    assert all(standard_unit().operators[name].doc for name in es.std)
+    assert all(standard_unit().operator(name).doc for name in es.std)
 
 
 def test_dropout(on):

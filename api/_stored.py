@@ -1,0 +1,87 @@
+"""Keeps CPU kernels on disk, keyed on their source, so that a hit skips the whole compiler."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from einsmith._definition import Definition, Gradient
+from einsmith._variants import Variant
+from einsmith.backends import Executable, cache
+from einsmith.backends.state import STATE
+from einsmith.dsl.diagnostics import Source, Span
+from einsmith.frontend import dtypes
+from einsmith.frontend.nodes import Const, Param, Site, Tensor, const
+from einsmith.frontend.printer import Printer, format_program
+from einsmith.frontend.program import Program
+
+
+@dataclass(frozen=True)
+class Compiled:
+    executable: Executable
+    outputs: Sequence[Tensor]
+    temporaries: Sequence[Tensor]
+    """Those whose size each new call must check."""
+    digest: str
+    """Of its program."""
+
+
+def digest(program: Program) -> str:
+    return hashlib.sha256(format_program(program).encode()).hexdigest()
+
+
+def stored(
+    definition: Definition, variant: Variant, kernel: Hashable, make: Callable[[], Compiled]
+) -> Compiled:
+    """What `make` gives. Only a kernel whose sizes are all constant is kept."""
+    from einsmith.backends.cpu import backend, jit
+    from einsmith.backends.cpu.host import host
+    from einsmith.backends.llvm.failures import Sites
+
+    key = *jit.identity(), repr(host()), _identity(definition, variant), repr(kernel)
+    if entry := cache.read(key):
+        header, _, code = entry.partition(b"\n")
+        layout, outputs, sites, own = json.loads(header)
+        STATE.count(cached=True)
+        executable = backend.Executable(code, layout, Sites(_site(*site) for site in sites))
+        return Compiled(executable, [_tensor(*output) for output in outputs], (), own)
+    made = make()
+    sizes = (n for tensor in (*made.outputs, *made.temporaries) for n in tensor.shape)
+    if isinstance(new := made.executable, backend.Executable) and all(
+        isinstance(n, Const) for n in sizes
+    ):
+        outputs = [(t.name, t.dtype.name, [n.bounds[0] for n in t.shape]) for t in made.outputs]
+        sites = [
+            (s.span.source.name, s.span.source.text, s.span.start, s.span.end, s.subject, s.kind)
+            for s in new.sites
+        ]
+        header = json.dumps([new.layout, outputs, sites, made.digest]).encode()
+        cache.write(key, header + b"\n" + new.code)
+    return made
+
+
+def _identity(definition: Definition, variant: Variant) -> str:
+    """All that the variant's program was made from."""
+    derivations = []
+    while isinstance(definition, Gradient):
+        derivations.append(definition.wrt)
+        definition = definition.base
+    printer = Printer()
+    slots = [
+        (printer.text(e), e.bounds, isinstance(e, Param) and not e.dtype.is_float and e.hint)
+        for e in variant.slots
+    ]
+    guards = [(printer.expression(e), holds) for e, holds in variant.guards.items()]
+    sources = definition.source.unit.sources
+    return ascii((sources, definition.name, derivations, variant.structure, slots, guards))
+
+
+def _tensor(name: str, dtype: str, shape: list[int]) -> Tensor:
+    return Tensor(name, dtypes.BY_NAME[dtype], tuple(map(const, shape)))
+
+
+def _site(name: str, text: str, start: int, end: int, subject: str, kind: Any) -> Site:
+    return Site(Span(Source(name, text), start, end), subject, kind)

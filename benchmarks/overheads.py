@@ -1,0 +1,123 @@
+"""What einsmith costs besides its kernels: importing, compiling, loading and calling."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from typing import Any
+
+_IMPORT = "import time; t = time.perf_counter(); import einsmith; print(time.perf_counter() - t)"
+_LENGTHS = range(300, 800)
+
+
+def _python(*arguments: str, **environment: str) -> list[float]:
+    done = subprocess.check_output([sys.executable, *arguments], env=os.environ | environment)
+    return [float(word) for word in done.split()]
+
+
+def _best(function: Callable[[], Any], number: int) -> float:
+    return min(timeit.repeat(function, number=number, repeat=9)) / number
+
+
+def first_calls() -> None:
+    """Prints, for each workload, what its first step takes beyond a later one."""
+    from run_einsmith import find
+    from workloads import STANDARD, first
+
+    for workload in STANDARD.values():
+        op, inputs, attributes = find(workload), workload.inputs(), workload.attributes
+
+        def step(op: Any = op, inputs: Any = inputs, attributes: Any = attributes) -> float:
+            start = time.perf_counter()
+            y, pull = op.vjp(*inputs, **attributes)
+            pull(first(y))
+            return time.perf_counter() - start
+
+        print(step() - step())
+
+
+def small_call() -> tuple[float, float]:
+    import numpy as np
+    import torch
+
+    import einsmith as es
+
+    x, add = np.ones(16, "f4"), es.std.add
+    tensor = torch.tensor(x)
+    return _best(lambda: add(x, x), 20_000), _best(lambda: torch.add(tensor, tensor), 20_000)
+
+
+def beside_torch() -> float:
+    """The time of calls that alternate with PyTorch's, over that of the same calls apart."""
+    import numpy as np
+    import torch
+
+    import einsmith as es
+
+    x = np.random.default_rng(0).standard_normal((1024, 1024), "f4")
+    ours, theirs = lambda: es.std.softmax(x), lambda: torch.from_numpy(x).softmax(-1)
+    return _best(lambda: (ours(), theirs()), 200) / (_best(ours, 200) + _best(theirs, 200))
+
+
+def product_on_avx2() -> None:
+    """Prints the seconds of a matrix product, and those of NumPy's OpenBLAS."""
+    import numpy as np
+
+    import einsmith as es
+
+    a = np.random.default_rng(0).standard_normal((1024, 1024), "f4")
+    print(_best(lambda: es.std.batch_dot(a, a), 10), _best(lambda: a @ a, 10))
+
+
+def many_lengths() -> tuple[int, list[float]]:
+    """The compiles that many lengths cost, and the time of generic code over specialised."""
+    import numpy as np
+
+    import einsmith as es
+
+    source = """
+        op attend(x: T[L, D], w: T[D, D]) -> y {
+            y = std.softmax(std.batch_dot(std.batch_dot(x, w), x, transpose_b = true))
+        }
+        op softmax(x: T[L, D], w: T[D, D]) -> y { y = std.softmax(x) }
+        op centre(x: T[L, D], w: T[D, D]) -> y { y[i, d] = x[i, d] - mean(x[j, d]) }"""
+    random, most, ratios = np.random.default_rng(0), 0, []
+    x, w = (random.standard_normal((n, 256), "f4") for n in (_LENGTHS.stop, 256))
+    for name in (module := es.compile(source)):
+        before, generic, special = es.stats(), module[name], es.compile(source)[name]
+        for length in _LENGTHS:
+            generic(x[:length], w)
+        after = es.stats()
+        most = max(most, after.compiles + after.cache_hits - before.compiles - before.cache_hits)
+        slow, fast = (_best(lambda op=op: op(x[:555], w), 50) for op in (generic, special))
+        ratios.append(slow / fast)
+    return most, ratios
+
+
+def main() -> None:
+    print(f"import: {min(_python('-c', _IMPORT)[0] for _ in range(5)):.2f} s")
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("cold", "from the disk cache"):
+            once, *times = _python(__file__, "first_calls", EINSMITH_CACHE_DIR=cache)
+            rest = f"median {statistics.median(times):.3f} s, most {max(times):.3f} s"
+            print(f"first step, {state}: {once:.3f} s for the first op, then {rest}")
+    ours, theirs = small_call()
+    print(f"a small call: {1e6 * ours:.2f} µs, and {1e6 * theirs:.2f} µs in PyTorch eager")
+    print(f"alternating with PyTorch / apart: {beside_torch():.2f}")
+    ours, theirs = _python(
+        __file__, "product_on_avx2", EINSMITH_CPU="haswell", OPENBLAS_CORETYPE="Haswell"
+    )
+    print(f"1024³ product on AVX2, OpenBLAS / einsmith: {theirs / ours:.2f}")
+    compiles, ratios = many_lengths()
+    slower = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+    print(f"{len(_LENGTHS)} lengths: at most {compiles} compiles; generic / specialised: {slower}")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1] if sys.argv[1:] else "main"]()
