@@ -1,5 +1,7 @@
 """Write a tensor operator once; get its gradient and fast machine code."""
 
+import importlib as _importlib
+
 from einsmith._check_grads import GradientError, check_grads
 from einsmith._einsum import einsum
 from einsmith._gpu import to_gpu
@@ -8,6 +10,14 @@ from einsmith._op import Lowered, Op
 from einsmith._settings import Stats, get_num_threads, set_num_threads, stats
 from einsmith.backends.cuda.arrays import DeviceArray
 from einsmith.dsl.diagnostics import BackendError, BoundsError, CompileError, Error, ShapeError
+
+
+def __getattr__(name: str) -> object:
+    """The bridges are imported when they are first used."""
+    if name in ("onnx", "torch"):
+        return _importlib.import_module(f"einsmith.{name}")
+    raise AttributeError(f"module 'einsmith' has no attribute {name!r}")
+
 
 __all__ = [
     "BackendError",

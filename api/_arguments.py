@@ -106,6 +106,10 @@ class Binder:
         self._check_names(names, len(args), keywords)
         return arrays, attributes
 
+    def floats(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[str]:
+        """The inputs that a call gives as floats."""
+        return _floats(self.bind(args, keywords)[0])
+
     def _check_names(self, names: list[str], positional: int, keywords: Mapping[str, Any]) -> None:
         op = self.definition.name
         if positional > len(names):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -147,3 +147,10 @@ def differentiable(
         if not tensors[name].dtype.is_float:
             raise ShapeError(f"`{name}` is {tensors[name].dtype}, so it has no gradient", span)
     return wrt
+
+
+def identity(definition: Definition) -> Hashable:
+    """All that an op was made from, the compiler and the standard library aside."""
+    if isinstance(definition, Gradient):
+        return identity(definition.base), definition.wrt
+    return definition.source.unit.sources, definition.name

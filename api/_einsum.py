@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from einsmith import _bridges
 from einsmith._arguments import as_array, element_type
 from einsmith._module import compile
 from einsmith._op import Op
@@ -26,14 +27,20 @@ _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
 def einsum(subscripts: str, /, *operands: Any, out: Any = None) -> Any:
     """Like `numpy.einsum`, compiled, with the operands contracted in a cheap order."""
     span = Span(Source("<einsum>", subscripts), 0, len(subscripts))
-    arrays = [as_array(f"operand {n}", operand, span) for n, operand in enumerate(operands)]
+    bridge = _bridges.find(*operands)
+    arrays = [
+        as_array(f"operand {n}", bridge.stand_in(x) if bridge and bridge.owns(x) else x, span)
+        for n, x in enumerate(operands)
+    ]
     types = tuple(map(element_type, arrays))
-    return _op(subscripts, tuple(array.shape for array in arrays), types)(*arrays, out=out)
+    op = _op(subscripts, tuple(array.shape for array in arrays), types)
+    given = (x if bridge and bridge.owns(x) else array for x, array in zip(operands, arrays))
+    return op(*given, out=out)
 
 
 @functools.lru_cache(maxsize=1024)
 def _op(subscripts: str, shapes: tuple[Shape, ...], types: tuple[DType, ...]) -> Op:
-    terms, output, sizes = _parse(subscripts, shapes)
+    terms, output, sizes = parse(subscripts, shapes)
     return _compiled(_source(terms, output, _order(terms, output, sizes), _result_type(types)))
 
 
@@ -49,7 +56,7 @@ def _result_type(types: Sequence[DType]) -> DType:
     return element_type(np.empty(0, np.result_type(*plain)))
 
 
-def _parse(subscripts: str, shapes: Sequence[Shape]) -> tuple[list[Term], Term, dict[str, int]]:
+def parse(subscripts: str, shapes: Sequence[Shape]) -> tuple[list[Term], Term, dict[str, int]]:
     span = Span(Source("<einsum>", subscripts), 0, len(subscripts))
     left, arrow, right = "".join(subscripts.split()).partition("->")
     texts = left.split(",")

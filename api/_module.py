@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from importlib import resources
 from pathlib import Path
@@ -42,6 +43,11 @@ class Module:
     def __getattr__(self, name: str) -> Op:
         if name.startswith("__"):
             raise AttributeError(name)
+        if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
+            from einsmith.torch._compiled import look_up
+
+            look_up(self, name)
+            return self.__ops[name]
         op = self.__dict__[name] = self[name]
         return op
 

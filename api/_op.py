@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from einsmith import backends
+from einsmith import _bridges, backends
 from einsmith._arguments import Binder
 from einsmith._definition import Definition, Gradient
 from einsmith._destinations import Destinations, by_name
@@ -20,6 +21,7 @@ from einsmith.dsl.diagnostics import BackendError, ShapeError, count
 from einsmith.frontend.job import Job
 
 _MOST_PLANS = 1024
+_NATIVE = frozenset([np.ndarray])
 _SIMPLE = (int, float, bool, str, tuple, type(None))
 
 
@@ -64,6 +66,9 @@ class Op:
 
     def __call__(self, /, *inputs: Any, out: Any = None, **attributes: Any) -> Any:
         """Run the op. Several outputs come as a named tuple."""
+        if attributes or not _NATIVE.issuperset(map(type, inputs)):
+            if bridge := _bridges.find(*inputs, *attributes.values()):
+                return bridge.call(self, inputs, attributes, out)
         plan, arrays = self._plan(inputs, attributes)
         if out is None:
             outputs = plan.call.allocate()
@@ -74,14 +79,17 @@ class Op:
 
     def vjp(
         self, /, *inputs: Any, wrt: str | Sequence[str] | None = None, **attributes: Any
-    ) -> tuple[Any, Pull]:
+    ) -> tuple[Any, Callable[..., dict[str, Any]]]:
         """Run the op, and give its outputs and the function that pulls cotangents back."""
+        if bridge := _bridges.find(*inputs, *attributes.values()):
+            outputs, pull = _bridges.through(bridge, self.vjp, *inputs, wrt=wrt, **attributes)
+            return outputs, functools.partial(_bridges.through, bridge, pull)
         plan, arrays = self._plan(inputs, attributes)
         names = plan.wrt(wrt)
         kernel = plan.forward(names)
-        outputs = kernel.allocate()
-        kernel.launch((*arrays, *outputs))
-        return plan.result(outputs), Pull(plan, names, arrays, outputs)
+        saved = kernel.allocate()
+        kernel.launch((*arrays, *saved))
+        return plan.result(saved), Pull(plan, names, arrays, saved)
 
     def jvp(
         self, inputs: Sequence[Any], tangents: Sequence[Any], /, **attributes: Any
@@ -90,6 +98,11 @@ class Op:
         span = self._definition.source.span
         if not isinstance(inputs, tuple | list) or not isinstance(tangents, tuple | list):
             raise ShapeError("`jvp` takes a tuple of inputs and a tuple of tangents", span)
+        if bridge := _bridges.find(*inputs, *tangents):
+            both: tuple[Any, Any] = _bridges.through(
+                bridge, self.jvp, inputs, tangents, **attributes
+            )
+            return both
         if len(tangents) > len(inputs):
             raise ShapeError(f"{len(tangents)} tangents for {count(len(inputs), 'input')}", span)
         plan, arrays = self._plan(tuple(inputs), attributes)
@@ -127,6 +140,9 @@ class Op:
 
     def lower(self, /, *inputs: Any, **attributes: Any) -> Lowered:
         """What the compiler makes of the op for arguments like these."""
+        if bridge := _bridges.find(*inputs, *attributes.values()):
+            lowered: Lowered = _bridges.through(bridge, self.lower, *inputs, **attributes)
+            return lowered
         plan, _ = self._plan(inputs, attributes)
         return Lowered(plan.backend, plan.job(plan.variant.program))
 

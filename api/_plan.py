@@ -32,6 +32,7 @@ from einsmith.frontend.job import Job, Passes, recomputing
 from einsmith.frontend.nodes import Number, Param, Tensor
 
 Names = tuple[str, ...]
+_Lazy = Callable[[], ir.Program]
 _MOST_BYTES = 2**56
 """Beyond any machine, and small enough that the offsets of temporaries cannot overflow."""
 
@@ -68,9 +69,7 @@ class Plan:
         self._kernels: dict[Hashable, Kernel] = {}
 
     def result(self, outputs: Sequence[Any]) -> Any:
-        """What the caller gets: one output alone, or several as a named tuple."""
-        count = len(self.output_names)
-        return outputs[0] if count == 1 else _result(self.output_names, outputs[:count])
+        return result(self.output_names, outputs)
 
     def readable(self, name: str, array: AnyArray) -> AnyArray:
         """`array`, or a copy on the host if the kernels cannot reach it."""
@@ -108,7 +107,8 @@ class Plan:
 
     def forward(self, wrt: Names) -> Kernel:
         """Like `call`, with more outputs for `backward`."""
-        return self._kernel(("forward", wrt), lambda: self.passes(wrt).forward)
+        both = functools.partial(self.passes, wrt)
+        return self._kernel(("forward", wrt), lambda: both().forward, then=lambda: both().backward)
 
     def backward(
         self, wrt: Names, wanted: Names, given: Sequence[bool], adds: Sequence[bool]
@@ -155,13 +155,14 @@ class Plan:
         return self.variant.derived((self.backend, "passes", wrt), make)
 
     def _kernel(
-        self, key: Hashable, program: Callable[[], ir.Program], adds: tuple[bool, ...] = ()
+        self, key: Hashable, program: _Lazy, adds: tuple[bool, ...] = (), then: _Lazy | None = None
     ) -> Kernel:
+        """`then` is the backward pass that follows a forward one."""
         if kernel := self._kernels.get((key, adds)):
             return kernel
         with STATE.lock:
             own = self.variant.derived(
-                (self.backend, key), lambda: self._compiled(key, program, adds)
+                (self.backend, key), lambda: self._compiled(key, program, adds, then)
             )
             for tensor in own.temporaries:
                 self.shape(tensor)
@@ -177,7 +178,7 @@ class Plan:
         return functools.partial(arrays.empty, self.device, shape, dtype)
 
     def _compiled(
-        self, key: Hashable, program: Callable[[], ir.Program], adds: Sequence[bool]
+        self, key: Hashable, program: _Lazy, adds: Sequence[bool], then: _Lazy | None
     ) -> Compiled:
         def make() -> Compiled:
             job = self.job(program(), bool(adds))
@@ -185,22 +186,25 @@ class Plan:
             for tensor in tensors.values():
                 self.shape(tensor)
             executable = backends.find(self.backend).build(job)
+            read = {read.tensor for s in (then().body if then else ()) for read in ir.reads(s)}
+            outputs, own = job.program.outputs, digest(job.program)
             return Compiled(
-                executable, job.program.outputs, tuple(tensors.values()), digest(job.program)
+                executable, outputs, [*tensors.values()], own, [t in read for t in outputs]
             )
 
         return stored(self.definition, self.variant, key, make) if self.backend == "cpu" else make()
 
 
 @functools.cache
-def _result_type(names: Names) -> Any:
+def result_type(names: Names) -> Any:
     def reduce(self: tuple[Any, ...]) -> tuple[Any, ...]:
-        return _result, (names, tuple(self))
+        return result, (names, tuple(self))
 
     make: Any = namedtuple
     base = make("Outputs", names, rename=True)
     return type("Outputs", (base,), {"__slots__": (), "__reduce__": reduce})
 
 
-def _result(names: Names, outputs: Sequence[Any]) -> Any:
-    return _result_type(names)(*outputs)
+def result(names: Names, outputs: Sequence[Any]) -> Any:
+    """What the caller gets: one output alone, or several as a named tuple."""
+    return outputs[0] if len(names) == 1 else result_type(names)(*outputs[: len(names)])

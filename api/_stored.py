@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from einsmith._definition import Definition, Gradient
+from einsmith._definition import Definition, identity
 from einsmith._variants import Variant
 from einsmith.backends import Executable, cache
 from einsmith.backends.state import STATE
@@ -27,6 +27,8 @@ class Compiled:
     """Those whose size each new call must check."""
     digest: str
     """Of its program."""
+    kept: Sequence[bool]
+    """For each output of a forward pass, whether the backward pass reads it."""
 
 
 def digest(program: Program) -> str:
@@ -44,10 +46,10 @@ def stored(
     key = *jit.identity(), repr(host()), _identity(definition, variant), repr(kernel)
     if entry := cache.read(key):
         header, _, code = entry.partition(b"\n")
-        layout, outputs, sites, own = json.loads(header)
+        layout, outputs, sites, *rest = json.loads(header)
         STATE.count(cached=True)
         executable = backend.Executable(code, layout, Sites(_site(*site) for site in sites))
-        return Compiled(executable, [_tensor(*output) for output in outputs], (), own)
+        return Compiled(executable, [_tensor(*output) for output in outputs], (), *rest)
     made = make()
     sizes = (n for tensor in (*made.outputs, *made.temporaries) for n in tensor.shape)
     if isinstance(new := made.executable, backend.Executable) and all(
@@ -58,25 +60,20 @@ def stored(
             (s.span.source.name, s.span.source.text, s.span.start, s.span.end, s.subject, s.kind)
             for s in new.sites
         ]
-        header = json.dumps([new.layout, outputs, sites, made.digest]).encode()
+        header = json.dumps([new.layout, outputs, sites, made.digest, made.kept]).encode()
         cache.write(key, header + b"\n" + new.code)
     return made
 
 
 def _identity(definition: Definition, variant: Variant) -> str:
     """All that the variant's program was made from."""
-    derivations = []
-    while isinstance(definition, Gradient):
-        derivations.append(definition.wrt)
-        definition = definition.base
     printer = Printer()
     slots = [
         (printer.text(e), e.bounds, isinstance(e, Param) and not e.dtype.is_float and e.hint)
         for e in variant.slots
     ]
     guards = [(printer.expression(e), holds) for e, holds in variant.guards.items()]
-    sources = definition.source.unit.sources
-    return ascii((sources, definition.name, derivations, variant.structure, slots, guards))
+    return ascii((identity(definition), variant.structure, slots, guards))
 
 
 def _tensor(name: str, dtype: str, shape: list[int]) -> Tensor:

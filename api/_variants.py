@@ -7,7 +7,7 @@ parameter, within bounds that keep the schedule tuned for about the right size.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -108,6 +108,24 @@ class Variants:
         for k, number in enumerate(numbers):
             family.seen[k].add(number)
         return family.variants[-1], sizes.values
+
+
+def symbolic(
+    definition: Definition,
+    arrays: Mapping[str, AnyArray],
+    attributes: Mapping[str, Attribute],
+    varying: Collection[tuple[str, int]],
+) -> tuple[Program, Sizes, dict[Param, tuple[str, int]]]:
+    """The program in which some axes of the inputs, given by name and number, have any size."""
+    places = {f"{name}.size{axis}": (name, axis) for name, axis in varying}
+    named = list(_numbers(arrays, attributes))
+    slots = [
+        Param(name, I64, n, (2, 2**40)) if name in places and n >= 2 else const(n, dtype_of(n))
+        for name, n in named
+    ]
+    sizes = Sizes({p: n for p, (_, n) in zip(slots, named) if isinstance(p, Param)})
+    program = definition.program(_arguments(arrays, attributes, iter(slots))[0], sizes)
+    return program, sizes, {p: places[p.name] for p in slots if isinstance(p, Param)}
 
 
 def _structure(arrays: Mapping[str, AnyArray], attributes: Mapping[str, Attribute]) -> Hashable:

@@ -53,10 +53,14 @@ class Executable:
     def __call__(self, values: Sequence[Number]) -> Launch:
         return self._runtime.launcher(self.record(values), self._fail)
 
-    def _fail(self, status: int, failure: int) -> NoReturn:
+    def error(self, status: int, failure: int) -> Exception:
+        """`failure` is the address of the record that the kernel filled."""
         if status == OUT_OF_MEMORY:
-            raise MemoryError("not enough memory for the op's temporaries")
-        raise self.sites.error(*Failure.from_address(failure))
+            return MemoryError("not enough memory for the op's temporaries")
+        return self.sites.error(*Failure.from_address(failure))
+
+    def _fail(self, status: int, failure: int) -> NoReturn:
+        raise self.error(status, failure)
 
 
 def build(job: Job) -> Executable:
