@@ -1,0 +1,165 @@
+"""Translates a graph into the source of an op, for given inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import helper, numpy_helper
+
+from einsmith._module import compile
+from einsmith.dsl.diagnostics import ShapeError
+from einsmith.frontend.semantics import Array
+from einsmith.onnx import (
+    _creation,
+    _elementwise,
+    _indexing,
+    _layers,
+    _reductions,
+    _shapes,
+    _windows,
+)
+from einsmith.onnx._node import Node, Rule
+from einsmith.onnx._values import UnsupportedError, Value, Values, element_type
+
+RULES: dict[str, Rule] = {
+    name: rule
+    for family in (_creation, _elementwise, _indexing, _layers, _reductions, _shapes, _windows)
+    for name, rule in family.RULES.items()
+}
+EXPANDED = ("Attention", "MeanVarianceNormalization", "RotaryEmbedding", "SoftmaxCrossEntropyLoss")
+"""These take the definitions that the standard gives in terms of other operators."""
+
+_OLDEST_SET, _NEWEST_SET = 7, 29
+_SHAPE_INPUTS = {
+    **dict.fromkeys(["ConstantOfShape", "Range"], 0),
+    **dict.fromkeys(["Expand", "OneHot", "Pad", "Reshape", "Slice", "Split", "Tile"], 1),
+    **dict.fromkeys(["Squeeze", "Unsqueeze", *(n for n in RULES if n.startswith("Reduce"))], 1),
+}
+"""The first input whose values may decide the shape of the output."""
+_LONGEST_SHAPE_INPUT = 1024
+
+
+def flattened(model: Any) -> Any:
+    """`model` with only operators that have rules. It is refused if there is no such form."""
+    model = onnx.inliner.inline_local_functions(model) if model.functions else model
+    if any(node.op_type in EXPANDED for node in model.graph.node):
+        typed, chosen = onnx.shape_inference.infer_shapes(model), [("", n) for n in EXPANDED]
+        model = onnx.inliner.inline_selected_functions(typed, chosen, False, True)
+    used = {_operator(node) for node in model.graph.node}
+    if missing := sorted(used - RULES.keys()):
+        raise UnsupportedError(f"these operators are not supported: {', '.join(missing)}")
+    version = _operator_set(model)
+    nearest = min(max(version, _OLDEST_SET), _NEWEST_SET)
+    for name in sorted(used):
+        own, known = (onnx.defs.get_schema(name, v).since_version for v in (version, nearest))
+        if own != known:
+            note = f"convert the model to one from {_OLDEST_SET} to {_NEWEST_SET}"
+            raise UnsupportedError(f"{name} is not supported in operator set {version}", note=note)
+    for value in (*model.graph.input, *model.graph.output):
+        if (kind := value.type.WhichOneof("value")) != "tensor_type":
+            raise UnsupportedError(f"`{value.name}` has a {kind}, and only tensors are supported")
+        element_type(value.type.tensor_type.elem_type, f"`{value.name}`")
+    for tensor in model.graph.initializer:
+        element_type(tensor.data_type, f"`{tensor.name}`")
+    if model.graph.sparse_initializer:
+        raise UnsupportedError("sparse initializers are not supported")
+    return model
+
+
+def _operator(node: Any) -> str:
+    return str(node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}")
+
+
+def _operator_set(model: Any) -> int:
+    return next((int(s.version) for s in model.opset_import if s.domain in ("", "ai.onnx")), 0)
+
+
+class Translation:
+    def __init__(self, model: Any, arrays: Mapping[str, Any]) -> None:
+        """`arrays` has the graph's inputs and initializers."""
+        self.values = Values()
+        self.given = {name: self.values.given(name, array) for name, array in arrays.items()}
+        self.assumed: dict[str, Array] = {}
+        """Those of `arrays` whose values went into the source."""
+        self.seeds: list[Value] = []
+        """Inputs that take a new random integer at each run."""
+        self._model, self._named = model, dict(self.given)
+        self._known: dict[Value, Array] = {}
+        for proto in model.graph.node:
+            self._translate(proto)
+        self.outputs = [self._named[output.name] for output in model.graph.output]
+        self.source, self.inputs = self.values.source(self.outputs)
+        self.op = compile(self.source)["model"]
+
+    def evaluate(self, value: Value) -> Array:
+        if value not in self._known:
+            source, inputs = self.values.source([value])
+            arrays = [np.array(self.values.arrays[x]) for x in inputs]
+            op = compile(source)["model"].on("reference") if value.lines else None
+            self._known[value] = op(*arrays) if op else arrays[0]
+            copies = dict(zip(inputs, arrays))
+            self.assumed |= {name: copies[x] for name, x in self.given.items() if x in copies}
+        return self._known[value]
+
+    def _translate(self, proto: Any) -> None:
+        schema = onnx.defs.get_schema(proto.op_type, _operator_set(self._model))
+        inputs = [self._named[name] if name else None for name in proto.input]
+        types = self._infer(schema, proto)
+        outputs = [self._output(proto, name, types) if name else None for name in proto.output]
+        written = {attribute.name: attribute for attribute in proto.attribute}
+        defaults = {
+            k: a.default_value for k, a in schema.attributes.items() if a.default_value.type
+        }
+        node = Node(self, proto, schema.since_version, inputs, outputs, defaults | written)
+        if isinstance(expression := RULES[proto.op_type](node), str):
+            node.give(0, expression)
+        value = helper.get_attribute_value
+        for name in written.keys() - node.read:
+            if name not in defaults or value(written[name]) != value(defaults[name]):
+                raise node.refusal(f"the attribute {name}")
+        for position, output in enumerate(outputs):
+            if output and not output.lines:
+                raise node.refusal(f"output {position}")
+
+    def _infer(self, schema: Any, proto: Any) -> Any:
+        types, data = {}, {}
+        for position, name in enumerate(proto.input):
+            if name:
+                value = self._named[name]
+                code = helper.np_dtype_to_tensor_dtype(value.dtype.numpy)
+                types[name] = helper.make_tensor_type_proto(code, value.shape)
+                if _decides_shapes(proto.op_type, position, value):
+                    array = self.evaluate(value)
+                    # The inference for Pad reads only 64-bit axes.
+                    wide = array.astype(np.int64) if proto.op_type == "Pad" else array
+                    data[name] = numpy_helper.from_array(wide)
+        try:
+            infer = onnx.shape_inference.infer_node_outputs
+            return infer(schema, proto, types, data, opset_imports=self._model.opset_import)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            message = f"the inputs of {proto.op_type} `{proto.name or proto.output[0]}` do not fit"
+            raise ShapeError(message, note=str(error)) from None
+
+    def _output(self, proto: Any, name: str, types: Any) -> Value:
+        tensor = types[name].tensor_type if name in types else onnx.TypeProto.Tensor()
+        if not tensor.HasField("shape") or not all(
+            d.HasField("dim_value") for d in tensor.shape.dim
+        ):
+            raise UnsupportedError(f"the shape that {proto.op_type} gives `{name}` is not known")
+        shape = [dimension.dim_value for dimension in tensor.shape.dim]
+        if min(shape, default=0) < 0:
+            raise ShapeError(f"{proto.op_type} would give `{name}` the shape {shape}")
+        dtype = element_type(tensor.elem_type, f"the output of {proto.op_type}")
+        self._named[name] = self.values.new(name, dtype, shape)
+        return self._named[name]
+
+
+def _decides_shapes(operator: str, position: int, value: Value) -> bool:
+    is_element = (operator, position) in (("Pad", 2), ("OneHot", 2))
+    short = math.prod(value.shape) <= _LONGEST_SHAPE_INPUT
+    return position >= _SHAPE_INPUTS.get(operator, math.inf) and short and not is_element

@@ -1,0 +1,144 @@
+"""The tensors of a graph, each with the statements that define it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+
+from einsmith.dsl.diagnostics import BackendError
+from einsmith.frontend import dtypes
+from einsmith.frontend.dtypes import DType
+from einsmith.frontend.semantics import Array
+
+Shape = tuple[int, ...]
+_NAME = re.compile(r"\bv\d+_\w*")
+
+
+class UnsupportedError(BackendError):
+    """A model needs an operator, an attribute or a type that has no translation."""
+
+    __module__ = "einsmith.onnx"
+
+
+def element_type(code: int, user: str) -> DType:
+    name = onnx.helper.tensor_dtype_to_np_dtype(code).name if code else ""
+    if name not in dtypes.BY_NUMPY_NAME:
+        kind = onnx.TensorProto.DataType.Name(code)
+        raise UnsupportedError(f"{user} has the type {kind}, which is not supported")
+    return dtypes.BY_NUMPY_NAME[name]
+
+
+def literal(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"({listed(map(literal, value))}{',' * (len(value) == 1)})"
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    if isinstance(value, str):
+        return f'"{value}"'
+    return f"({value!r})" if repr(value).startswith("-") else repr(value)
+
+
+def listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def indices(count: int, letter: str = "i") -> list[str]:
+    return [f"{letter}{axis}" for axis in range(count)]
+
+
+def replaced(items: Sequence[Any], axis: int, *new: Any) -> list[Any]:
+    return [*items[:axis], *new, *items[axis + 1 :]]
+
+
+def ranges(names: Sequence[str], shape: Sequence[int]) -> list[str]:
+    return [f"{name} < {extent}" for name, extent in zip(names, shape)]
+
+
+def reduced(reducer: str, bound: Sequence[str], body: str) -> str:
+    return f"{reducer}[{listed(bound)}]({body})" if bound else f"({body})"
+
+
+@dataclass(eq=False)
+class Value:
+    name: str
+    dtype: DType
+    shape: Shape
+    lines: list[str] = field(default_factory=list)
+    """Empty for an input of the op."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def type(self) -> str:
+        return f"{self.dtype}[{listed(self.shape)}]"
+
+    def at(self, subscripts: Sequence[object]) -> str:
+        return f"{self.name}[{listed(subscripts)}]" if subscripts else self.name
+
+    def spread(self, subscripts: Sequence[object]) -> str:
+        """The element that broadcasts to `subscripts`."""
+        own = subscripts[len(subscripts) - self.rank :]
+        return self.at([0 if n == 1 else index for index, n in zip(own, self.shape)])
+
+    def define(self, expression: str, cast: bool = True) -> Value:
+        """In terms of `indices`."""
+        target = self.at(ranges(indices(self.rank), self.shape))
+        self.lines.append(f"{target} = {f'{self.dtype}({expression})' if cast else expression}")
+        return self
+
+    def call(self, op: str, *inputs: Value | None, **attributes: Any) -> Value:
+        """Defines it by an op of the standard library."""
+        arguments = [x.name for x in inputs if x]
+        arguments += [f"{name} = {literal(value)}" for name, value in attributes.items()]
+        self.lines.append(f"{self.name} = std.{op}({listed(arguments)})")
+        return self
+
+
+class Values:
+    """All those of one translation, in the order of their definition."""
+
+    def __init__(self) -> None:
+        self._all: dict[str, Value] = {}
+        self.arrays: dict[Value, Array] = {}
+        """Of the inputs."""
+
+    def new(self, hint: str, dtype: DType, shape: Sequence[int]) -> Value:
+        name = f"v{len(self._all)}_{re.sub('[^A-Za-z0-9]+', '_', hint).strip('_')[-40:]}"
+        self._all[name] = Value(name, dtype, tuple(shape))
+        return self._all[name]
+
+    def beside(self, value: Value, hint: str) -> str:
+        """A name for another tensor that the statements of `value` define."""
+        self._all[name := f"v{len(self._all)}_{hint}"] = value
+        return name
+
+    def given(self, hint: str, array: Any) -> Value:
+        value = self.new(hint, dtypes.BY_NUMPY_NAME[array.dtype.name], array.shape)
+        self.arrays[value] = array
+        return value
+
+    def source(self, outputs: Sequence[Value]) -> tuple[str, list[Value]]:
+        """The op `model` for `outputs`, and its inputs."""
+        order: dict[Value, None] = {}
+        stack, seen = list(reversed(outputs)), set()
+        while stack:
+            if (value := stack[-1]) in seen:
+                order[stack.pop()] = None
+            else:
+                seen.add(value)
+                reads = (self._all[n] for n in _NAME.findall(" ".join(value.lines)))
+                stack += reversed([read for read in reads if read not in seen])
+        inputs = [value for value in self.arrays if value in order]
+        lines = [line for value in order for line in value.lines]
+        lines += [f"y{n} = {value.name}" for n, value in enumerate(outputs)]
+        head = "".join(f"    {value.name}: {value.type},\n" for value in inputs)
+        results = listed(f"y{n}: {value.type}" for n, value in enumerate(outputs))
+        body = "".join(f"    {line}\n" for line in lines)
+        return f"op model(\n{head}) -> ({results}) {{\n{body}}}\n", inputs
