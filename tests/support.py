@@ -1,5 +1,7 @@
 """Helpers for the tests."""
 
+import ctypes
+import mmap
 import os
 import re
 import shutil
@@ -53,6 +55,20 @@ def shaped(*shape, dtype=np.float32):
     return np.empty(shape, dtype)
 
 
+def fenced(array, at_end):
+    """A copy with the same strides, and an unreadable page right before or after it."""
+    low, high = np.lib.array_utils.byte_bounds(array) if array.size else (array.ctypes.data,) * 2
+    page, size = mmap.PAGESIZE, high - low
+    room = -(-size // page) * page
+    pages = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for start in (0, room + page):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + start), page, 0) == 0
+    offset = page + (room - size) * at_end + array.ctypes.data - low
+    copy = np.ndarray(array.shape, array.dtype, pages, offset, array.strides)
+    copy[...] = array
+    return copy
+
+
 def close(actual, expected):
     """Equal to the precision of the type of `actual`, relative to the largest finite element."""
     expected = np.asarray(expected, np.float64)
@@ -94,6 +110,14 @@ def jobs(op, *inputs, wrt=None, **attributes):
 def passes(op, *inputs, **attributes):
     """The loop IR of both passes, for `TARGET`."""
     return [lower.lower(job, TARGET) for job in jobs(op, *inputs, **attributes)]
+
+
+def python(script, cwd, **environment):
+    command = [sys.executable, "-c", f"import einsmith as es, numpy as np\n{script}"]
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    return done.stdout.strip() or done.stderr
 
 
 def assemble(ptx, architecture):

@@ -70,6 +70,8 @@ def store(
             b.store(value, pointer, align=at.size)
         else:
             name = f"llvm.masked.store.{mangled(value.type)}.p0"
+            if isinstance(value.type.element, ir.IntType) and at.size < 8:
+                mask = _opaque(code, mask)
             code.call(name, ir.VoidType(), value, pointer, I32(at.size), mask)
     else:
         bin_ = code.variable(at.pointer.type.pointee)
@@ -78,6 +80,14 @@ def store(
             if not isinstance(mask, int | None):
                 pointer = b.select(code.lane(mask, n), pointer, bin_)
             b.store(combine(b.load(pointer), new) if combine else new, pointer)
+
+
+def _opaque(code: Code, mask: Value) -> Value:
+    """If LLVM finds that a truncating store has one lane, it stores the untruncated integer."""
+    b, bits = code.b, ir.IntType(mask.type.count)
+    word = b.zext(b.bitcast(mask, bits), I64)
+    word = b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [word], side_effect=False)
+    return b.bitcast(b.trunc(word, bits), mask.type)
 
 
 def _stream(code: Code, value: Value, pointer: Value, at: Address) -> None:

@@ -1,12 +1,13 @@
 """Tails, long sums and memory safety."""
 
-import ctypes
+import itertools
 import mmap
 
+import ml_dtypes
 import numpy as np
 import pytest
 from scipy import special
-from support import TOUR, close, integers, normal, op, same
+from support import TOUR, afresh, close, fenced, integers, normal, op, same
 
 import einsmith as es
 
@@ -60,6 +61,22 @@ def test_long_sums(shape, body, value):
     np.testing.assert_allclose(y, np.float32(value), rtol=0 if value == 1 else 4e-6)
 
 
+def test_the_mean_of_twenty_million_ones(on):
+    ones = np.ones((20_000_000, 2), np.float32)
+    same(on(op("op f(x: T[R, C]) -> y { y[c] = mean(x[r, c]) }"))(ones), [1, 1])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_narrowing_store_of_one_lane_writes_one_element(scrambled, seed):
+    f = scrambled(seed)(
+        op("op f(a: T[I, J]; n = 0) -> y { y[i < I, j < J] = a[i - n, j - n] ?? 0 }")
+    )
+    for width, n in itertools.product((9, 17), (1, 2)):
+        x = normal(17, width, dtype=ml_dtypes.bfloat16)
+        found = afresh(f).vjp(x, n=n)[1](x, out={"a": fenced(x, at_end=True)})["a"]
+        same(found, np.pad(x[n:, n:], (0, n)))
+
+
 def test_a_long_sum_in_a_gradient():
     x = np.ones((20_000_000, 2), np.float32)
     _, pull = op("op f(x: T[R, C], b: T[C]) -> y { y[r, c] = x[r, c] + b[c] }").vjp(
@@ -75,21 +92,6 @@ def test_offsets_beyond_32_bits():
     f = op("op f(x: T[N], ids: I[M]) -> (a, b) {\n a[i < 20] = x[N - 20 + i]\n b[i] = x[ids[i]] }")
     for found in f(x, len(x) - 20 + np.arange(20)):
         same(found, range(20))
-
-
-def fenced(array, at_end):
-    """A copy that has an unreadable page right before or after it."""
-    room = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
-    for start in (0, room + mmap.PAGESIZE):
-        assert (
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + start), mmap.PAGESIZE, 0)
-            == 0
-        )
-    start = mmap.PAGESIZE + (room - array.nbytes) * at_end
-    copy = pages[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 @pytest.mark.parametrize(
