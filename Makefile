@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-full test-large test-stand-in gpu oracle lint bench
+.PHONY: demo test test-full test-large test-stand-in fuzz gpu oracle lint bench
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
@@ -14,6 +14,11 @@ test-full: oracle test-stand-in
 
 test-large: .venv/test.installed
 	$(BIN)/python -m pytest --large tests/large
+
+# Each batch is 20 random programs and 200 mutated sources.
+BATCHES ?= 0:500
+fuzz: .venv/test.installed oracle
+	$(BIN)/python -m pytest -n auto tests/fuzz --fuzz $(BATCHES)
 
 # Real pycuda, on a stand-in for the driver. It needs g++ and a CUDA toolkit, but no GPU.
 test-stand-in: .venv/test.installed

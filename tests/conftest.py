@@ -20,10 +20,15 @@ from einsmith.lowering.verify import verify as verify_kernel
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run all of what is otherwise sampled")
     parser.addoption("--gpu", action="store_true", help="run the tests of every backend on a GPU")
+    parser.addoption("--fuzz", default="0:1", help="the range of seeds for the random tests")
     parser.addoption("--large", action="store_true", help="run the tests that need 20 GiB")
 
 
 def pytest_generate_tests(metafunc):
+    if "batch" in metafunc.fixturenames:
+        metafunc.parametrize(
+            "batch", range(*map(int, metafunc.config.getoption("fuzz").split(":")))
+        )
     if "on" in metafunc.fixturenames:
         backends = ["cpu", "reference", "scrambled", "sim", "sim-reversed", "sim-scrambled"]
         if metafunc.config.getoption("gpu"):

@@ -1,0 +1,295 @@
+"""Random programs that are valid by construction, over the whole language.
+
+Decisions (conditions, positions, integers) are made only from indices and inputs. A decision on a
+computed float could go either way with the rounding, and then no two backends need agree.
+"""
+
+import math
+
+import numpy as np
+
+SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 5, 5, 7, 8, 9, 13, 15, 16, 17, 31, 33, 65)
+MOST_POINTS = 20_000
+INTEGERS = ("i1", "i2", "i4", "i8", "u1", "u2", "u4")
+HELPERS = """
+fn blend(p, q) {
+    share = sigmoid(q)
+    share * p + (1 - share) * q
+}
+op damp(x: T[*S]) -> y { y[*s] = tanh(x[*s]) }
+grad damp { d.x[*s] = d.y[*s] * (1 - tanh(x[*s]) ** 2) }
+op centred(x: T[*A, K @ axis, *B]; axis = -1) -> y {
+    y[*a, k, *b] = x[*a, k, *b] - sum(x[*a, r, *b]) / (K + 1)
+}
+"""
+
+
+def listed(items):
+    return ", ".join(items)
+
+
+def ranged(indices):
+    return [f"{index} < {index.upper()}" for index in indices]
+
+
+class Program:
+    """Index `i` has the size `I`, and likewise `j`, `k` and `l`. `ids` holds values of `j`."""
+
+    def __init__(self, rng):
+        self.rng, self.sizes = rng, {}
+        for index in rng.sample("ijkl", 4):
+            room = (
+                MOST_POINTS
+                // math.prod(n + 3 for n in self.sizes.values())
+                // 4 ** (3 - len(self.sizes))
+            )
+            self.sizes[index] = rng.choice([n for n in SIZES if n + 3 <= max(room, 4)])
+        self.inputs = {
+            "a": "ij",
+            "b": "kl",
+            "c": self.indices(3),
+            "e": self.indices(2),
+            "g": self.indices(1),
+        }
+        self.tensors = dict(self.inputs)
+        body = [self.statement(f"t{n}") for n in range(rng.randint(1, 4))]
+        outputs = sorted({f"t{len(body) - 1}", f"t{rng.randrange(len(body))}"})
+        if self.chance(0.25):
+            outputs.append("whole")
+            axes = self.indices(2)
+            body.append(f"whole[{listed(ranged(axes))}] = {self.integer(axes, 3)}")
+        floats = listed(f"{name}: T[{listed(axes.upper())}]" for name, axes in self.inputs.items())
+        head = f"op f({floats}, ids: N[I], bias?: T[]; scale = 0.5, shift = 1, flag = false)"
+        self.source = f"{head} -> ({listed(outputs)}) {{\n" + "\n".join(body) + "\n}"
+        if any(name in self.source for name in ("blend", "damp", "centred")):
+            self.source = HELPERS + self.source
+
+    def arguments(self, seed, dtype=np.float64, grown=0):
+        """The inputs, in various layouts, and the attributes."""
+        rng, sizes = np.random.default_rng(seed), {i: n + grown for i, n in self.sizes.items()}
+
+        def laid_out(shape):
+            x = rng.standard_normal([2 * n for n in shape]).astype(dtype)
+            corner = x[tuple(map(slice, shape))]
+            every_other = x[(slice(None, None, 2),) * len(shape)]
+            repeated = np.broadcast_to(corner[:1], shape)
+            layouts = [
+                np.asfortranarray(corner),
+                np.flip(corner.copy()),
+                corner,
+                every_other,
+                repeated,
+            ]
+            return layouts[n] if (n := rng.integers(10)) < len(layouts) else corner.copy()
+
+        layout = np.random.default_rng(seed)
+        arrays = [laid_out([sizes[i] for i in axes]) for axes in self.inputs.values()]
+        ids = rng.integers(0, max(sizes["j"], 1), sizes["i"]).astype(layout.choice(INTEGERS))
+        bias = [np.asarray(0.25, dtype)] * layout.integers(2)
+        attributes = {"shift": int(layout.integers(3)) + grown, "flag": bool(layout.integers(2))}
+        return [*arrays, ids, *bias], attributes | {"scale": rng.uniform(0.5, 1)}
+
+    def chance(self, probability):
+        return self.rng.random() < probability
+
+    def pick(self, *forms):
+        """Only the chosen form is generated."""
+        form = self.rng.choice(forms)
+        return form() if callable(form) else form
+
+    def indices(self, most, among="ijkl"):
+        return "".join(self.rng.sample(among, self.rng.randint(1, min(most, len(among)))))
+
+    def subscript(self, index, bound):
+        i, j, n = self.rng.choice(bound), self.rng.choice(bound), index.upper()
+        return self.pick(
+            *(f"{i} + 1", f"{i} - 2", f"2 * {i} + {j} - 1", f"{i} // 2", f"{i} % 3", f"{i} + 0"),
+            *(f"{n} - 1 - {i}", f"{i} - shift", f"({i} - {j}) % {n}", f"minimum({i}, {j}) + 0"),
+            *(f"({i} - 4) // 3", f"unravel({i}, (3, 4))[1]", "0", f"permuted(3, {i}, {i.upper()})"),
+            *["ids[i]"] * 3 * ("i" in bound),
+        )
+
+    def read(self, bound, tensors=None):
+        tensors = tensors or self.tensors
+        fitting = [name for name, axes in tensors.items() if set(axes) <= set(bound)]
+        recent = fitting[-2:] if self.chance(0.5) else fitting
+        name = self.rng.choice(recent if fitting and self.chance(0.9) else list(tensors))
+        axes = tensors[name]
+        subscripts = [
+            i if i in bound and self.chance(0.87) else self.subscript(i, bound) for i in axes
+        ]
+        text = f"{name}[{listed(subscripts)}]"
+        return text if subscripts == list(axes) else f"({text} ?? {self.pick(0, 0, 0.5)})"
+
+    def condition(self, bound):
+        i, j = self.rng.choice(bound), self.rng.choice(bound)
+        return self.pick(
+            *(
+                f"{i} <= {j}",
+                f"{i} % 2 == 1",
+                f"1 <= {i} < {j} + shift",
+                f"{i} in (0, 2, 3)",
+                "flag",
+            ),
+            f"f32(uniform(7, {i}, {j})) < 0.6",
+            lambda: f"{self.read(bound, self.inputs)} > 0.25",
+            lambda: (
+                f"({self.condition(bound)} {self.pick('and', 'or', 'and not')} {self.condition(bound)})"
+            ),
+        )
+
+    def integer(self, bound, depth):
+        if depth == 0:
+            return self.pick(
+                *bound,
+                "shift",
+                "3",
+                "-2",
+                "J",
+                *["ids[i]"] * ("i" in bound),
+                lambda: f"i64({self.read(bound, self.inputs)} * 8)",
+            )
+
+        def operand():
+            return self.integer(bound, self.rng.randrange(depth))
+
+        def search(inner):
+            own, x = ranged(inner[-1])[0], self.read(inner, self.inputs)
+            return self.pick(
+                *(f"{kind}[{own}]({x})" for kind in ("argmax", "argmin")),
+                lambda: (
+                    f"i64({self.pick('first', 'any', 'all', 'sum')}[{own}]({self.condition(inner)}))"
+                ),
+                lambda: (
+                    f"{self.pick('sum', 'max', 'min', 'prod')}[{own}]({self.integer(inner, 1)})"
+                ),
+            )
+
+        free = [index for index in "ijkl" if index not in bound]
+        return self.pick(
+            *[lambda: f"({operand()} {self.pick(*'+-*%&|^', '//')} {operand()})"] * 4,
+            lambda: f"({operand()} {self.pick('<<', '>>')} {self.rng.randrange(5)})",
+            lambda: f"{self.pick('minimum', 'maximum')}({operand()}, {operand()})",
+            lambda: f"i64({self.pick('abs', 'sign', 'u8', 'i8', 'i32', 'bool')}({operand()}))",
+            lambda: f"where({self.condition(bound)}, {operand()}, {operand()})",
+            *[lambda: search(bound + self.rng.choice(free))] * 2 * bool(free),
+        )
+
+    def value(self, bound, depth):
+        if depth == 0:
+            return self.read(bound)
+        a = self.value(bound, depth - 1)
+
+        def other():
+            return self.value(bound, self.rng.randrange(depth))
+
+        unary = self.pick(
+            *(f"{name}({a})" for name in ("tanh", "sin", "cos", "sigmoid", "erf", "abs")),
+            *(
+                f"{name}(1.5 + sin({a}))"
+                for name in ("log", "log1p", "sqrt", "rsqrt", "exp", "expm1")
+            ),
+            *(f"maximum({a}, 0.123)", f"(-{a})", f"({a}) ** 2", f"scale * {a}"),
+            f"({a} + where(has(bias), bias, 1))",
+            f"({a} + normal(1, {listed(bound)}))",
+        )
+        return self.pick(
+            *[unary] * 3,
+            *[lambda: f"({a} {self.pick(*'+-**')} {other()})"] * 5,
+            lambda: f"{a} / (2 + sigmoid({other()}))",
+            lambda: f"{self.pick('logaddexp', 'blend')}({a}, {other()})",
+            lambda: f"(1.5 + sin({a})) ** cos({other()})",
+            lambda: f"{a} * ({self.integer(bound, 2)} % 3)",
+            *[lambda: f"where({self.condition(bound)}, {a}, {self.pick(other, '0')})"] * 2,
+        )
+
+    def reduction(self, bound):
+        rng, free = self.rng, [index for index in "ijkl" if index not in bound]
+        if not free:
+            return self.value(bound, 2)
+        own = self.indices(2, free)
+        ranges, inner = ranged(own), bound + own
+        if self.chance(0.25):
+            start = self.pick(0, 1, f"maximum({bound[0]} - 2, 0)")
+            stop = self.pick(f"{bound[0]} + 1", *["ids[i]"] * ("i" in bound))
+            ranges[0] = f"{own[0]} in {start}..minimum({stop}, {own[0].upper()})"
+        body = self.pick(
+            *[lambda: f"{self.read(inner)} * {self.read(inner)}"] * 3,
+            *[lambda: self.value(inner, 1)] * 3,
+            lambda: f"{self.read(inner)} * tanh({self.reduction(inner)})",
+        )
+        kind = rng.choice(["sum"] * 6 + ["max", "min", "mean", "logsumexp", "prod"])
+        text = f"{kind}[{listed(ranges)}]({f'1 + sin({body}) / 16' if kind == 'prod' else body})"
+        # An empty one is not finite.
+        some = f"any[{listed(ranges)}](true)"
+        finite = {"max": f"maximum({text}, -7.7)", "min": f"minimum({text}, 7.7)"}
+        return text if kind in ("sum", "prod") else finite.get(kind, f"where({some}, {text}, 0)")
+
+    def expression(self, axes):
+        value = self.reduction(axes) if self.chance(0.6) else self.value(axes, 2)
+        return f"tanh({value}) * {self.read(axes)}" if self.chance(0.3) else value
+
+    def statement(self, name):
+        form = self.rng.choice(
+            [self.plain] * 6 + [self.scan, self.scatter] * 2 + [self.call, self.packed]
+        )
+        text, self.tensors[name] = form(name, self.indices(3))
+        return text
+
+    def plain(self, name, axes):
+        def text():
+            return f"{name}[{listed(ranged(axes))}] = {self.expression(axes)}"
+
+        return self.pick(
+            *[text] * 6,
+            lambda: (
+                f"if {self.pick('flag', 'I > J', 'has(bias)', 'K % 2 == 0')} {{\n{text()}\n}} else {{\n{text()}\n}}"
+            ),
+            lambda: f"let {name}: T[{listed(axes.upper())}]\n{text()}",
+        ), axes
+
+    def scan(self, name, axes):
+        steps = {index: self.pick(1, 1, 2, -1) for index in self.indices(self.pick(1, 1, 2), axes)}
+        left = listed(index if index in steps else ranged(index)[0] for index in axes)
+
+        def earlier(tensor):
+            step = self.rng.choice(list(steps))
+            shifts = {i: "" if i in steps else self.pick("", "", "", " + 1") for i in axes}
+            shifts[step] = f" - {steps[step]}"
+            return f"sin({tensor}[{listed(i + shifts[i] for i in axes)}] ?? 1) / 2"
+
+        text = f"{name}[{left}] = {self.expression(axes)} + {earlier(name)}"
+        if self.chance(0.3):
+            text = f"{name}u[{left}] = {self.value(axes, 1)} * {earlier(name)}\n{text} + {name}u[{listed(axes)}]"
+        for step, lag in steps.items():
+            text = f"scan {step} < {step.upper()} {'reversed' * (lag < 0)} {{\n{text}\n}}"
+        return text, axes
+
+    def scatter(self, name, axes):
+        combine, lines = self.pick("+=", "+=", "max=", "min="), []
+        for _ in range(self.rng.randint(1, 2)):
+            own = self.indices(3)
+            at = [i if i in own and self.chance(0.6) else self.subscript(i, own) for i in axes]
+            guards = [f"0 <= {s} < {i.upper()}" for s, i in zip(at, axes) if s != i]
+            guards += [self.condition(own)] * self.chance(0.3)
+            guard = f" if {' and '.join(guards)}" * bool(guards)
+            lines.append(
+                f"{name}s[{listed(at)}] {combine} {self.value(own, 1)} for {listed(ranged(own))}{guard}"
+            )
+        result = f"{name}[{listed(axes)}] = minimum(maximum({name}s[{listed(axes)}], -7.7), 7.7)"
+        return "\n".join([f"let {name}s: T[{listed(axes.upper())}]", *lines, result]), axes
+
+    def call(self, name, _):
+        source, axes = self.rng.choice(list(self.tensors.items()))
+        op = self.pick(
+            "std.softmax", "std.log_softmax", "std.cumsum", "std.flip", "centred", "damp"
+        )
+        axis = f", axis = {self.rng.randrange(-len(axes), len(axes))}" * (op != "damp")
+        return f"{name} = {op}({source}{axis})", axes
+
+    def packed(self, name, _):
+        source, axes = self.rng.choice(list(self.tensors.items()))
+        window = (
+            f"{self.pick('sum', 'max')}[*r < {self.pick(1, 2, 3)}]({source}[*(s + r - shift)] ?? 0)"
+        )
+        return f"const {name}S = ({listed(axes.upper())},)\n{name}[*s < {name}S] = {window}", axes

@@ -1,0 +1,141 @@
+"""Random programs on every backend, under random schedules, with their arrays against guard pages."""
+
+import random
+
+import hypothesis
+import ml_dtypes
+import numpy as np
+from conftest import scramble
+from hypothesis import strategies as st
+from programs import Program
+from pytest import MonkeyPatch
+from support import fenced, normal, op
+
+from einsmith._op import Op
+
+PROGRAMS_IN_A_BATCH = 20
+TYPES = [np.float64] * 5 + [np.float32] * 3 + [np.float16, ml_dtypes.bfloat16]
+
+
+def several(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def wide(array):
+    return array.astype(np.float64) if array.dtype.kind not in "iub" else array
+
+
+def dot(left, right):
+    return sum(np.vdot(a, b) for a, b in zip(left, right) if a is not None)
+
+
+class Expected:
+    """The reference backend's results, and how far from them rounding can take a right one."""
+
+    def __init__(self, f, inputs, attributes):
+        self.f, self.inputs, self.attributes = f.on("reference"), inputs, attributes
+        y, pull = self.f.vjp(*inputs, **attributes)
+        self.outputs = several(y)
+        self.seeds = [
+            normal(*y.shape, dtype=y.dtype) if y.dtype.kind != "i" else None for y in self.outputs
+        ]
+        self.gradients = pull(*self.seeds)
+        y, pull = self.f.vjp(*map(wide, inputs), **attributes)
+        both = zip(
+            [*self.outputs, *self.gradients.values()], [*several(y), *pull(*self.seeds).values()]
+        )
+        noise = max(abs(wide(own) - exact).max(initial=0) for own, exact in both)
+        self.rounding = (
+            1e-9
+            if inputs[0].dtype == np.float64
+            else 16 * float(ml_dtypes.finfo(inputs[0].dtype).eps)
+        )
+        self.noise = 8 * noise
+
+    def check(self, found, expected, times=1):
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        if found.dtype.kind == "i":
+            np.testing.assert_array_equal(found, expected)
+            return
+        room = self.noise + self.rounding * max(1, abs(wide(expected)).max(initial=0))
+        np.testing.assert_allclose(
+            wide(found), times * wide(expected), 0, times * room, equal_nan=False
+        )
+
+
+def check_backend(f, expected, at_end, has_ties):
+    inputs = [fenced(x, at_end) for x in expected.inputs]
+    y, pull = f.vjp(*inputs, **expected.attributes)
+    for pair in zip(several(y), expected.outputs, strict=True):
+        expected.check(*pair)
+    seeds = [seed if seed is None else fenced(seed, at_end) for seed in expected.seeds]
+    totals = {
+        name: fenced(np.full_like(g, np.nan), at_end) for name, g in expected.gradients.items()
+    }
+    for request, times in (("write", 1), ("add", 2)):
+        pull(*seeds, out=totals, req=request)
+        # Short floats often round to a tie, and the gradient of a maximum then goes either way.
+        if inputs[0].itemsize > 2 or not has_ties:
+            for name, gradient in expected.gradients.items():
+                expected.check(totals[name], gradient, times)
+
+
+def check_derivatives(expected, has_forward_mode):
+    f, inputs, attributes = expected.f, expected.inputs, expected.attributes
+    steps = [normal(*x.shape, seed=9) if x.dtype.kind == "f" else None for x in inputs]
+    slope = dot([step for step in steps if step is not None], expected.gradients.values())
+    if has_forward_mode:
+        tangents = several(f.jvp(inputs, steps, **attributes)[1])
+        np.testing.assert_allclose(dot(expected.seeds, tangents), slope, 1e-8, 1e-8)
+
+    def moved(size):
+        there = [x if step is None else x + size * step for x, step in zip(inputs, steps)]
+        return dot(expected.seeds, several(f(*there, **attributes)))
+
+    # One step may cross a kink, and another lose too many digits.
+    differences = ((moved(size) - moved(-size)) / (2 * size) for size in (1e-6, 1e-8, 1e-4))
+    assert any(abs(found - slope) <= 1e-5 * (1 + abs(slope)) for found in differences)
+
+
+def check(program, seed, gpu):
+    rng, f = np.random.default_rng(seed), op(program.source)
+    dtype, at_end = TYPES[rng.integers(len(TYPES))], bool(rng.integers(4))
+    has_ties = any(word in program.source for word in ("max", "min", "abs"))
+    # A size that has had three values is a run-time argument.
+    calls = [program.arguments(seed, dtype, grown) for grown in (0, 1, 3)]
+    inputs, attributes = calls[0]
+    if dtype is np.float64:
+        # Finite differences say nothing at a tie, which repeated elements make.
+        distinct = [x + normal(*x.shape, seed=3) if x.dtype.kind == "f" else x for x in inputs]
+        check_derivatives(
+            Expected(f, list(map(np.asarray, distinct)), attributes),
+            "= damp(" not in program.source,
+        )
+    for backend, generic in zip(("cpu", gpu), rng.permutation(2).tolist()):
+        with MonkeyPatch.context() as patch:
+            if rng.integers(4):
+                scramble(patch, seed)
+            compiled = Op(f._definition, backend)
+            for earlier, settings in calls[:2] * generic:
+                compiled._plan(tuple(earlier), settings)
+            hypothesis.note(f"{backend}, {np.dtype(dtype)}, generic: {generic}")
+            check_backend(compiled, Expected(f, *calls[2 * generic]), at_end, has_ties)
+
+
+def test_random_programs(batch, gpu):
+    @hypothesis.seed(batch)
+    @hypothesis.settings(
+        max_examples=PROGRAMS_IN_A_BATCH,
+        deadline=None,
+        database=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(st.integers(0, 2**32))
+    def run(number):
+        rng = random.Random(f"{batch} {number}")
+        program, seed = Program(rng), rng.randrange(2**32)
+        hypothesis.note(f"{program.source}\n{program.sizes}, seed {seed}")
+        check(program, seed, gpu)
+
+    run()
