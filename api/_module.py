@@ -12,6 +12,7 @@ from typing import Any
 
 from einsmith._definition import Written
 from einsmith._op import Op
+from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import CompileError, Source, suggest
 from einsmith.frontend.check import check
 from einsmith.frontend.units import Library, Loader, Sources, Unit
@@ -78,18 +79,21 @@ std = Module("std", standard_unit)
 
 def load(path: str | os.PathLike[str]) -> Module:
     """The ops in a `.ein` file."""
-    unit = Loader(standard_unit, check).from_file(Path(path))
+    with STATE.compiling():
+        unit = Loader(standard_unit, check).from_file(Path(path))
     return Module(os.fspath(path), lambda: unit)
 
 
 def compile(source: str) -> Module:
     """The ops in source text. Paths in `use` start from the working directory."""
-    unit = Loader(standard_unit, check).from_text("<source>", source, Path())
+    with STATE.compiling():
+        unit = Loader(standard_unit, check).from_text("<source>", source, Path())
     return Module("<source>", lambda: unit)
 
 
 @functools.lru_cache(maxsize=64)
 def _restore(name: str, sources: Sources) -> Module:
     """Cached, so that a worker that is sent one op many times compiles it once."""
-    unit = Loader(standard_unit, check).from_sources(sources)
+    with STATE.compiling():
+        unit = Loader(standard_unit, check).from_sources(sources)
     return Module(name, lambda: unit)

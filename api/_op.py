@@ -42,7 +42,7 @@ class Lowered:
         if stage not in stages:
             note = f"its stages are {', '.join(stages)}"
             raise BackendError(f"the {self._backend} backend has no stage `{stage}`", note=note)
-        with STATE.lock:
+        with STATE.compiling():
             return stages[stage]()
 
 
@@ -54,7 +54,7 @@ class Op:
     def __init__(self, definition: Definition, backend: str | None = None) -> None:
         """Without a backend, it runs where its inputs are."""
         self._definition, self._backend = definition, backend
-        with STATE.lock:
+        with STATE.compiling():
             self._binder = Binder(definition)
         self._variants = Variants(definition)
         self._plans: dict[Hashable, Plan] = {}
@@ -180,7 +180,7 @@ class Op:
             *((k, a.dtype, a.shape, a.strides) for k, a in named.items()),
         )
         if (plan := self._plans.get((exact,))) is None:
-            with STATE.lock:
+            with STATE.compiling(self._binder.span):
                 plan = Plan(
                     self._definition, backend, device, *self._variants.find(named, attributes)
                 )

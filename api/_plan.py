@@ -160,7 +160,7 @@ class Plan:
         """`then` is the backward pass that follows a forward one."""
         if kernel := self._kernels.get((key, adds)):
             return kernel
-        with STATE.lock:
+        with STATE.compiling(self.span):
             own = self.variant.derived(
                 (self.backend, key), lambda: self._compiled(key, program, adds, then)
             )

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from einsmith.dsl.diagnostics import BackendError
+from einsmith.dsl.diagnostics import BackendError, CompileError, Span
+from einsmith.dsl.limits import STACK_FRAMES
 
 MOST_THREADS = 256
 
@@ -44,6 +47,19 @@ class State:
     cache_hits: int = 0
     lock: threading.RLock = field(default_factory=threading.RLock)
     """Held while compiling: neither the table of interned nodes nor LLVM is safe without it."""
+
+    @contextlib.contextmanager
+    def compiling(self, span: Span | None = None) -> Iterator[None]:
+        """Takes the lock, and makes room on the stack however deep the caller is."""
+        with self.lock:
+            limit = sys.getrecursionlimit()
+            sys.setrecursionlimit(limit + STACK_FRAMES)
+            try:
+                yield
+            except RecursionError:
+                raise CompileError("this is nested too deeply to compile", span) from None
+            finally:
+                sys.setrecursionlimit(limit)
 
     def count(self, cached: bool) -> None:
         self.cache_hits += cached

@@ -3,6 +3,7 @@
 import re
 
 from einsmith.dsl.diagnostics import CompileError, Source, Span
+from einsmith.dsl.limits import MOST_NESTING
 
 _TOKEN = re.compile(r'"[^"\n]*"|#[^\n]*|\w+|\.\.|\n|\S')
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
@@ -30,6 +31,8 @@ def join_lines(source: Source) -> str:
         line_ends, previous = [], token
         if token in _CLOSER:
             brackets.append(span)
+            if len(brackets) > MOST_NESTING:
+                raise CompileError(f"this is nested more than {MOST_NESTING} levels deep", span)
         elif token in _CLOSER.values():
             if not brackets:
                 raise CompileError(f"this `{token}` closes nothing", span)

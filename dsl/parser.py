@@ -15,6 +15,7 @@ import lark
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, Source, Span
 from einsmith.dsl.layout import join_lines
+from einsmith.dsl.limits import MOST_CHARACTERS, MOST_NESTING
 
 _TERMINALS = {
     "_NL": "the end of the line",
@@ -33,15 +34,15 @@ _HABITS = {
 
 
 def parse(source: Source) -> s.File:
+    if len(source.text) > MOST_CHARACTERS:
+        message = f"{source.name} has more than {MOST_CHARACTERS:,} characters"
+        raise CompileError(message, note="split it, and join the parts with `use`")
     text = join_lines(source)
     try:
         tree = _parser().parse(text)
     except (lark.UnexpectedCharacters, lark.UnexpectedToken) as error:
         raise _syntax_error(source, error) from None
-    try:
-        return s.File(source, _Builder(source).build(tree))
-    except RecursionError:
-        raise CompileError("an expression is nested too deeply", Span(source, 0, 0)) from None
+    return s.File(source, _Builder(source).build(tree, 0))
 
 
 @functools.cache
@@ -91,12 +92,18 @@ class _Builder:
         self.source = source
         self.parenthesised: set[s.Node] = set()
 
-    def build(self, tree: Any) -> Any:
+    def build(self, tree: Any, depth: int) -> Any:
         if not isinstance(tree, lark.Tree):
             return tree
         start, end = (0, 0) if tree.meta.empty else (tree.meta.start_pos, tree.meta.end_pos)
         rule: Callable[..., Any] = getattr(self, tree.data)
-        return rule(Span(self.source, start, end), *map(self.build, tree.children))
+        span = Span(self.source, start, end)
+        if depth > MOST_NESTING:
+            note = "each operator in a row is a level; name a part of it"
+            raise CompileError(
+                f"this is nested more than {MOST_NESTING} levels deep", span, note=note
+            )
+        return rule(span, *[self.build(child, depth + 1) for child in tree.children])
 
     def _sequence(self, span: Span, *items: Any) -> tuple[Any, ...]:
         return _present(items)
@@ -118,10 +125,13 @@ class _Builder:
         header = re.sub(r"#.*", "", self.source.text[name.span.start : outputs[-1].span.end])
         signature = re.sub(r",? ?\)", ")", " ".join(header.split()).replace("( ", "("))
         signature += ")" * (signature.count("(") - signature.count(")"))
-        above = self.source.text[: span.start].split("\n")[:-1]
-        doc: list[str] = []
-        while above and above[-1].lstrip().startswith("##"):
-            doc.insert(0, above.pop().strip().removeprefix("##").removeprefix(" "))
+        text, doc = self.source.text, list[str]()
+        end = text.rfind("\n", 0, span.start)
+        while end > 0 and (line := text[text.rfind("\n", 0, end) + 1 : end]).lstrip().startswith(
+            "##"
+        ):
+            doc.insert(0, line.strip().removeprefix("##").removeprefix(" "))
+            end -= len(line) + 1
         return s.Operator(
             name, inputs, attributes, outputs, body, signature, "\n".join(doc), span=span
         )

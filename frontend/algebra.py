@@ -198,8 +198,14 @@ def recombine(e: Expr) -> Expr:
 
 
 def _divisions(e: Expr) -> int:
-    found = (a for a in _atoms(e) if isinstance(a, Apply) and a.op in ("floordiv", "mod"))
-    return sum(1 + _divisions(atom.args[0]) for atom in found)
+    found: set[Expr] = set()
+    pending = [e]
+    while pending:
+        for atom in _atoms(pending.pop()):
+            if isinstance(atom, Apply) and atom.op in ("floordiv", "mod") and atom not in found:
+                found.add(atom)
+                pending.append(atom.args[0])
+    return len(found)
 
 
 def _atoms(e: Expr) -> tuple[Expr, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, count, suggest
 from einsmith.frontend import builtins, dtypes, indices
+from einsmith.frontend.calls import check_calls
 from einsmith.frontend.units import Unit
 
 Kinds = Mapping[str, str]
@@ -17,7 +18,6 @@ _TENSORS = ("an input", "an output", "a local")
 
 
 def check(unit: Unit) -> None:
-    calls: dict[s.Node, list[tuple[s.Name, s.Node]]] = {}
     for name, gradient in unit.gradients.items():
         if name not in unit.operators:
             note = suggest(name, unit.operators)
@@ -28,31 +28,12 @@ def check(unit: Unit) -> None:
             checker.function(definition)
         else:
             checker.operator(definition, unit.gradients.get(name))
-        calls[definition] = checker.calls
-    _refuse_recursion(calls)
-
-
-def _refuse_recursion(calls: dict[s.Node, list[tuple[s.Name, s.Node]]]) -> None:
-    finished: set[s.Node] = set()
-
-    def visit(path: dict[s.Node, str], caller: s.Node) -> None:
-        for name, callee in calls.get(caller, ()):
-            if callee in path:
-                cycle = [*list(path.values())[list(path).index(callee) :], name.text]
-                raise CompileError(f"calls cannot be recursive: {' -> '.join(cycle)}", name.span)
-            if callee not in finished:
-                visit({**path, callee: name.text}, callee)
-        finished.add(caller)
-
-    for definition in calls:
-        assert isinstance(definition, s.Operator | s.Function)
-        visit({definition: definition.name.text}, definition)
+    check_calls(unit)
 
 
 class _Checker:
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
-        self.calls: list[tuple[s.Name, s.Node]] = []
         self.names: dict[str, str] = {}
         """What is defined so far, on some path."""
         self.locals: dict[str, str] = {}
@@ -284,9 +265,7 @@ class _Checker:
         if scope.get(name) in _TENSORS and name not in self.unit.callables:
             note = f"a tensor is read with brackets: `{name}[…]`"
             raise CompileError(f"`{name}` cannot be called", call.callee.span, note=note)
-        _, callee = self.unit.resolve(call.callee)
-        self.calls.append((call.callee, callee))
-        return callee
+        return self.unit.resolve(call.callee)[1]
 
     def _scalar_call(self, call: s.Call, callee: s.Operator | s.Function | None) -> None:
         name = call.callee.text
@@ -332,14 +311,15 @@ class _Checker:
 
     def _bind(self, binders: Sequence[s.Binder], scope: Kinds) -> Kinds:
         self._distinct(binders)
-        inner = dict(scope)
+        inner: dict[str, str] = {}
+        scope = ChainMap(inner, scope)  # type: ignore[arg-type]
         for binder in binders:
             if taken := scope.get(binder.name) or self.locals.get(binder.name):
                 raise CompileError(f"the index `{binder.name}` shadows {taken}", binder.span)
             for bound in binder.children():
-                self.expression(bound, inner)
+                self.expression(bound, scope)
             inner[binder.name] = "an index"
-        return inner
+        return scope
 
     def _distinct(self, binders: Sequence[s.Binder]) -> None:
         for n, binder in enumerate(binders):

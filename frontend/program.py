@@ -6,6 +6,7 @@ axes, and the scan, not the statement, runs over it.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,8 +17,20 @@ from einsmith.frontend.nodes import FALSE, TRUE, ZERO, Expr, Read, Tensor, Var, 
 Rewrite = Callable[[Expr], Expr]
 
 
+class _Part:
+    """One loop nest."""
+
+    @property
+    def expressions(self) -> list[Expr]:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def sources(self) -> frozenset[Tensor]:
+        return frozenset(read.tensor for read in rewrite.reads(*self.expressions))
+
+
 @dataclass(frozen=True, eq=False)
-class Define:
+class Define(_Part):
     """`tensor[axes] = value`"""
 
     tensor: Tensor
@@ -45,7 +58,7 @@ class Define:
 
 
 @dataclass(frozen=True, eq=False)
-class Update:
+class Update(_Part):
     """Combine `value` into `indices` for all `axes` where `guard` holds and they are in range."""
 
     axes: tuple[Var, ...]

@@ -173,7 +173,16 @@ def hint(e: Expr) -> int:
     return int(_evaluate(e, leaf_value))
 
 
-def _evaluate(e: Expr, leaf_value: Callable[[Expr], Number]) -> Number:
+def _evaluate(root: Expr, leaf_value: Callable[[Expr], Number]) -> Number:
+    if isinstance(root, Const):
+        return root.value
+    values: dict[Expr, Number] = {}
+    for e in walk(root, enter=lambda e: isinstance(e, Poly | Apply)):
+        values[e] = _value(e, values, leaf_value)
+    return values[root]
+
+
+def _value(e: Expr, known: Mapping[Expr, Number], leaf_value: Callable[[Expr], Number]) -> Number:
     match e:
         case Const(value):
             return value
@@ -181,11 +190,11 @@ def _evaluate(e: Expr, leaf_value: Callable[[Expr], Number]) -> Number:
             total = 0
             for monomial, term in e.terms.items():
                 for atom in monomial:
-                    term *= int(_evaluate(atom, leaf_value))
+                    term *= int(known[atom])
                 total += term
             return total
         case Apply(op, args):
-            numbers = [_evaluate(arg, leaf_value) for arg in args]
+            numbers = [known[arg] for arg in args]
             if op in _PLAIN and args[0].dtype.is_integer and (op != "floordiv" or numbers[1]):
                 return _PLAIN[op](*numbers)
             arrays = [

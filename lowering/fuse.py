@@ -13,6 +13,10 @@ from einsmith.lowering.sharing import Group
 from einsmith.lowering.tiling import Tiler, Tiling
 
 _MOST_STAGES = 32
+_WINDOW = 80
+"""This many statements in a row are searched together, so long programs take linear time."""
+_NEAR = 10
+"""How far apart groups may stand that only read the same tensor."""
 
 
 class Privacy:
@@ -31,24 +35,30 @@ class Privacy:
 
 
 def fuse_shared_loops(program: ir.Program, tiler: Tiler) -> list[Tiling]:
-    """The groups with their tiles, in an order in which they can run.
+    """The groups with their tiles, in an order in which they can run."""
+    privacy, body = Privacy(program), program.body
+    windows = (body[start : start + _WINDOW] for start in range(0, len(body), _WINDOW))
+    return [tiling for window in windows for tiling in _fuse(window, tiler, privacy)]
 
-    A merge may pay only once others follow it, as when a temporary's last reader joins. So merge
-    the best pair until none is left, then keep of each merge the whole or its parts.
+
+def _fuse(statements: Sequence[ir.Statement], tiler: Tiler, privacy: Privacy) -> list[Tiling]:
+    """A merge may pay only once others follow it, as when a temporary's last reader joins.
+
+    So merge the best pair until none is left, then keep of each merge the whole or its parts.
     """
-    privacy = Privacy(program)
 
     def tiled(group: Group) -> Tiling:
         return tiler.best(group, privacy.of(group))
 
-    order = [tiler.single(statement) for statement in program.body]
+    order = [tiler.single(statement) for statement in statements]
     plans = {group: [tiled(group)] for group in order}
     merges: dict[tuple[Group, Group], Tiling | None] = {}
     while True:
         before = _ancestors(order)
+        indirect = {g: set().union(*(before[between] for between in before[g])) for g in order}
         options: list[tuple[float, Group, Group, Tiling]] = []
-        for first, second in itertools.combinations(order, 2):
-            if any(first in before[between] for between in before[second]):
+        for (m, first), (n, second) in itertools.combinations(enumerate(order), 2):
+            if first in indirect[second] or (n - m > _NEAR and first not in before[second]):
                 continue
             if (first, second) not in merges:
                 both = sharing.merged(first, second) if _are_related(first, second) else None

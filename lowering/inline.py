@@ -14,6 +14,8 @@ from einsmith.lowering import cost
 _MOST_EXTRA_CYCLES = 5.0
 """What recomputing may add for each element. Above it, a temporary in cache is cheaper."""
 _MOST_NODES = 200
+_DEEPEST_USER = 100
+"""Each substitution rebuilds the user, so one that kept growing would take quadratic time."""
 
 
 def inline_cheap_stages(program: ir.Program) -> ir.Program:
@@ -66,10 +68,19 @@ def _substituted(stage: ir.Define, user: ir.Stage) -> ir.Stage:
     def rule(e: Expr) -> Expr | None:
         return stage.at(e.args) if isinstance(e, Read) and e.tensor is stage.tensor else None
 
-    return user.map(lambda e: rewrite.transform(e, rule))
+    def change(e: Expr) -> Expr:
+        return rewrite.transform(e, rule)
+
+    if isinstance(user, ir.Define):
+        return user.map(change)
+    updates = (u.map(change) if stage.tensor in u.sources else u for u in user.updates)
+    return replace(user, updates=tuple(updates))
 
 
 def _pays(stage: ir.Define, users: Collection[ir.Stage]) -> bool:
+    if any(isinstance(u, ir.Define) and u.value.depth > _DEEPEST_USER for u in users):
+        if stage.value.depth > 2:
+            return False
     nodes = list(rewrite.walk(stage.value))
     if len(nodes) > _MOST_NODES or any(isinstance(e, Reduce) for e in nodes):
         return False
@@ -79,6 +90,7 @@ def _pays(stage: ir.Define, users: Collection[ir.Stage]) -> bool:
         count
         for user in users
         for part in ir.parts(user)
+        if stage.tensor in part.sources
         for count in _evaluations(stage.tensor, part.expressions, cost.points(part.axes))
     )
     return (evaluations / cost.points(stage.axes) - 1) * extra <= _MOST_EXTRA_CYCLES

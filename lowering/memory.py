@@ -16,20 +16,21 @@ def assign_buffers(
     parameters: Iterable[Param], arguments: Sequence[Buffer], steps: Sequence[Step]
 ) -> Kernel:
     """Temporaries that no step needs together share a slot."""
-    used = [
-        [b for b in loops.buffers(s.body) if b not in (*arguments, *s.private, *s.on_chip)]
-        for s in steps
-    ]
+    placed = {*arguments, *(b for step in steps for b in (*step.private, *step.on_chip))}
+    used = [[b for b in loops.buffers(step.body) if b not in placed] for step in steps]
     last_use = {buffer: n for n, buffers in enumerate(used) for buffer in buffers}
     slots: list[list[Buffer]] = []
+    sizes: dict[int, int] = {}
     for n, buffers in enumerate(used):
-        for buffer in (b for b in buffers if not any(b in slot for slot in slots)):
-            free = [slot for slot in slots if last_use[slot[-1]] < n]
+        for buffer in (b for b in buffers if b not in placed):
+            placed.add(buffer)
+            free = (k for k, slot in enumerate(slots) if last_use[slot[-1]] < n)
             wanted = rewrite.hint(_room([buffer]))
-            if free:
-                min(free, key=lambda slot: abs(rewrite.hint(_room(slot)) - wanted)).append(buffer)
-            else:
-                slots.append([buffer])
+            k = min(free, key=lambda k: abs(sizes[k] - wanted), default=len(slots))
+            if k == len(slots):
+                slots.append([])
+            slots[k].append(buffer)
+            sizes[k] = max(wanted, sizes.get(k, 0))
     offsets: dict[Buffer, Expr] = {}
     shared = _place(slots, offsets)
     private: Expr = ZERO

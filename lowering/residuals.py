@@ -37,12 +37,13 @@ def split(primal: ir.Program, joint: ir.Program) -> Passes:
 
 
 def _dependents(program: ir.Program, roots: set[Tensor]) -> set[Tensor]:
-    sources = {s.tensor: {read.tensor for read in ir.reads(s)} for s in ir.stages(program.body)}
-    while new := {
-        t for t, read in sources.items() if t not in roots and not roots.isdisjoint(read)
-    }:
-        roots = roots | new
-    return roots
+    """A scan's stage may read a later one, so it can take several passes."""
+    found, count = set(roots), 0
+    while count < (count := len(found)):
+        for stage in ir.stages(program.body):
+            if any(not found.isdisjoint(part.sources) for part in ir.parts(stage)):
+                found.add(stage.tensor)
+    return found
 
 
 def _is_worth_saving(stage: ir.Stage, recurrent: bool, largest: int) -> bool:

@@ -101,7 +101,7 @@ def _call(tensors: list[Tensor], text: str) -> list[Tensor]:
 @_call.register_fake
 def _(tensors: list[Tensor], text: str) -> list[Tensor]:
     op, names, others = _read(text)
-    with STATE.lock:
+    with STATE.compiling():
         outputs = _shapes.outputs(op, dict(zip(names, tensors)), others)
     first = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0])
     return [first.new_empty(shape, dtype=dtype) for shape, dtype in outputs]

@@ -40,7 +40,9 @@ def evaluate(node: s.Node, scope: Scope) -> Value:
         case s.Name():
             return scope.lookup(node)
         case s.Tuple(elements):
-            return tuple(item for item, _ in spread(elements, scope))
+            items = spread(elements, scope)
+            tuples.check_length(len(items), node.span)
+            return tuple(item for item, _ in items)
         case s.Unary(operator, operand):
             unary = functools.partial(arithmetic.unary, operator)
             return arithmetic.lift(unary, node.span, numbers(operand, scope))
@@ -214,7 +216,7 @@ def _call(node: s.Call, scope: Scope) -> Value:
     given = dict(zip((parameter.text for parameter in callee.parameters), node.arguments))
     given |= {keyword.name: keyword.value for keyword in node.keywords}
     names = ChainMap({parameter: evaluate(value, scope) for parameter, value in given.items()})
-    inner = Scope(unit, scope.sizes, names, scope.facts)
+    inner = Scope(unit, scope.sizes, names, scope.facts, indices=scope.indices)
     for local in callee.locals:
         names[local.name] = evaluate(local.value, inner)
     return evaluate(callee.result, inner)
@@ -266,7 +268,7 @@ def bind(binders: Sequence[s.Binder], uses: Sequence[Use], scope: Scope) -> Boun
             own = _explicit(binder, binder.stop, inferred.lengths.get(binder.name, 1), scope)
         values = tuple(weak(r.index) for r in own)
         scope = scope.with_names({binder.name: values if binder.pack else values[0]})
-        scope = scope.assuming(r.guard for r in own)
+        scope = scope.assuming(r.guard for r in own).inside(len(own), binder.span)
         ranges[binder.name] = own
     return Bound(ranges, scope)
 

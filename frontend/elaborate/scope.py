@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
+from einsmith.dsl.limits import MOST_INDICES
 from einsmith.frontend import build, builtins, dtypes
 from einsmith.frontend.dtypes import I64, DType
 from einsmith.frontend.elaborate.values import Scalar, TensorValue, Value, as_vector, literal
@@ -46,6 +47,8 @@ class Scope:
     recurrent: dict[str, Recurrent] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)
     """The names that have been looked up, so that a scatter can refuse to come after a read."""
+    indices: int = 0
+    """How many are bound around the current expression."""
 
     def __contains__(self, name: object) -> bool:
         return name in self.names or name in self.recurrent
@@ -67,6 +70,12 @@ class Scope:
 
     def assuming(self, conditions: Iterable[Expr]) -> Scope:
         return replace(self, facts=(*self.facts, *build.conjuncts(build.all_of(conditions))))
+
+    def inside(self, count: int, span: Span) -> Scope:
+        """This scope under `count` more indices."""
+        if self.indices + count > MOST_INDICES:
+            raise ShapeError(f"more than {MOST_INDICES} indices would be in use here", span)
+        return replace(self, indices=self.indices + count)
 
     def values_in(self, root: s.Node) -> str | None:
         """A note that says what the sizes and attributes in `root` are."""

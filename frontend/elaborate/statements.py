@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, Error, ShapeError, Span, add_note
+from einsmith.dsl.limits import MOST_INDICES
 from einsmith.frontend import build, indices
 from einsmith.frontend import program as ir
 from einsmith.frontend.dtypes import BOOL, F32, DType
@@ -88,6 +89,7 @@ class _Frame:
 
     def store(self, name: str, value: TensorValue, dtype: DType, span: Span) -> Tensor:
         """A copy of `value`, converted to `dtype`."""
+        _check_rank(name, value, span)
         tensor = Tensor(name, dtype, value.shape)
         axes = ir.axes_of(tensor)
         element = value.read(tuple(axis.value for axis in axes))
@@ -137,6 +139,7 @@ class _Frame:
         return value
 
     def _declare(self, name: str, value: TensorValue, span: Span) -> None:
+        _check_rank(name, value, span)
         self.declared[name] = value
         if name in self.scattered and name not in self.scope.recurrent:
             # It reads as zero until something is scattered into it.
@@ -283,6 +286,7 @@ class _Frame:
         step = Step(Var(statement.index.text, extent), statement.reverse)
         step = self.steps.setdefault(statement, step)
         inside = outside.with_names({statement.index.text: weak(step.index.value)})
+        inside = inside.inside(1, statement.index.span)
         if extent is ZERO:
             inside = inside.assuming([~TRUE])
         self.scope, self.body = replace(inside, steps=(*outside.steps, step)), []
@@ -377,6 +381,11 @@ class _Frame:
         )
         self.rules.append(rule)
         self.body = body
+
+
+def _check_rank(name: str, value: TensorValue, span: Span) -> None:
+    if len(value.shape) > MOST_INDICES:
+        raise ShapeError(f"`{name}` would have more than {MOST_INDICES} axes", span)
 
 
 def _holder(

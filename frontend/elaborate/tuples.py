@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
+from einsmith.dsl.limits import MOST_ELEMENTS
 from einsmith.frontend import algebra, build
 from einsmith.frontend.check import binds_nothing
 from einsmith.frontend.dtypes import BOOL
@@ -27,7 +28,6 @@ from einsmith.frontend.elaborate.values import (
 from einsmith.frontend.nodes import FALSE, Expr, const, product
 
 FUNCTIONS = ("size", "rank", "inverse", "range", "ravel", "unravel", "among")
-_LONGEST = 1024
 
 
 def fixed(value: Scalar, span: Span, scope: Scope) -> int:
@@ -105,8 +105,7 @@ def call(node: s.Call, arguments: list[Value], scope: Scope) -> Scalar | Vector:
 
 def _length(value: Value, span: Span, scope: Scope) -> int:
     length = fixed(as_scalar(value, span), span, scope)
-    if length > _LONGEST:
-        raise ShapeError(f"a tuple holds at most {_LONGEST} elements, not {length}", span)
+    check_length(length, span)
     return length
 
 
@@ -126,3 +125,8 @@ def fold(node: s.Reducer, items: Vector) -> Scalar:
                 functools.partial(arithmetic.function, f"{node.kind}imum"), items
             )
     raise binds_nothing(node)
+
+
+def check_length(length: int, span: Span) -> None:
+    if length > MOST_ELEMENTS:
+        raise ShapeError(f"a tuple holds at most {MOST_ELEMENTS} elements, not {length}", span)

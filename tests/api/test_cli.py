@@ -112,3 +112,23 @@ def test_the_other_commands(einsmith, line, words):
 def test_a_mistake_gets_one_diagnostic(einsmith, line, words):
     failed, text = einsmith(line)
     assert failed and text.startswith("error: ") and text.count("error:") == 1 and words in text
+
+
+def test_a_pickle_is_never_loaded(einsmith, tmp_path):
+    class Marks:
+        def __reduce__(self):
+            return (tmp_path / "marked").touch, ()
+
+    np.save("objects.npy", np.array([Marks()]))
+    assert einsmith("run std exp x=objects.npy")[0] and not (tmp_path / "marked").exists()
+
+
+def test_an_output_that_cannot_be_finished_leaves_the_old_one(einsmith, tmp_path, monkeypatch):
+    def half(path, array):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr(np, "save", half)
+    assert "No space left" in einsmith("run std exp x=x.npy -o x.npy")[1]
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -1,8 +1,7 @@
-"""Threads, processes and the kernel cache."""
+"""Threads, processes and processors."""
 
 import multiprocessing
-import os
-import subprocess
+import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +10,11 @@ import numpy as np
 import pytest
 from llvmlite import binding
 from run_einsmith import find
-from support import close, integers, jobs, normal, op, same
+from support import close, integers, jobs, normal, op, python, same
 from workloads import STANDARD
 
 import einsmith as es
-from einsmith.backends.cpu import runtime
+from einsmith.backends.cpu import jit, runtime
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import KernelModule
 from einsmith.backends.state import quotas
@@ -78,29 +77,42 @@ def test_temporaries_that_do_not_fit_are_a_memory_error():
         f(n=2**47)
 
 
-def python(script, cwd, **environment):
-    command = [sys.executable, "-c", f"import einsmith as es, numpy as np\n{script}"]
-    done = subprocess.run(
-        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
-    )
-    return done.stdout.strip() or done.stderr
+def test_ctrl_c_stops_a_loop_of_calls_and_the_next_one_works(tmp_path):
+    script = """
+import os, signal, threading
+x = np.ones((500, 500), "f4")
+es.std.batch_dot(x, x)
+threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    while True:
+        es.std.batch_dot(x, x)
+except KeyboardInterrupt:
+    print(es.std.batch_dot(x, x).min())"""
+    assert python(script, tmp_path) == "500.0"
 
 
-def test_the_cache_is_used_never_stale_and_disposable(tmp_path):
-    (tmp_path / "main.ein").write_text('use "lib.ein" as lib\nop f(x: T[]) -> y { y = lib.g(x) }')
-    script = "print(es.load('main.ein').f(2.0), es.stats().compiles, es.stats().cache_hits)"
+def test_an_interrupted_compile_leaves_the_op_usable(monkeypatch):
+    f, limit = op("op f(x: T[N]) -> y { y = sum(x[i] * 1.75) }"), sys.getrecursionlimit()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(jit, "object_code", lambda text: signal.raise_signal(signal.SIGINT))
+        f([4.0])
+    assert f([4.0]) == 7 and sys.getrecursionlimit() == limit
 
-    def run(body, cache=tmp_path / "cache"):
-        (tmp_path / "lib.ein").write_text(f"fn g(x) = {body}")
-        return python(script, tmp_path, EINSMITH_CACHE_DIR=str(cache))
 
-    assert run("x * 3") == "6.0 1 0"
-    assert run("x * 3") == "6.0 0 1"
-    assert run("x * 4") == "8.0 1 0"
-    for file in (tmp_path / "cache").iterdir():
-        file.write_bytes(file.read_bytes()[:-9])
-    assert run("x * 4") == "8.0 1 0"
-    assert run("x * 4", tmp_path / "main.ein" / "not a folder") == "8.0 1 0"
+def test_a_hundred_thousand_calls_keep_nothing(tmp_path):
+    script = """
+import contextlib, resource
+f = es.compile("op f(x: T[N], at: I[]) -> y { y[i] = x[at] * sum(x[j] * exp(x[j] - x[i])) }").f
+x, good, bad = np.ones(40), np.array(3), np.array(99)
+def peak(count):
+    for _ in range(count):
+        f(x, good), f.vjp(x, good)[1](x)
+        with contextlib.suppress(es.BoundsError):
+            f(x, bad)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak(1000)
+print(peak(25_000) - before < 500, x.sum())"""
+    assert python(script, tmp_path) == "True 40.0"
 
 
 def test_the_environment_sets_the_threads(tmp_path):

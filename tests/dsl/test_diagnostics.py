@@ -31,6 +31,13 @@ def test_a_size_mismatch_is_explained_in_full(tmp_path, monkeypatch):
         ("y[i] = x[i] $ 2", "`$`"),
         ("y[i] = (x[i]", "`(`"),
         ("y[i] = z[i]", "`z`"),
+        ("y[i] = np.exp(x[i])", "write `exp(…)`"),
+        ("y = x @ x", "sum(a[m, k] * b[k, n])"),
+        ("y = x[1:]", "there are no slices"),
+        ("y = x[i] * x[i]", "inside `sum(…)`"),
+        ("y[i] = max(x[i], 0)", "`maximum(a, b)`"),
+        ("y[i] = x[i] if x[i] > 0 else 0", "where(condition, a, b)"),
+        ("y[i] = x(i)", "brackets"),
         ("y[i] = expp(x[i])", "did you mean `exp`?"),
         ("y[i] = softmax(x)", "std.softmax"),
         ("y[i] = x[i] + x[j]", "`j`"),
@@ -59,6 +66,11 @@ def test_a_mistake_in_the_source_is_marked(statement, words):
     text = str(caught.value)
     assert isinstance(caught.value, es.CompileError)
     assert words in text and "--> <source>:" in text and "^" in text
+
+
+def test_a_negative_subscript_is_explained():
+    with pytest.raises(es.Error, match="negative subscripts do not wrap"):
+        op(ONE.format("y = x[-1]"))(np.arange(3))
 
 
 @pytest.mark.parametrize("name", ["out", "wrt"])

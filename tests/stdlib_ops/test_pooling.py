@@ -46,3 +46,7 @@ def test_max_pool_keeps_an_integer_type(on):
 def test_max_pool_refuses_a_bad_window(attributes):
     with pytest.raises(es.ShapeError):
         es.std.max_pool(normal(1, 1, 4, 4), **attributes)
+
+
+def test_a_window_that_overhangs_averages_what_it_covers(on):
+    same(on(es.std.avg_pool)([[[2.0, 4, 6, 8]]], window=3, stride=2, ceil_mode=True), [[[4, 7]]])
