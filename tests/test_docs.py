@@ -12,8 +12,11 @@ def test_links_lead_somewhere_and_python_examples_run(page):
     text = page.read_text("utf-8")
     for target in re.findall(r"\]\(([\w./]+)(?:#[\w-]+)?\)", text):
         assert (page.parent / target).exists(), target
+    names = {"__name__": page.stem}
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, {})
+        for framework in re.findall(r"^import (torch|jax|onnx)$", example, re.MULTILINE):
+            pytest.importorskip(framework)
+        exec(example, names)
 
 
 def test_the_library_page_is_current():

@@ -1,6 +1,5 @@
 """Tails, long sums and memory safety."""
 
-import itertools
 import mmap
 
 import ml_dtypes
@@ -66,15 +65,14 @@ def test_the_mean_of_twenty_million_ones(on):
     same(on(op("op f(x: T[R, C]) -> y { y[c] = mean(x[r, c]) }"))(ones), [1, 1])
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_narrowing_store_of_one_lane_writes_one_element(scrambled, seed):
-    f = scrambled(seed)(
-        op("op f(a: T[I, J]; n = 0) -> y { y[i < I, j < J] = a[i - n, j - n] ?? 0 }")
-    )
-    for width, n in itertools.product((9, 17), (1, 2)):
-        x = normal(17, width, dtype=ml_dtypes.bfloat16)
-        found = afresh(f).vjp(x, n=n)[1](x, out={"a": fenced(x, at_end=True)})["a"]
-        same(found, np.pad(x[n:, n:], (0, n)))
+    f = scrambled(seed)(op("op f(a: T[N], b: T[]) -> y { y = b }"))
+    for length in (9, 33, 153):
+        ones = np.ones(length + 8, ml_dtypes.bfloat16)
+        _, pull = afresh(f).vjp(ones[:length], ones[0], wrt="a")
+        pull(1.0, out={"a": ones[:length]}, req="add")
+        assert (ones == 1).all()
 
 
 def test_a_long_sum_in_a_gradient():

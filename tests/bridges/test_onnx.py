@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from support import close, normal, same
+from support import ROOT, close, normal, same
 
 import einsmith as es
 
@@ -204,3 +204,11 @@ def test_resnet_18_matches_onnx_runtime():
     model = exported(x)
     session = runtime.InferenceSession(model.SerializeToString())
     close(es.onnx.run_model(model, x)[0], session.run(None, {model.graph.input[0].name: x})[0])
+
+
+def test_the_manual_lists_every_operator():
+    from einsmith.onnx._graph import EXPANDED, RULES
+
+    assert {*RULES, *EXPANDED} <= set(
+        re.findall(r"\w+", (ROOT / "docs/onnx.md").read_text("utf-8"))
+    )
