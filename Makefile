@@ -7,7 +7,7 @@ demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/test.installed
-	$(BIN)/python -m pytest -n auto
+	$(BIN)/python -m pytest -n auto --dist worksteal
 
 test-full: oracle test-stand-in
 	$(BIN)/python -m pytest -n auto --full
@@ -15,8 +15,8 @@ test-full: oracle test-stand-in
 test-large: .venv/test.installed
 	$(BIN)/python -m pytest --large tests/large
 
-# Each batch is 20 random programs and 200 mutated sources.
-BATCHES ?= 0:500
+# Each batch is 10 random programs and 100 mutated sources.
+BATCHES ?= 0:1000
 fuzz: .venv/test.installed oracle
 	$(BIN)/python -m pytest -n auto tests/fuzz --fuzz $(BATCHES)
 

@@ -16,6 +16,8 @@ from einsmith.lowering import schedule, simplify, tiling
 from einsmith.lowering.target import Cpu
 from einsmith.lowering.verify import verify as verify_kernel
 
+VARIATIONS = ("scrambled", "sim", "sim-reversed", "sim-scrambled")
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run all of what is otherwise sampled")
@@ -30,20 +32,27 @@ def pytest_generate_tests(metafunc):
             "batch", range(*map(int, metafunc.config.getoption("fuzz").split(":")))
         )
     if "on" in metafunc.fixturenames:
-        backends = ["cpu", "reference", "scrambled", "sim", "sim-reversed", "sim-scrambled"]
+        backends = ["cpu", "reference", *VARIATIONS]
         if metafunc.config.getoption("gpu"):
             backends = ["cuda", "cuda-scrambled"]
         metafunc.parametrize("on", backends, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test that is marked `sampled(n)` runs for one in n of its cases, and a `full` one never."""
+    """Without `--full`, a test that is marked `sampled(n)` runs for one in n of its cases.
+
+    Each case of a test on every backend then also takes just one of the `VARIATIONS`.
+    """
 
     def wanted(item):
         if any(item.get_closest_marker(m) and not config.getoption(m) for m in ("gpu", "large")):
             return False
         sampled = item.get_closest_marker("sampled")
         skipped = sampled and zlib.crc32(item.name.encode()) % sampled.args[0]
+        backend = getattr(item, "callspec", None) and item.callspec.params.get("on")
+        if backend in VARIATIONS:
+            case = item.name.replace(f"[{backend}", "[").encode()
+            skipped = skipped or backend != VARIATIONS[zlib.crc32(case) % len(VARIATIONS)]
         return config.getoption("full") or not (skipped or item.get_closest_marker("full"))
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

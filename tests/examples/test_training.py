@@ -15,6 +15,7 @@ def test_the_demo_reaches_97_percent(example, capsys):
     assert capsys.readouterr().out.count("held-out accuracy") == 12
 
 
+@pytest.mark.full
 def test_ctc_learns_to_read(example):
     assert example("read_digits").main() >= 0.85
 

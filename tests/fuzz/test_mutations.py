@@ -16,7 +16,7 @@ from einsmith.frontend.builtins import FUNCTION_NAMES, VALUE_NAMES
 from einsmith.frontend.nodes import Reduce
 from einsmith.lowering import cost
 
-MUTANTS_IN_A_BATCH = 200
+MUTANTS_IN_A_BATCH = 100
 TOKEN = re.compile(r'"[^"\n]*"|\d+\.?\d*(?:e-?\d+)?|\w+|\*\*|//|\?\?|\.\.|->|[<>=!+]=|\n|\S')
 NUMBERS = [
     "0",

@@ -13,7 +13,7 @@ from support import fenced, normal, op
 
 from einsmith._op import Op
 
-PROGRAMS_IN_A_BATCH = 20
+PROGRAMS_IN_A_BATCH = 10
 TYPES = [np.float64] * 5 + [np.float32] * 3 + [np.float16, ml_dtypes.bfloat16]
 
 
