@@ -23,6 +23,7 @@ def functions(count, body):
     return f"fn g0(a) = a + 1\n{calls}{OP.format(f'y[i] = g{count}(x[i])')}"
 
 
+@pytest.mark.full
 def test_two_thousand_statements():
     x = expected = normal(16)
     for _ in range(2000):
