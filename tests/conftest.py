@@ -27,9 +27,9 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    if "batch" in metafunc.fixturenames:
+    if "fuzz_batch" in metafunc.fixturenames:
         metafunc.parametrize(
-            "batch", range(*map(int, metafunc.config.getoption("fuzz").split(":")))
+            "fuzz_batch", range(*map(int, metafunc.config.getoption("fuzz").split(":")))
         )
     if "on" in metafunc.fixturenames:
         backends = ["cpu", "reference", *VARIATIONS]

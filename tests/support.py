@@ -115,7 +115,7 @@ def passes(op, *inputs, **attributes):
 def python(script, cwd, **environment):
     command = [sys.executable, "-c", f"import einsmith as es, numpy as np\n{script}"]
     done = subprocess.run(
-        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=200
     )
     return done.stdout.strip() or done.stderr
 

@@ -80,6 +80,7 @@ def test_temporaries_that_do_not_fit_are_a_memory_error():
 def test_ctrl_c_stops_a_loop_of_calls_and_the_next_one_works(tmp_path):
     script = """
 import os, signal, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 x = np.ones((500, 500), "f4")
 es.std.batch_dot(x, x)
 threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -94,7 +95,7 @@ except KeyboardInterrupt:
 def test_an_interrupted_compile_leaves_the_op_usable(monkeypatch):
     f, limit = op("op f(x: T[N]) -> y { y = sum(x[i] * 1.75) }"), sys.getrecursionlimit()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(jit, "object_code", lambda text: signal.raise_signal(signal.SIGINT))
+        patch.setattr(jit, "object_code", lambda text: signal.default_int_handler(0, None))
         f([4.0])
     assert f([4.0]) == 7 and sys.getrecursionlimit() == limit
 

@@ -188,8 +188,8 @@ def attempt(source, name, inputs, attributes, backend):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_mutants(batch, library):
-    for number in range(batch * MUTANTS_IN_A_BATCH, (batch + 1) * MUTANTS_IN_A_BATCH):
+def test_mutants(fuzz_batch, library):
+    for number in range(fuzz_batch * MUTANTS_IN_A_BATCH, (fuzz_batch + 1) * MUTANTS_IN_A_BATCH):
         rng = random.Random(number)
         source, name, inputs, attributes = rng.choice(library)
         if rng.random() < 0.2:

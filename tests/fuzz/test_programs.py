@@ -122,8 +122,8 @@ def check(program, seed, gpu):
             check_backend(compiled, Expected(f, *calls[2 * generic]), at_end, has_ties)
 
 
-def test_random_programs(batch, gpu):
-    @hypothesis.seed(batch)
+def test_random_programs(fuzz_batch, gpu):
+    @hypothesis.seed(fuzz_batch)
     @hypothesis.settings(
         max_examples=PROGRAMS_IN_A_BATCH,
         deadline=None,
@@ -133,7 +133,7 @@ def test_random_programs(batch, gpu):
     )
     @hypothesis.given(st.integers(0, 2**32))
     def run(number):
-        rng = random.Random(f"{batch} {number}")
+        rng = random.Random(f"{fuzz_batch} {number}")
         program, seed = Program(rng), rng.randrange(2**32)
         hypothesis.note(f"{program.source}\n{program.sizes}, seed {seed}")
         check(program, seed, gpu)
