@@ -206,6 +206,8 @@ class Step:
     on_chip: Mapping[Buffer, int] = field(default_factory=dict)
     """The buffers in a block's shared memory, with their offsets in bytes."""
     on_chip_bytes: int = 0
+    all_registers: bool = False
+    """Whether a block may take those of a whole processor, rather than spill."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -63,7 +63,8 @@ class KernelModule:
         types = [memory_type(buffer.dtype).as_pointer() for buffer in buffers]
         types += [I64.as_pointer(), *[I64] * len(self.kernel.parameters)]
         function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), types), name)
-        resident = min(_RESIDENT_THREADS // entry.threads, _RESIDENT_BLOCKS)
+        most_resident = 1 if step.all_registers else _RESIDENT_BLOCKS
+        resident = min(_RESIDENT_THREADS // entry.threads, most_resident)
         for key, value in (("kernel", 1), ("maxntidx", entry.threads), ("minctasm", resident)):
             self._module.add_named_metadata("nvvm.annotations", [function, key, I32(value)])
         self._body(function, entry, step.thread)
