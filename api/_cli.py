@@ -1,5 +1,6 @@
 """The `einsmith` command."""
 
+import io
 import statistics
 import sys
 import textwrap
@@ -170,6 +171,8 @@ def gradcheck(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="einsmith")
     except Error as error:

@@ -2,7 +2,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import close, normal, same
+from support import close, normal, python, same
 
 from einsmith._cli import main
 
@@ -132,3 +132,9 @@ def test_an_output_that_cannot_be_finished_leaves_the_old_one(einsmith, tmp_path
     monkeypatch.setattr(np, "save", half)
     assert "No space left" in einsmith("run std exp x=x.npy -o x.npy")[1]
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_terminal_without_accents(tmp_path):
+    (tmp_path / "a.ein").write_text("op é(x: T[]) -> y { y = x }", "utf-8")
+    script = "import sys, einsmith._cli as cli; sys.argv[1:] = ['list', 'a.ein']; cli.main()"
+    assert python(script, tmp_path, PYTHONIOENCODING="ascii").startswith("\\xe9(x")
