@@ -41,7 +41,7 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     """Without `--full`, a test that is marked `sampled(n)` runs for one in n of its cases.
 
-    Half the cases of a test on every backend then take one of the `VARIATIONS`, and the rest none.
+    One in four cases of a test on every backend then takes one of the `VARIATIONS`.
     """
 
     def wanted(item):
@@ -52,7 +52,7 @@ def pytest_collection_modifyitems(config, items):
         backend = getattr(item, "callspec", None) and item.callspec.params.get("on")
         if backend in VARIATIONS:
             case = item.name.replace(f"[{backend}", "[").encode()
-            turn = zlib.crc32(case) % (2 * len(VARIATIONS))
+            turn = zlib.crc32(case) % (4 * len(VARIATIONS))
             skipped = skipped or turn != VARIATIONS.index(backend)
         return config.getoption("full") or not (skipped or item.get_closest_marker("full"))
 

@@ -143,7 +143,7 @@ def test_the_runtime_compiles_for_arm():
     assert "FPCR" in for_arm(runtime.source(x86=False)).upper()
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", STANDARD)
 def test_the_workloads_compile_for_arm(name):
     workload, neon = STANDARD[name], Cpu(16, 32, 64 << 10, 1 << 20, 32 << 20, threads=8)

@@ -196,6 +196,7 @@ def test_files(tmp_path):
             es.onnx.prepare(tmp_path / name)
 
 
+@pytest.mark.full
 def test_resnet_18_matches_onnx_runtime():
     pytest.importorskip("onnxscript")
     from resnet import exported

@@ -33,6 +33,7 @@ def leaf(*shape, dtype=torch.float64):
         (lambda a, b: es.einsum("ij,kj->ik", a, b), (leaf(3, 4), leaf(2, 4))),
     ],
 )
+@pytest.mark.sampled(2)
 def test_gradients_of_both_orders(f, inputs):
     assert torch.autograd.gradcheck(f, inputs)
     assert torch.autograd.gradgradcheck(f, inputs)

@@ -118,6 +118,7 @@ def test_no_op_is_left_out():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(3)
 def test_values_and_gradients(on, name):
     inputs, attributes, oracle = CASES[name]
     f = on(TOUR[name])
@@ -127,6 +128,7 @@ def test_values_and_gradients(on, name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(2)
 def test_single_precision_follows_double(name):
     inputs, attributes, _ = CASES[name]
     single = [a.astype(np.float32) if a.dtype.kind == "f" else a for a in inputs]

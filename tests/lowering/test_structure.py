@@ -210,6 +210,7 @@ def test_every_product_of_causal_attention_skips_the_dead_half(f):
         assert products and all(loop.index.extent.free for loop in products)
 
 
+@pytest.mark.full
 def test_pairs_of_many_points_are_never_all_held():
     x = shaped(100_000, 3)
     for length in (8192, 32768):

@@ -75,6 +75,7 @@ def test_ctc_on_a_ragged_batch(on):
     )
 
 
+@pytest.mark.full
 def test_ctc_with_1100_labels():
     against_torch(
         es.std.ctc_loss, normal(2200, 2, 30), integers(29, 2, 1100) + 1, [2200, 2100], [1100, 900]

@@ -18,6 +18,7 @@ def normalized(x, axes, dy):
 @pytest.mark.parametrize(
     ("rank", "axis"), [(r, a) for r in range(2, 6) for a in (*range(r - 1), -1)]
 )
+@pytest.mark.sampled(3)
 def test_batch_norm(on, rank, axis):
     shape, fix_gamma = (2, 3, 5, 11, 9)[-rank:], (rank + axis) % 3 == 0
     x, dy = (normal(*shape, dtype=np.float32, seed=n) for n in range(2))

@@ -55,7 +55,7 @@ def test_on_the_cpu(case):
     check(es.std[case.op], case, np.float32)
 
 
-@pytest.mark.sampled(20)
+@pytest.mark.sampled(40)
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, ml_dtypes.bfloat16])
 @each_case
 def test_everywhere(on, case, dtype):

@@ -32,7 +32,7 @@ def cached(op, backend, case):
 )
 @pytest.mark.parametrize("flips", ["", "a", "b", "ab"])
 @pytest.mark.parametrize("sizes", [(2, 64, 128, 96), (1, 70, 33, 45), (1, 17, 16, 2100)], ids=str)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_products(run, dtype, flips, sizes):
     batch, m, n, k = sizes
     a, b = normal(batch, m, k, dtype=dtype), normal(batch, k, n, dtype=dtype)

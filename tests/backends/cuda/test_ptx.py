@@ -30,7 +30,7 @@ class Untouched:
         return make
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", workloads.GPU)
 def test_the_workloads_assemble_without_spills(name, arch):
