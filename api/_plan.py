@@ -196,7 +196,7 @@ class Plan:
 
 
 @functools.cache
-def result_type(names: Names) -> Any:
+def _result_type(names: Names) -> Any:
     def reduce(self: tuple[Any, ...]) -> tuple[Any, ...]:
         return result, (names, tuple(self))
 
@@ -207,4 +207,4 @@ def result_type(names: Names) -> Any:
 
 def result(names: Names, outputs: Sequence[Any]) -> Any:
     """What the caller gets: one output alone, or several as a named tuple."""
-    return outputs[0] if len(names) == 1 else result_type(names)(*outputs[: len(names)])
+    return outputs[0] if len(names) == 1 else _result_type(names)(*outputs[: len(names)])

@@ -92,8 +92,8 @@ class Translation:
         self._known: dict[Value, Array] = {}
         for proto in model.graph.node:
             self._translate(proto)
-        self.outputs = [self._named[output.name] for output in model.graph.output]
-        self.source, self.inputs = self.values.source(self.outputs)
+        outputs = [self._named[output.name] for output in model.graph.output]
+        self.source, self.inputs = self.values.source(outputs)
         self.op = compile(self.source)["model"]
 
     def evaluate(self, value: Value) -> Array:

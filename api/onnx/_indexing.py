@@ -13,10 +13,11 @@ def _from_either_end(index: str, extent: int) -> str:
     return f"{index} + where({index} < 0, {extent}, 0)"
 
 
-def _gather_elements(node: Node) -> str:
+def _along_axis(node: Node) -> list[str]:
+    """The subscripts of the data, where the second input gives the one of `axis`."""
     axis = node.axis()
     index = _from_either_end(node[1].at(node.i), node.x.shape[axis])
-    return node.x.at(replaced(node.i, axis, index))
+    return replaced(node.i, axis, index)
 
 
 def _coordinates(node: Node, own: Sequence[str], batch: int = 0) -> list[str]:
@@ -52,14 +53,12 @@ def _scatter(node: Node, subscripts: Sequence[str]) -> str:
 
 
 def _scatter_elements(node: Node) -> str:
-    axis = node.axis()
-    index = _from_either_end(node[1].at(node.i), node.x.shape[axis])
-    return _scatter(node, replaced(node.i, axis, index))
+    return _scatter(node, _along_axis(node))
 
 
 RULES: dict[str, Rule] = {
     "Gather": lambda node: node.y.call("take", node.x, node[1], axis=node.axis()),
-    "GatherElements": _gather_elements,
+    "GatherElements": lambda node: node.x.at(_along_axis(node)),
     "GatherND": lambda node: node.x.at(_coordinates(node, node.i, node.get("batch_dims", 0))),
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
