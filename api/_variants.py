@@ -17,7 +17,7 @@ from einsmith.backends.cuda.arrays import AnyArray, is_row_major
 from einsmith.frontend import rewrite
 from einsmith.frontend.dtypes import F64, I64
 from einsmith.frontend.elaborate.values import Value, weak
-from einsmith.frontend.nodes import UNBOUNDED, Expr, Number, Param, Tensor, const
+from einsmith.frontend.nodes import UNBOUNDED, Expr, Number, Param, Tensor, age, const
 from einsmith.frontend.program import Program
 from einsmith.frontend.sizes import Sizes
 
@@ -101,7 +101,7 @@ class Variants:
             if not sizes.equal_parameters:
                 break
             # Sizes that must be equal become one parameter, so that subscripts are provably safe.
-            for kept, dropped in (sorted(pair, key=hash) for pair in sizes.equal_parameters):
+            for kept, dropped in (sorted(pair, key=age) for pair in sizes.equal_parameters):
                 slots = [kept if slot is dropped else slot for slot in slots]
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         family.variants.append(Variant(program, tensors, strides, slots, sizes.guards, structure))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import re
 import sys
@@ -50,16 +51,22 @@ class State:
 
     @contextlib.contextmanager
     def compiling(self, span: Span | None = None) -> Iterator[None]:
-        """Takes the lock, and makes room on the stack however deep the caller is."""
+        """Takes the lock, and makes room on the stack however deep the caller is.
+
+        The cycle collector waits, as it would spend its time on nodes that are still in use.
+        """
         with self.lock:
-            limit = sys.getrecursionlimit()
+            limit, collecting = sys.getrecursionlimit(), gc.isenabled()
             sys.setrecursionlimit(limit + STACK_FRAMES)
+            gc.disable()
             try:
                 yield
             except RecursionError:
                 raise CompileError("this is nested too deeply to compile", span) from None
             finally:
                 sys.setrecursionlimit(limit)
+                if collecting:
+                    gc.enable()
 
     def count(self, cached: bool) -> None:
         self.cache_hits += cached

@@ -24,6 +24,7 @@ from einsmith.frontend.nodes import (
     Param,
     Poly,
     Var,
+    age,
     const,
     intern,
     node,
@@ -34,6 +35,7 @@ Terms = dict[Monomial, int]
 _MOST_TERMS = 64
 _MOST_FACTORS = 12
 _PROOF_STEPS = 60
+_REMEMBERED = 1 << 13
 
 
 def terms(e: Expr) -> Terms:
@@ -45,34 +47,43 @@ def terms(e: Expr) -> Terms:
 
 
 def from_terms(items: Iterable[tuple[Monomial, int]]) -> Expr:
+    return _collected(tuple(items))
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _collected(items: tuple[tuple[Monomial, int], ...]) -> Expr:
     total: Terms = {}
     for monomial, coefficient in items:
         total[monomial] = (total.get(monomial, 0) + coefficient + 2**63) % 2**64 - 2**63
-    ordered = sorted(
-        ((m, c) for m, c in total.items() if c), key=lambda t: [a.serial for a in t[0]] or [2**63]
-    )
+    constant = total.pop((), 0)
+    ordered = sorted([t for t in total.items() if t[1]], key=lambda t: [*map(age, t[0])])
     match ordered:
         case []:
-            return ZERO
-        case [((), constant)]:
             return const(constant)
-        case [((atom,), 1)]:
+        case [((atom,), 1)] if not constant:
             return atom
+    ordered += [((), constant)] if constant else []
     return intern(tuple(ordered), lambda: Poly(dict(ordered)))
 
 
+def scaled(e: Expr, factor: int) -> list[tuple[Monomial, int]]:
+    return [(monomial, factor * coefficient) for monomial, coefficient in terms(e).items()]
+
+
 def add(a: Expr, b: Expr, sign: int = 1) -> Expr:
-    return from_terms([*terms(a).items(), *((m, sign * c) for m, c in terms(b).items())])
+    return from_terms([*terms(a).items(), *scaled(b, sign)])
 
 
 def mul(a: Expr, b: Expr) -> Expr:
+    if isinstance(b, Const):
+        return from_terms(scaled(a, int(b.value)))
     left, right = terms(a), terms(b)
     degree = max(map(len, left), default=0) + max(map(len, right), default=0)
     expands = len(left) > 1 and len(right) > 1 and len(left) * len(right) > _MOST_TERMS
     if expands or (degree > _MOST_FACTORS and (a.reads_memory or b.reads_memory)):
         return node("mul", (a, b), I64)
     return from_terms(
-        (tuple(sorted(m + n, key=hash)), c * d) for m, c in left.items() for n, d in right.items()
+        (tuple(sorted(m + n, key=age)), c * d) for m, c in left.items() for n, d in right.items()
     )
 
 
@@ -92,6 +103,7 @@ def _is_position(atom: Expr) -> bool:
     return isinstance(atom, Var | Checked) or max(map(abs, atom.bounds)) <= 2**48
 
 
+@functools.lru_cache(maxsize=_REMEMBERED)
 def split(e: Expr, atom: Expr) -> tuple[Expr, Expr]:
     """`(k, rest)` such that `e = k * atom + rest`."""
     inside, outside = [], []
@@ -235,7 +247,7 @@ def nonneg(e: Expr) -> Expr:
     return node("nonneg", (e,), BOOL)
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=_REMEMBERED)
 def proves(e: Expr) -> bool:
     """Whether `e >= 0` can be shown for every value of its indices and sizes."""
     return e.bounds[0] >= 0 or (exact(e) and _search(e, iter(range(_PROOF_STEPS))))
@@ -283,7 +295,7 @@ def extremes(e: Expr, indices: Collection[Var]) -> tuple[Expr, Expr]:
         case Var():
             return ZERO, extremes(e.extent - 1, indices)[1]
         case Poly() if exact(e):
-            atom = max((a for a in e.args if not a.free.isdisjoint(indices)), key=hash)
+            atom = max((a for a in e.args if not a.free.isdisjoint(indices)), key=age)
             slope, rest = split(e, atom)
             rising = proves(slope)
             if atom not in _atoms(slope) and (rising or proves(-slope)):

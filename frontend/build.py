@@ -42,6 +42,7 @@ COMBINERS = {
 }
 
 
+@functools.lru_cache(maxsize=1 << 13)
 def apply(op: str, *args: Expr) -> Expr:
     """`op` on operands of one type."""
     operand = args[-1].dtype

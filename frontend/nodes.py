@@ -7,8 +7,10 @@ cannot fault, except for `Checked`, so anything that is not `fallible` may be ru
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -24,6 +26,9 @@ _E = TypeVar("_E", bound="Expr")
 
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_NO_INDICES: frozenset[Var] = frozenset()
+
+age = operator.attrgetter("serial")
 
 
 def intern(key: Hashable, make: Callable[[], _E]) -> _E:
@@ -45,7 +50,8 @@ class Expr:
     """A scalar expression.
 
     `free` holds the indices that it depends on, and `bounds` the least and greatest value of an
-    integer. `reads_memory` says whether it depends on data. `serial` orders nodes by age.
+    integer. `reads_memory` says whether it depends on data, and `reduces` whether it holds a
+    `Reduce`. `serial` orders nodes by age.
     """
 
     def __init__(
@@ -54,16 +60,21 @@ class Expr:
         self.dtype = dtype
         self.args = args
         self.serial = next(_serials)
-        self.free: frozenset[Var] = frozenset().union(*(arg.free for arg in args))
-        self.fallible: bool = any(arg.fallible for arg in args)
-        self.reads_memory: bool = any(arg.reads_memory for arg in args)
-        self.depth: int = 1 + max((arg.depth for arg in args), default=0)
+        free, fallible, reads_memory, reduces, depth = _NO_INDICES, False, False, False, 0
+        for arg in args:
+            free = arg.free if free <= arg.free else free | arg.free
+            fallible |= arg.fallible
+            reads_memory |= arg.reads_memory
+            reduces |= arg.reduces
+            depth = arg.depth if arg.depth > depth else depth
+        self.free: frozenset[Var] = free
+        self.fallible: bool = fallible
+        self.reads_memory: bool = reads_memory
+        self.reduces: bool = reduces
+        self.depth: int = depth + 1
         low, high = dtype.range
         fits = bounds is not None and low <= bounds[0] and bounds[1] <= high
         self.bounds: Interval = bounds if bounds and fits else (low, high)
-
-    def __hash__(self) -> int:
-        return self.serial
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
         """This node over other operands, for the kinds of node that `build` does not know."""
@@ -102,9 +113,17 @@ class Const(Expr):
 
 def const(value: Number, dtype: DType = I64) -> Const:
     """A constant: integers wrap into `dtype` and floats round to it."""
-    if dtype.is_float:
-        value = round_to(value, dtype)
-        return intern((dtype, value.hex()), lambda: Const(value, dtype))
+    return _float(float(value).hex(), dtype) if dtype.is_float else _integer(value, dtype)
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _float(digits: str, dtype: DType) -> Const:
+    value = round_to(float.fromhex(digits), dtype)
+    return intern((dtype, value.hex()), lambda: Const(value, dtype))
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _integer(value: Number, dtype: DType) -> Const:
     low, high = dtype.range
     value = bool(value) if dtype is BOOL else (int(value) - low) % (high - low + 1) + low
     return intern((dtype, value), lambda: Const(value, dtype))
@@ -133,6 +152,10 @@ class Var(Expr):
         self.extent = extent
         self.free = frozenset((self,))
 
+    def __hash__(self) -> int:
+        """So that a set of indices has the same order in every run."""
+        return self.serial
+
     @property
     def value(self) -> Expr:
         """How expressions refer to this index: one that has a single value is that value."""
@@ -151,12 +174,12 @@ class Poly(Expr):
     def __init__(self, terms: dict[Monomial, int]) -> None:
         low = high = 0
         for monomial, coefficient in terms.items():
-            bounds = (coefficient, coefficient)
+            least = most = coefficient
             for atom in monomial:
-                corners = [a * b for a in bounds for b in atom.bounds]
-                bounds = (min(corners), max(corners))
-            low, high = low + bounds[0], high + bounds[1]
-        atoms = tuple(dict.fromkeys(atom for monomial in terms for atom in monomial))
+                a, b = atom.bounds
+                least, _, _, most = sorted((least * a, least * b, most * a, most * b))
+            low, high = low + least, high + most
+        atoms = tuple(dict.fromkeys(itertools.chain.from_iterable(terms)))
         super().__init__(I64, atoms, (low, high))
         self.terms = terms
         self.unwrapped = (low, high)
@@ -251,6 +274,7 @@ class Reduce(Expr):
             super().__init__(body.dtype, (body, guard))
         self.kind, self.axes, self.body, self.guard = kind, axes, body, guard
         self.free -= frozenset(axes)
+        self.reduces = True
 
 
 POSITIONAL = ("argmax", "argmin", "first")
@@ -268,10 +292,6 @@ def product(factors: Iterable[Expr]) -> Expr:
     for factor in factors:
         result = result * factor
     return result
-
-
-def by_age(nodes: Iterable[_E]) -> list[_E]:
-    return sorted(nodes, key=lambda node: node.serial)
 
 
 # The operators above need this module, and it needs the classes above.

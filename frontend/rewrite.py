@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 import numpy as np
@@ -28,16 +29,22 @@ from einsmith.frontend.nodes import (
 def walk(*roots: Expr, enter: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
     """Each node once, operands first. Nodes that `enter` refuses are yielded as leaves."""
     seen: set[Expr] = set()
-    pending = [(root, False) for root in reversed(roots)]
-    while pending:
-        e, expanded = pending.pop()
-        if expanded:
+    above: list[tuple[Expr, Iterator[Expr]]] = []
+    pending = iter(roots)
+    while True:
+        for e in pending:
+            if e not in seen:
+                seen.add(e)
+                if e.args and (enter is None or enter(e)):
+                    above.append((e, pending))
+                    pending = iter(e.args)
+                    break
+                yield e
+        else:
+            if not above:
+                return
+            e, pending = above.pop()
             yield e
-        elif e not in seen:
-            seen.add(e)
-            pending.append((e, True))
-            if enter is None or enter(e):
-                pending += [(arg, False) for arg in reversed(e.args)]
 
 
 def reads(*roots: Expr) -> list[Read]:
@@ -46,13 +53,17 @@ def reads(*roots: Expr) -> list[Read]:
 
 def rebuild(e: Expr, args: tuple[Expr, ...]) -> Expr:
     """`e` over other operands, simplified."""
-    if args == e.args:
-        return e
+    return e if args == e.args else _rebuilt(e, args)
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _rebuilt(e: Expr, args: tuple[Expr, ...]) -> Expr:
     match e:
         case Poly():
-            new = dict(zip(e.args, args))
-            scaled = (product(new[a] for a in m) * c for m, c in e.terms.items())
-            return algebra.from_terms(t for term in scaled for t in algebra.terms(term).items())
+            new, terms = dict(zip(e.args, args)), []
+            for m, c in e.terms.items():
+                terms += algebra.scaled(new[m[0]] if len(m) == 1 else product(new[a] for a in m), c)
+            return algebra.from_terms(terms)
         case Apply("select"):
             return build.select(*args)
         case Apply("cast"):
@@ -74,7 +85,7 @@ def transform(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """Rebuild `root` from the leaves up, replacing each node for which `rule` gives another."""
     done: dict[Expr, Expr] = {}
     for e in walk(root):
-        rebuilt = rebuild(e, tuple(done[arg] for arg in e.args))
+        rebuilt = rebuild(e, tuple([done[arg] for arg in e.args]))
         replacement = rule(rebuilt)
         done[e] = rebuilt if replacement is None else replacement
     return done[root]
@@ -85,26 +96,26 @@ def replace(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     done = dict(replacements)
     for e in walk(root, enter=lambda e: e not in replacements):
         if e not in done:
-            done[e] = rebuild(e, tuple(done[arg] for arg in e.args))
+            done[e] = rebuild(e, tuple([done[arg] for arg in e.args]))
     return done[root]
 
 
 def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
     """Replace free indices, all at once."""
 
-    def affected(e: Expr) -> bool:
-        return not e.free.isdisjoint(values)
-
+    untouched = frozenset(values).isdisjoint
+    if untouched(root.free):
+        return root
     done: dict[Expr, Expr] = {}
-    for e in walk(root, enter=lambda e: affected(e) and not isinstance(e, Reduce)):
-        if not affected(e):
+    for e in walk(root, enter=lambda e: not (untouched(e.free) or isinstance(e, Reduce))):
+        if untouched(e.free):
             done[e] = e
         elif isinstance(e, Var):
             done[e] = values[e]
         elif isinstance(e, Reduce):
             done[e] = rebind(e, values)
         else:
-            done[e] = rebuild(e, tuple(done[arg] for arg in e.args))
+            done[e] = rebuild(e, tuple([done[arg] for arg in e.args]))
     return done[root]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -49,7 +50,18 @@ def constant(value: Number, dtype: DType) -> Value:
 
 
 def numbers(scalar: Type, values: Sequence[Number]) -> Value:
+    return _numbers(scalar, tuple(values), repr(values))
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _numbers(scalar: Type, values: tuple[Number, ...], text: str) -> Value:
+    """A constant remembers how it is printed. `text` tells 0.0 from -0.0."""
     return ir.Constant(ir.VectorType(scalar, len(values)), [ir.Constant(scalar, v) for v in values])
+
+
+@functools.cache
+def _undefined(scalar: Type, lanes: int) -> Value:
+    return ir.Constant(ir.VectorType(scalar, lanes), ir.Undefined)
 
 
 def like(value: Value, number: Number) -> Value:
@@ -96,8 +108,8 @@ class Code:
         if width(value) == lanes:
             return value
         if isinstance(value, ir.Constant):
-            return ir.Constant(ir.VectorType(value.type, lanes), [value] * lanes)
-        empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
+            return numbers(value.type, [value.constant] * lanes)
+        empty = _undefined(value.type, lanes)
         return self.shuffle(self.b.insert_element(empty, value, I32(0)), empty, [0] * lanes)
 
     def alike(self, *values: Value) -> list[Value]:
@@ -115,7 +127,7 @@ class Code:
     def vector(self, lanes: Sequence[Value]) -> Value:
         if len(lanes) == 1:
             return lanes[0]
-        result = ir.Constant(ir.VectorType(lanes[0].type, len(lanes)), ir.Undefined)
+        result = _undefined(lanes[0].type, len(lanes))
         for n, value in enumerate(lanes):
             result = self.b.insert_element(result, value, I32(n))
         return result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -38,6 +39,7 @@ from einsmith.frontend.nodes import (
     Poly,
     Reduce,
     Site,
+    Var,
 )
 from einsmith.lowering import cost
 from einsmith.lowering.loops import Across, Buffer, Collective, Lane, Load, Local, Store, lane_of
@@ -53,10 +55,9 @@ class Known(Expr):
         self.value = value
 
 
-@functools.lru_cache(maxsize=1 << 12)
 def _depends_on_path(e: Expr) -> bool:
     """Whether it matters in which lanes `e` is wanted: it may fail, or loop for long."""
-    return e.fallible or (e.depth > 2 and any(isinstance(x, Reduce) for x in rewrite.walk(e)))
+    return e.fallible or e.reduces
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -120,8 +121,18 @@ class Expressions(abc.ABC):
             self.bound[parameter] = b.trunc(word, I1) if parameter.dtype is BOOL else word
 
     def forget(self) -> None:
-        """Memory, registers or indices have changed."""
-        self._known = {}
+        """Memory or registers have changed."""
+        known = self._known.items()
+        self._known = {e: v for e, v in known if not (e.reads_memory or e.fallible or e.reduces)}
+
+    @contextlib.contextmanager
+    def at(self, index: Var, value: Value) -> Iterator[None]:
+        """The region in which `index` has `value`."""
+        with self.region():
+            if index in self.bound:
+                self._known = {e: v for e, v in self._known.items() if index not in e.free}
+            self.bound[index] = value
+            yield
 
     @contextlib.contextmanager
     def region(self) -> Iterator[None]:
@@ -136,7 +147,8 @@ class Expressions(abc.ABC):
         self.active, self._known = self.code.both(active, condition), dict(known)
         yield
         self.active = active
-        known |= {e: v for e, v in self._known.items() if not _depends_on_path(e)}
+        new = itertools.islice(self._known.items(), len(known), None)
+        known |= {e: v for e, v in new if not _depends_on_path(e)}
         self._known = known
 
     def __call__(self, root: Expr) -> Value:

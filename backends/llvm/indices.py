@@ -39,11 +39,15 @@ def polynomial(emit: Expressions, e: Poly) -> Value:
     code, b = emit.code, emit.code.b
     atoms = {atom: emit(atom) for atom in e.args}
     narrow = is_narrow(e.unwrapped) and _gains(emit, atoms.values())
+    if not narrow and (shift := e.terms.get(())):
+        # The accesses of a tile differ only in this.
+        return b.add(rest := emit(e - shift), like(rest, shift))
     # Told that nothing wraps, LLVM moves constants into a GPU's addressing mode.
     flags = ["nsw"] if narrow and emit.narrow_scalars and _magnitude(e) < 2**31 else []
     terms = []
     for monomial, coefficient in e.terms.items():
-        factors = sorted([I64(coefficient), *(atoms[atom] for atom in monomial)], key=width)
+        scale = [I64(coefficient)] if coefficient != 1 or not monomial else []
+        factors = sorted([*scale, *(atoms[atom] for atom in monomial)], key=width)
         if narrow:
             factors = [code.resized(factor, 32, True) for factor in factors]
         terms.append(functools.reduce(lambda x, y: b.mul(*code.alike(x, y), flags=flags), factors))

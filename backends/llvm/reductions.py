@@ -63,8 +63,7 @@ def _loops(
         return
     bounds = ragged.bounds(guard, axes[0], axes[1:])
     start = across("minimum", bounds.start, lane)
-    with emit.counting(start, axes[0].extent) as (index, after), emit.region():
-        emit.bound[axes[0]] = index
+    with emit.counting(start, axes[0].extent) as (index, after), emit.at(axes[0], index):
         going = code.any(code.both(emit.active, emit(pending & (axes[0] < bounds.stop))))
         with b.if_then(code.negated(going)):
             b.branch(after)

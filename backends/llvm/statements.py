@@ -23,16 +23,17 @@ def emit_block(emit: Expressions, body: Iterable[Statement]) -> None:
         match statement:
             case For(index) if statement.unrolled:
                 for n in range(index.extent.bounds[1]):
-                    emit.bound[index] = I64(n)
-                    emit_block(emit, statement.body)
+                    with emit.at(index, I64(n)):
+                        emit_block(emit, statement.body)
             case For(index):
-                extent = emit(index.extent)
-                with emit.counting(ZERO, index.extent) as (count, _):
-                    last = code.b.sub(extent, I64(1))
-                    emit.bound[index] = code.b.sub(last, count) if statement.reverse else count
+                last = emit(index.extent - 1) if statement.reverse else None
+                with (
+                    emit.counting(ZERO, index.extent) as (count, _),
+                    emit.at(index, code.b.sub(last, count) if last else count),
+                ):
                     emit_block(emit, statement.body)
             case If(condition):
-                with code.b.if_then(emit(condition)):
+                with code.b.if_then(emit(condition)), emit.region():
                     emit_block(emit, statement.body)
             case Assign(values):
                 new = [emit(value) for value in values.values()]
@@ -56,10 +57,10 @@ def _guarded_store(emit: Expressions, store: Store) -> None:
         if not lane_of(p) and not (p.fallible and any(map(lane_of, parts[:n])))
     ]
     mask = build.all_of(part for part in parts if part not in shared)
-    if store.guard is not FALSE:
-        with (
-            emit.code.b.if_then(emit(build.all_of(shared))) if shared else contextlib.nullcontext()
-        ):
+    if not shared:
+        _store(emit, store, mask)
+    elif store.guard is not FALSE:
+        with emit.code.b.if_then(emit(build.all_of(shared))), emit.region():
             _store(emit, store, mask)
 
 

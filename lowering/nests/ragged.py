@@ -56,18 +56,34 @@ def narrowed(
     """
     if axis.extent is not UNBOUNDED and cost.length(axis) < _SHORTEST:
         return axis, axis, list(guards)
-    found = [bounds(build.all_of(pair), axis, inner) for pair in zip(hints, guards)]
+    conditions = [build.all_of(pair) for pair in zip(hints, guards)]
+    found = [bounds(condition, axis, inner) for condition in conditions]
     starts, stops = (
         list(dict.fromkeys(b.start for b in found)),
         list(dict.fromkeys(b.stop for b in found)),
     )
     exact = len(starts) == len(stops) == 1 and not (lane_of(starts[0]) or lane_of(stops[0]))
-    start, stop = _hull("minimum", starts), _hull("maximum", stops)
+    widest = [found[conditions.index(condition)] for condition in _weakest(conditions)]
+    start = _hull("minimum", [b.start for b in widest])
+    stop = _hull("maximum", [b.stop for b in widest])
     left = [b.rest for b in found] if exact else list(guards)
     if start is ZERO and stop is axis.extent:
         return axis, axis, left
     index = Var(axis.name, build.maximum(stop - start, 0))
     return start + index.value, index, left
+
+
+def _weakest(conditions: Sequence[Expr]) -> list[Expr]:
+    """Some of `conditions`, of which one holds wherever any of them does."""
+
+    def covers(a: Expr, b: Expr) -> bool:
+        return not (a.fallible or b.fallible) and build.implied(a, build.conjuncts(b))
+
+    kept: list[Expr] = []
+    for condition in dict.fromkeys(conditions):
+        if not any(covers(other, condition) for other in kept):
+            kept = [*(other for other in kept if not covers(condition, other)), condition]
+    return kept
 
 
 Part = tuple[Expr, Expr, Sequence[Expr]]
