@@ -176,6 +176,11 @@ def where(condition: Expr, value: Expr, otherwise: Number = 0) -> Expr:
     return select(condition, value, const(otherwise, value.dtype))
 
 
+def is_masked(e: Expr) -> bool:
+    """Whether `e` is what `where` makes: zero unless its first operand holds."""
+    return isinstance(e, Apply) and e.op == "select" and is_constant(e.args[2], 0)
+
+
 def minimum(a: Expr, b: Expr | Number) -> Expr:
     return apply("minimum", a, b if isinstance(b, Expr) else const(b, a.dtype))
 

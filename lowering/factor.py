@@ -76,7 +76,7 @@ def _split(e: Expr, total: Reduce, derived: bool) -> tuple[Expr | None, list[_Fa
 def _contraction(e: Reduce, body: Expr) -> Expr:
     """The sum of `body`. A derived one whose factors are both reused becomes a plain FMA."""
     guard = e.guard
-    while isinstance(body, Apply) and body.op == "select" and build.is_constant(body.args[2], 0):
+    while build.is_masked(body):
         guard, body = build.all_of([guard, body.args[0]]), body.args[1]
     ragged = any(axis.extent is UNBOUNDED for axis in e.axes)
     if isinstance(body, Apply) and body.op == "scale" and not (ragged or e.fallible):

@@ -6,7 +6,7 @@ on a `Lane` is a vector, with one element for each value of the lane.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from einsmith.frontend import build, rewrite
@@ -235,6 +235,14 @@ def loops(indices: Iterable[Var], body: Block) -> Block:
     for index in reversed(list(indices)):
         body = loop(index, body)
     return body
+
+
+def interleaved(blocks: Sequence[Block]) -> Block:
+    """Blocks that may run in any order, inside the outer loops that they all have."""
+    outer = [block[0] for block in blocks if len(block) == 1 and isinstance(block[0], For)]
+    if len(outer) == len(blocks) > 1 and len({loop.index for loop in outer}) == 1:
+        return [replace(outer[0], body=tuple(interleaved([list(loop.body) for loop in outer])))]
+    return [statement for block in blocks for statement in block]
 
 
 def when(condition: Expr, body: Block) -> Block:

@@ -39,6 +39,29 @@ def zero_outside(term: Expr) -> Expr:
     return build.all_of(_Fills().zero(term))
 
 
+class StoredMasks:
+    """Knows the stages that hold zeros outside a mask, which a reader need not apply again."""
+
+    def __init__(self, program: ir.Program) -> None:
+        self._stages = {s.tensor: s for s in program.body if isinstance(s, ir.Define)}
+
+    def without_repeats(self, root: Expr) -> Expr:
+        def rule(e: Expr) -> Expr | None:
+            match e:
+                case Apply("select", (condition, Read() as read, Const(0))) if not e.fallible:
+                    return read if set(build.conjuncts(condition)) <= self._of(read) else None
+            return None
+
+        return rewrite.transform(root, rule)
+
+    def _of(self, read: Read) -> set[Expr]:
+        match stage := self._stages.get(read.tensor):
+            case ir.Define(value=Apply("select", (condition, _, Const(0)))):
+                place = dict(zip(stage.axes, read.args))
+                return {rewrite.substitute(part, place) for part in _mask(condition)}
+        return set()
+
+
 def _mask(condition: Expr) -> Mask:
     """The parts of `condition` that order two long indices."""
     return tuple(

@@ -10,6 +10,7 @@ from dataclasses import replace
 from einsmith.frontend import algebra, build, rewrite
 from einsmith.frontend import program as ir
 from einsmith.frontend.nodes import ONE, Apply, Expr, Reduce, Var
+from einsmith.lowering import cost
 
 
 def split_phases(program: ir.Program) -> ir.Program:
@@ -41,5 +42,9 @@ def _split(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
         values[axis] = position.value * period + phase - shift
         places[phase], places[position] = (axis + shift) % period, (axis + shift) // period
     axes = (*phases, *positions)
-    dense = ir.define(stage.tensor.name, axes, rewrite.substitute(stage.value, values), stage.span)
+    value = rewrite.substitute(stage.value, values)
+    if isinstance(value, Reduce) and value.kind == "sum":
+        # The phases differ in their numbers of taps, so the innermost loop is over something else.
+        value = build.reduce("sum", sorted(value.axes, key=cost.length), *value.args)
+    dense = ir.define(stage.tensor.name, axes, value, stage.span)
     return [dense, replace(stage, value=build.read(dense.tensor, (places[a] for a in axes)))]

@@ -18,6 +18,7 @@ from einsmith.frontend.nodes import ONE, ZERO, Expr, Tensor, Var, const, product
 from einsmith.lowering import loops, sharing, storage
 from einsmith.lowering.fuse import Privacy, fuse_shared_loops
 from einsmith.lowering.loops import Block, Buffer, Kernel, Step
+from einsmith.lowering.masks import StoredMasks
 from einsmith.lowering.memory import assign_buffers
 from einsmith.lowering.nests import siblings
 from einsmith.lowering.nests.from_stage import Range, Sink, fill, nest_of
@@ -53,22 +54,28 @@ class Worker(Protocol):
     def scan(self, scan: ir.Scan, written: Collection[Buffer], body: Callable[[], Block]) -> Block:
         """The loop of a scan that changes `written`, around what `body` gives."""
 
-    def step(self, task: Var, tiles: Sequence[Var], body: Block) -> Step:
-        """Each task runs `body` for all `tiles`."""
+    def step(
+        self,
+        task: Var,
+        tiles: Sequence[Var],
+        written: Collection[Buffer],
+        body: Callable[[], Block],
+    ) -> Step:
+        """Each task runs what `body` gives, which changes `written`, for all `tiles`."""
 
 
 class Scheduler(abc.ABC):
+    row_padding = 0
+    """The bytes that follow a row of a tile whose length is a multiple of a large power of two."""
+
     def __init__(self, job: Job, program: ir.Program, tiler: Tiler) -> None:
-        self.parameters, self.adds, self.program, self.tiler = (
-            job.parameters,
-            job.adds,
-            program,
-            tiler,
-        )
+        self.parameters, self.adds = job.parameters, job.adds
+        self.program, self.tiler = program, tiler
         arguments = (*program.inputs, *program.outputs)
         self.views = {t: storage.argument(t, job.strides.get(t)) for t in arguments}
         """Of the tensors that outlive a task."""
         self.layouts, self._privacy = Layouts(program), Privacy(program)
+        self.masks = StoredMasks(program)
 
     @abc.abstractmethod
     def worker(self, tiling: Tiling) -> Worker: ...
@@ -101,13 +108,14 @@ class Scheduler(abc.ABC):
             if tensor in private:
                 ports = [(s.axis.ports[tensor].dimension, s) for s in splits]
                 tile = {n: (s.range.start, s.size) for n, s in ports if n is not None}
-                own[tensor] = self.layouts.temporary(tensor, tile)
+                own[tensor] = self.layouts.temporary(tensor, tile, self.row_padding)
                 worker.private.append(own[tensor].buffer)
             sinks[tensor] = self._sink(
                 stage, own.get(tensor) or self.view(tensor), splits, finishes
             )
-        body = _Tile(splits, ChainMap(own, self.views), sinks, worker).block(group.statements)
-        step = worker.step(task, [split.counter for split in splits], body)
+        one = _Tile(splits, ChainMap(own, self.views), sinks, self.masks, worker)
+        counters, written = [s.counter for s in splits], [s.view.buffer for s in sinks.values()]
+        step = worker.step(task, counters, written, lambda: one.block(group.statements))
         return [step, *(last for finish in finishes for last in self.finish(finish))]
 
     def finish(self, stage: ir.Define) -> list[Step]:
@@ -167,6 +175,7 @@ class _Tile:
     splits: list[_Split]
     views: Mapping[Tensor, View]
     sinks: Mapping[Tensor, Sink]
+    masks: StoredMasks
     worker: Worker
 
     def block(self, statements: Iterable[ir.Statement], steps: tuple[Var, ...] = ()) -> Block:
@@ -185,7 +194,9 @@ class _Tile:
             for n, part in enumerate(ir.parts(statement)):
                 ranges = {split.axis.ports[tensor].indices[n]: split.range for split in self.splits}
                 ranges |= {step: Range(step.value, ONE) for step in steps}
-                items.append(nest_of(statement, part, ranges, self.views, self.sinks[tensor]))
+                items.append(
+                    nest_of(statement, part, ranges, self.views, self.sinks[tensor], self.masks)
+                )
         block: Block = []
         for item in siblings.merge(items):
             block += self.worker.loops(item) if isinstance(item, Nest) else item

@@ -11,6 +11,8 @@ from einsmith.frontend.nodes import ONE, ZERO, Checked, Const, Expr, Read, Tenso
 from einsmith.lowering.loops import Buffer, load
 
 _MOST_LAG = 64
+_ALIASING_BYTES = 1024
+"""Rows that lie a multiple of this apart crowd into a few sets of a cache."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,18 @@ class Layouts:
                 own = [(read, around) for read, around in reads if read.tensor is stage.tensor]
                 self._windows[stage.tensor] = _windows(scans, steps, own)
 
-    def temporary(self, tensor: Tensor, tile: Mapping[int, tuple[Expr, int]]) -> View:
+    def temporary(
+        self, tensor: Tensor, tile: Mapping[int, tuple[Expr, int]], padding: int = 0
+    ) -> View:
         """`tile` has the first position and the size of each axis that is kept only in part."""
         windows = self._windows.get(tensor, {})
         sizes = {**{n: size for n, (_, size) in tile.items()}, **windows}
         shape = [const(sizes[n]) if n in sizes else extent for n, extent in enumerate(tensor.shape)]
-        strides = _strides(shape, self._steps.get(tensor, ()))
+        steps = self._steps.get(tensor, ())
+        if padding and product(shape[:-1]) is not ONE and len(shape) - 1 not in steps:
+            if shape[-1] * tensor.dtype.size % _ALIASING_BYTES is ZERO:
+                shape[-1] += padding // tensor.dtype.size
+        strides = _strides(shape, steps)
         base = sum((-origin * strides[n] for n, (origin, _) in tile.items()), start=ZERO)
         return View(
             Buffer(tensor.name, tensor.dtype, product(shape), tensor.bounds), strides, base, windows

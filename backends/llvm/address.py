@@ -39,7 +39,9 @@ class Address:
 
     def span(self, code: Code, first: int, count: int) -> Value:
         """A pointer to `count` adjacent elements, which start `first` after lane 0."""
-        start = code.b.gep(self.pointer, [code.b.add(self.offset, I64(first)) if first else self.offset])
+        start = code.b.gep(
+            self.pointer, [code.b.add(self.offset, I64(first)) if first else self.offset]
+        )
         return code.b.bitcast(start, shaped(self.pointer.type.pointee, count).as_pointer())
 
 

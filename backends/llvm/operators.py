@@ -53,7 +53,10 @@ def _float(code: Code, op: str, dtype: DType, *args: Value) -> Value:
             return b.select(b.fcmp_unordered("uno", x, x), x, plain)
     name = op.removeprefix("libm.") + "f" * (dtype is F32)
     lanes = [[code.lane(arg, n) for arg in args] for n in range(width(x))]
-    return code.vector([code.call(name, element(x), *lane) for lane in lanes])
+    calls = [code.call(name, element(x), *lane) for lane in lanes]
+    # Nothing reads `errno`, and told so, LLVM moves a call out of a loop.
+    calls[0].callee.attributes.add("readnone")
+    return code.vector(calls)
 
 
 def _integer(code: Code, op: str, dtype: DType, *args: Value) -> Value:

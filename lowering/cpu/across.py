@@ -90,16 +90,16 @@ class Across:
             tile = tile if tile <= room else 1
         sizes = block_sizes(columns, room, tile) | depth
 
-        early = not (batch or self.beside) and all(map(core.same_at_every_step, wide))
-        if early:
+        packing: Block = []
+        if early := not (batch or self.beside) and pack.lasts(nest, wide, core):
             packing, nest = pack.panels(nest, wide, self.column, tile, core)
-            core.before_scan += packing
+            packing = core.once(packing)
 
         def panel_block(block: Nest, axes: dict[Var, Var]) -> Block:
             plan = self._within(axes)
             return plan._row_blocks(block, core) if early else plan._panel_block(block, core)
 
-        return loops.loops(batch, in_blocks(nest.without(batch), sizes, panel_block))
+        return packing + loops.loops(batch, in_blocks(nest.without(batch), sizes, panel_block))
 
     def _panel_block(self, nest: Nest, core: Core) -> Block:
         assert self.column and self.row
@@ -123,7 +123,7 @@ class Across:
         def awkward(nest: Nest, plan: Across) -> list[Expr]:
             assert plan.column and plan.row
             found = pack.reused(nest, plan.row, plan.column)
-            return [e for e in found if _needs_packing(e, nest)]
+            return [e for e in found if _needs_packing(e, nest, core)]
 
         def row_block(block: Nest, axes: dict[Var, Var]) -> Block:
             plan = self._within(axes)
@@ -173,12 +173,14 @@ class Across:
         )
 
 
-def _needs_packing(operand: Expr, nest: Nest) -> bool:
+def _needs_packing(operand: Expr, nest: Nest, core: Core) -> bool:
     """Whether an operand that is broadcast is too dear to evaluate, or too scattered, in place."""
     if not isinstance(operand, Load) or operand.guard is not TRUE:
         return True
     steps = [vectors.stride(operand.offset, axis) for axis in nest.reduced if axis in operand.free]
-    if None in steps or min(abs(step or 0) for step in steps) * operand.dtype.size > 512:
+    step = min(abs(step or 0) for step in steps) * operand.dtype.size
+    # The rows of a tile are in cache, and an odd number of lines apart.
+    if None in steps or (step > 512 and not (operand.buffer in core.private and step % 128)):
         return True
     # Packed, the terms run in one loop.
     alone = Nest((), nest.reduced, (Result(Store(operand.buffer, ZERO, operand)),))
@@ -212,7 +214,7 @@ class _Model:
         tall: list[Expr] = []
         if column and row:
             wide, tall = pack.reused(nest, column, row), pack.reused(nest, row, column)
-            once = all(map(core.same_at_every_step, wide))
+            once = pack.lasts(nest, wide, core)
             reuse = self._reuse(wide) * (_LEAST_REUSE if once else 1)
             scattered = vectors.load_cycles(loops.loads(*wide), column, width) > 2 * len(
                 loops.loads(*wide)
@@ -238,7 +240,7 @@ class _Model:
         if self.packs:
             self.per_column, self.per_row = cost.OPERATION * len(wide), cost.OPERATION * len(tall)
             self.overhead += sum(self._packing(e, column) for e in wide) / reuse
-            awkward = [e for e in tall if _needs_packing(e, nest)]
+            awkward = [e for e in tall if _needs_packing(e, nest, core)]
             self.overhead += sum(self._packing(e, nest.reduced[-1]) for e in awkward) / self._reuse(
                 tall
             )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from einsmith.frontend.dtypes import DType
 from einsmith.frontend.nodes import Expr, Var
@@ -17,7 +17,12 @@ class Core:
     def __init__(self, target: Cpu) -> None:
         self.target = target
         self.private: list[Buffer] = []
-        self.before_scan: Block = []
+        self.tile: Var | None = None
+        """Counts the innermost loop over tiles, in which `written` changes."""
+        self.written: Collection[Buffer] = ()
+        self.around: Collection[Var] = ()
+        """The indices of other loops around the current nest."""
+        self._before_scan: Block = []
         """What runs once, before the outermost scan around the current nest."""
         self._scans: dict[Var, Collection[Buffer]] = {}
 
@@ -26,17 +31,34 @@ class Core:
         block = loops.loop(scan.index, body(), scan.reverse)
         del self._scans[scan.index]
         if not self._scans:
-            block, self.before_scan = self.before_scan + block, []
+            block, self._before_scan = self._before_scan + block, []
         return block
 
-    def same_at_every_step(self, e: Expr) -> bool:
-        read = {load.buffer for load in loops.loads(e)}
-        scans = self._scans.items()
-        return bool(scans) and all(t not in e.free and read.isdisjoint(own) for t, own in scans)
+    def lasts(self, operands: Sequence[Expr], size: int) -> bool:
+        """Whether what is made from `operands`, in `size` bytes, can serve later steps or tiles."""
+        if any(not e.free.isdisjoint(self.around) for e in operands):
+            return False
+        if self._scans:
+            return all(_is_invariant(operands, *scan) for scan in self._scans.items())
+        small = size <= self.target.l2_bytes // 4
+        return small and self.tile is not None and _is_invariant(operands, self.tile, self.written)
+
+    def once(self, block: Block) -> Block:
+        """What stands in the place of `block`, which makes something that `lasts`."""
+        if self._scans:
+            self._before_scan += block
+            return []
+        assert self.tile is not None
+        return loops.when(self.tile.equals(0), block)
 
     def scratch(self, name: str, dtype: DType, size: Expr, padded: bool = False) -> Buffer:
         self.private.append(Buffer(name, dtype, size, padded=padded))
         return self.private[-1]
+
+
+def _is_invariant(operands: Sequence[Expr], index: Var, written: Collection[Buffer]) -> bool:
+    stale = any(load.buffer in written for load in loops.loads(*operands))
+    return not stale and all(index not in e.free for e in operands)
 
 
 def widest(nest: Nest, target: Cpu) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from einsmith.frontend import build, rewrite
 from einsmith.frontend import program as ir
@@ -12,10 +12,11 @@ from einsmith.lowering import loops, simplify
 from einsmith.lowering.cpu import across, along, regular
 from einsmith.lowering.cpu.core import Core, widest
 from einsmith.lowering.cpu.elementwise import elementwise
+from einsmith.lowering.cpu.gather import gather_small_operands
 from einsmith.lowering.cpu.prefetch import with_prefetches
 from einsmith.lowering.cpu.streams import with_streamed_outputs
 from einsmith.lowering.cpu.tiling import CpuTiler
-from einsmith.lowering.loops import Block, Kernel, Step
+from einsmith.lowering.loops import Block, Buffer, Kernel, Step
 from einsmith.lowering.nests.nest import Nest, flattened, without_reduction
 from einsmith.lowering.schedule import Scheduler
 from einsmith.lowering.sharing import SharedAxis
@@ -28,7 +29,7 @@ _CARRIED_TASKS_PER_THREAD = 2
 
 def lower(job: Job, target: Cpu) -> Kernel:
     """Turn a tensor program into loops for `target`."""
-    kernel = _Scheduler(job, simplify.simplified(job), target).kernel()
+    kernel = _Scheduler(job, gather_small_operands(simplify.simplified(job)), target).kernel()
     return with_streamed_outputs(kernel, target)
 
 
@@ -36,7 +37,9 @@ class _Worker(Core):
     def loops(self, nest: Nest) -> Block:
         if any(axis.extent is ZERO for axis in nest.kept):
             return []
-        return [statement for piece in regular.pieces(nest) for statement in self._loops(piece)]
+        self.around, nest = regular.without_padded_terms(nest)
+        pieces = [self._loops(piece) for piece in regular.pieces(nest)]
+        return loops.loops(self.around, loops.interleaved(pieces))
 
     def _loops(self, nest: Nest) -> Block:
         if not nest.reduced:
@@ -49,13 +52,24 @@ class _Worker(Core):
         ]
         return min(options, key=lambda option: option.cycles).loops(nest, self)
 
-    def step(self, task: Var, tiles: Sequence[Var], body: Block) -> Step:
+    def step(
+        self,
+        task: Var,
+        tiles: Sequence[Var],
+        written: Collection[Buffer],
+        body: Callable[[], Block],
+    ) -> Step:
         if counting := [tile for tile in tiles if tile.extent is not ONE]:
-            body = with_prefetches(body, counting[-1], self.private, self.target)
-        return Step(task, tuple(loops.loops(tiles, body)), tuple(self.private))
+            self.tile, self.written = counting[-1], written
+            block = with_prefetches(body(), self.tile, self.private, self.target)
+        else:
+            block = body()
+        return Step(task, tuple(loops.loops(tiles, block)), tuple(self.private))
 
 
 class _Scheduler(Scheduler):
+    row_padding = 64
+
     def __init__(self, job: Job, program: ir.Program, target: Cpu) -> None:
         super().__init__(job, program, CpuTiler(target, job.strides))
         self.target = target

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from einsmith.frontend import algebra, rewrite
 from einsmith.frontend.nodes import ONE, Expr, Var, const, product
+from einsmith.lowering import cost
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
 from einsmith.lowering.loops import Block, Store, load
@@ -17,6 +18,13 @@ from einsmith.lowering.nests.nest import Nest, Result, operands, upper
 def reused(nest: Nest, along: Var, by: Var) -> list[Expr]:
     """The operands that vary `along` one axis, and are the same along another."""
     return operands((result.store.value for result in nest.results), nest.reduced, [along], [by])
+
+
+def lasts(nest: Nest, packed: Sequence[Expr], core: Core) -> bool:
+    """Whether operands may be packed whole, and once for many runs of the nest."""
+    axes = [a for a in (*nest.kept, *nest.reduced) if any(a in e.free for e in packed)]
+    size = cost.points(axes) * sum(e.dtype.size for e in packed)
+    return core.lasts([*packed, *(axis.extent for axis in axes)], size)
 
 
 def continuing(nest: Nest, column: Var, packed: Sequence[Expr]) -> Var | None:

@@ -8,11 +8,14 @@ from dataclasses import replace
 
 from einsmith.frontend import algebra, build, rewrite
 from einsmith.frontend.nodes import ONE, ZERO, Apply, Expr, Var
-from einsmith.lowering.nests.nest import Nest
+from einsmith.lowering import cost
+from einsmith.lowering.loops import Store
+from einsmith.lowering.nests.nest import Nest, Result
 
 _SHORTEST_PIECE = 8
 _MOST_PIECES = 6
 _SHORTEST_PERIOD = 4
+_MOST_PHASES = 4
 
 
 def pieces(nest: Nest) -> list[Nest]:
@@ -25,6 +28,34 @@ def pieces(nest: Nest) -> list[Nest]:
         ):
             return [_without_periods(nest.narrowed({axis: span})[0]) for span in spans]
     return [_without_periods(nest)]
+
+
+def without_padded_terms(nest: Nest) -> tuple[list[Var], Nest]:
+    """Where a short axis decides how many terms of a sum are not zero, it goes outside the nest."""
+    for part in _conditions(nest):
+        axes, deciding = (part.free.intersection(own) for own in (nest.reduced, nest.kept))
+        if len(axes) == len(deciding) == 1:
+            (axis,), (phase,) = axes, deciding
+            slope, rest = algebra.linear(part.args[0], axis) or (ZERO, ZERO)
+            if slope.bounds[1] < 0 and not slope.free and cost.length(phase) <= _MOST_PHASES:
+                count = build.maximum(build.minimum(rest // -slope + 1, axis.extent), 1)
+                inner, nest = without_padded_terms(
+                    nest.without([phase]).narrowed({axis: (ZERO, count)})[0]
+                )
+                return [phase, *inner], nest
+    return [], nest
+
+
+def _conditions(nest: Nest) -> list[Expr]:
+    """The orders between indices outside which a factor of a lone sum of products is zero."""
+    match nest.results:
+        case [Result(Store(value=Apply("mul", factors) as term), "sum")] if not term.fallible:
+            masks = [e.args[0] for e in factors if build.is_masked(e)]
+            parts = [part for mask in masks for part in build.conjuncts(mask)]
+            return [
+                p for p in parts if isinstance(p, Apply) and p.op == "nonneg" and not p.reads_memory
+            ]
+    return []
 
 
 def _thresholds(nest: Nest, axis: Var) -> Iterator[Expr]:

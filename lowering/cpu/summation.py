@@ -39,8 +39,9 @@ def accurately(
     """
     blocks = math.prod(-(-axis.extent.bounds[1] // n) for axis, n in sizes.items())
     # The chain goes on from tile to tile, where they add to the same elements.
-    goes_on = any(result.store.fresh.free for result in nest.results)
-    many = blocks > (_LONGEST_CHAIN // 8 if goes_on else _LONGEST_CHAIN)
+    tiles = {tile for result in nest.results for tile in result.store.fresh.free}
+    chain = blocks * math.prod(tile.extent.bounds[1] for tile in tiles)
+    many = chain > _LONGEST_CHAIN and blocks > _LONGEST_CHAIN // 8
     axes = [*(axis for axis in nest.kept if axis not in along), *along]
     shape = [upper(axis.extent) for axis in axes]
     offset = algebra.ravel(axes, shape)

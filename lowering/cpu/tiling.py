@@ -21,8 +21,8 @@ _FRESH = 1.0
 _STREAM_BYTES = 256
 """What starting on a new run of memory costs, as the bytes that it could have brought."""
 _LAUNCH_CYCLES = 6000
-_SLACK = 0.03
-"""The share of a task for which the other threads are expected to wait."""
+_SLACK = 0.3
+"""The share of a task for which the other threads are expected to wait: cores are seldom equal."""
 _NEST_CYCLES = 25
 _RUN_CYCLES = 5
 _PACK_CYCLES = 0.4

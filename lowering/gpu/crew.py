@@ -31,7 +31,16 @@ class Crew:
     def scan(self, scan: Scan, written: Collection[Buffer], body: Callable[[], Block]) -> Block:
         return loops.loop(scan.index, body(), scan.reverse)
 
-    def step(self, task: Var, tiles: Sequence[Var], body: Block) -> Step:
+    def step(
+        self,
+        task: Var,
+        tiles: Sequence[Var],
+        written: Collection[Buffer],
+        body: Callable[[], Block],
+    ) -> Step:
+        return self.launch(task, loops.loops(tiles, body()))
+
+    def launch(self, task: Var, body: Block) -> Step:
         """The smallest private buffers go on the chip, while they fit at their largest."""
 
         def room(buffer: Buffer) -> int:
@@ -43,7 +52,7 @@ class Crew:
                 on_chip[buffer], end = end, end + room(buffer)
         rest = tuple(buffer for buffer in self.private if buffer not in on_chip)
         # The next task of the block reuses the private buffers.
-        body = needed_barriers(loops.loops(tiles, body), repeats=bool(self.private))
+        body = needed_barriers(body, repeats=bool(self.private))
         return Step(task, tuple(body), rest, self.thread, on_chip, end)
 
 

@@ -35,7 +35,7 @@ def across_blocks(nest: Nest, target: Gpu) -> list[Step]:
         task = Var("task", algebra.ceildiv(cover.count, size))
         start = task.value * size
         count = build.minimum(cover.count - start, size)
-        steps.append(crew.step(task, (), _loops(piece, cover, start, count, crew)))
+        steps.append(crew.launch(task, _loops(piece, cover, start, count, crew)))
     return steps
 
 

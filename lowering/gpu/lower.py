@@ -74,7 +74,9 @@ class _Scheduler(Scheduler):
         """One launch clears the tensor, and one for each update changes it atomically."""
         sink = self._sink_of(stage)
         clear = fill(stage, {}, sink.view, sink.fresh)
-        updates = (nest_of(stage, update, {}, self.views, sink) for update in stage.updates)
+        updates = (
+            nest_of(stage, update, {}, self.views, sink, self.masks) for update in stage.updates
+        )
         return [step for nest in (clear, *updates) for step in across_blocks(nest, self.target)]
 
     def _product(self, found: contraction.Contraction) -> list[Step]:

@@ -162,7 +162,7 @@ class Product:
             finished = self._finished(store, cell.value).map(fixed)
             body.append(_at(finished, row | column, row_inside & inside))
         largest = min(self.shape.height, self.shape.width) == 128
-        return replace(crew.step(task, (), body), all_registers=largest and not self.half)
+        return replace(crew.launch(task, body), all_registers=largest and not self.half)
 
     def _store(self, sink: Sink, part: Expr) -> Store:
         stage, indices = self.found.stage, [axis.value for axis in self.found.stage.axes]

@@ -10,7 +10,7 @@ from einsmith.frontend import algebra, build
 from einsmith.frontend import program as ir
 from einsmith.frontend.nodes import FALSE, POSITIONAL, TRUE, Apply, Expr, Reduce, Tensor, Var
 from einsmith.lowering.loops import Store
-from einsmith.lowering.masks import zero_outside
+from einsmith.lowering.masks import StoredMasks, zero_outside
 from einsmith.lowering.nests.nest import Nest, Result
 from einsmith.lowering.storage import View, unused_checks, with_loads
 
@@ -33,6 +33,7 @@ def nest_of(
     ranges: Mapping[Var, Range],
     views: Mapping[Tensor, View],
     sink: Sink,
+    masks: StoredMasks,
 ) -> Nest:
     """Reads become loads before `ranges` narrow the axes, while their bounds are still evident."""
     if isinstance(part, ir.Update):
@@ -40,7 +41,7 @@ def nest_of(
         nest = _update(stage, part, sink.view)
     else:
         nest = _definition(part, sink)
-    return nest.map(lambda e: with_loads(e, views)).narrowed(ranges)[0]
+    return nest.map(lambda e: with_loads(masks.without_repeats(e), views)).narrowed(ranges)[0]
 
 
 def _definition(stage: ir.Define, sink: Sink) -> Nest:
