@@ -12,10 +12,14 @@ from typing import Any
 
 from einsmith._definition import Written
 from einsmith._op import Op
+from einsmith.backends import cache
 from einsmith.backends.state import STATE
+from einsmith.dsl import grammar
 from einsmith.dsl.diagnostics import CompileError, Source, suggest
 from einsmith.frontend.check import check
 from einsmith.frontend.units import Library, Loader, Sources, Unit
+
+grammar.keep = lambda key, make: cache.cached((cache.own_version(), *key), make)[0]
 
 
 class UnknownOpError(CompileError, AttributeError, KeyError):

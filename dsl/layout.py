@@ -3,7 +3,7 @@
 import re
 
 from einsmith.dsl.diagnostics import CompileError, Source, Span
-from einsmith.dsl.limits import MOST_NESTING
+from einsmith.dsl.limits import MOST_NESTING, too_deep
 
 _TOKEN = re.compile(r'"[^"\n]*"|#[^\n]*|\w+|\.\.|\n|\S')
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
@@ -32,7 +32,7 @@ def join_lines(source: Source) -> str:
         if token in _CLOSER:
             brackets.append(span)
             if len(brackets) > MOST_NESTING:
-                raise CompileError(f"this is nested more than {MOST_NESTING} levels deep", span)
+                raise too_deep(span)
         elif token in _CLOSER.values():
             if not brackets:
                 raise CompileError(f"this `{token}` closes nothing", span)

@@ -7,77 +7,19 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from importlib import resources
 from typing import Any
 
-import lark
-
+from einsmith.dsl import grammar
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, Source, Span
-from einsmith.dsl.layout import join_lines
-from einsmith.dsl.limits import MOST_CHARACTERS, MOST_NESTING
-
-_TERMINALS = {
-    "_NL": "the end of the line",
-    "$END": "the end of the file",
-    "NAME": "a name",
-    "STRING": "a string",
-    "COMBINE": "`+=`",
-}
-_HABITS = {
-    "@": "write a product with indices: `c[m, n] = sum(a[m, k] * b[k, n])`",
-    ":": "there are no slices; give the index a range: `y[i < N - 1] = x[i + 1]`",
-    "'": "strings take double quotes",
-    ";": "each statement takes a line of its own",
-    "if": "to choose between values, write `where(condition, a, b)`",
-}
+from einsmith.dsl.limits import MOST_CHARACTERS, MOST_NESTING, too_deep
 
 
 def parse(source: Source) -> s.File:
     if len(source.text) > MOST_CHARACTERS:
         message = f"{source.name} has more than {MOST_CHARACTERS:,} characters"
         raise CompileError(message, note="split it, and join the parts with `use`")
-    text = join_lines(source)
-    try:
-        tree = _parser().parse(text)
-    except (lark.UnexpectedCharacters, lark.UnexpectedToken) as error:
-        raise _syntax_error(source, error) from None
-    return s.File(source, _Builder(source).build(tree, 0))
-
-
-@functools.cache
-def _parser() -> lark.Lark:
-    grammar = resources.files("einsmith.dsl").joinpath("grammar.lark").read_text("utf-8")
-    return lark.Lark(grammar, parser="lalr", propagate_positions=True)
-
-
-def _syntax_error(
-    source: Source, error: lark.UnexpectedCharacters | lark.UnexpectedToken
-) -> CompileError:
-    if isinstance(error, lark.UnexpectedToken):
-        start, text = error.token.start_pos or 0, str(error.token)
-        expected = error.accepts or error.expected
-    else:
-        start, text, expected = error.pos_in_stream or 0, error.char, set()
-    found = f"`{text}`" if text.strip() else "end of line"
-    if text.strip() and not text.isprintable():
-        found = f"character U+{ord(text[0]):04X}"
-    if "NUMBER" in expected:
-        wanted = ["a value"]
-    elif "PLUS" in expected:
-        closers = expected & {"RPAR", "RSQB", "LBRACE", "COMMA", "_NL"}
-        wanted = ["an operator", *sorted(map(_describe, closers))]
-    else:
-        keywords = {"LET", "CONST", "SCAN"} if "NAME" in expected else set()
-        wanted = sorted(map(_describe, expected - keywords))
-    start = min(start, len(source.text))
-    span = Span(source, start, start + len(text))
-    label = f"expected {' or '.join(wanted)}" if wanted else ""
-    return CompileError(f"unexpected {found}", labels=[(span, label)], note=_HABITS.get(text))
-
-
-def _describe(terminal: str) -> str:
-    return _TERMINALS.get(terminal) or f"`{_parser().get_terminal(terminal).pattern.value}`"
+    return s.File(source, _Builder(source).build(grammar.tree(source), 0))
 
 
 def _present(items: Sequence[Any]) -> tuple[Any, ...]:
@@ -93,16 +35,13 @@ class _Builder:
         self.parenthesised: set[s.Node] = set()
 
     def build(self, tree: Any, depth: int) -> Any:
-        if not isinstance(tree, lark.Tree):
+        if isinstance(tree, str | None):
             return tree
         start, end = (0, 0) if tree.meta.empty else (tree.meta.start_pos, tree.meta.end_pos)
         rule: Callable[..., Any] = getattr(self, tree.data)
         span = Span(self.source, start, end)
         if depth > MOST_NESTING:
-            note = "each operator in a row is a level; name a part of it"
-            raise CompileError(
-                f"this is nested more than {MOST_NESTING} levels deep", span, note=note
-            )
+            raise too_deep(span, note="each operator in a row is a level; name a part of it")
         return rule(span, *[self.build(child, depth + 1) for child in tree.children])
 
     def _sequence(self, span: Span, *items: Any) -> tuple[Any, ...]:

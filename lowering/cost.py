@@ -43,6 +43,7 @@ def _own(e: Expr) -> float:
     return 1.0 if by_constant else _CYCLES.get(e.op, OPERATION)
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def length(axis: Var) -> int:
     """The extent to tune for."""
     return max(1, rewrite.hint(axis.extent))

@@ -37,19 +37,24 @@ class _Access:
     def touch(self, lengths: Mapping[Var, int]) -> Touch:
         size, run, contiguous = 1, 1, True
         for extent, slopes in self.dimensions:
-            counts = [lengths.get(axis) or cost.length(axis) for axis in slopes]
-            affine = None not in slopes.values()
-            reach = 1 + sum((s or 0) * (n - 1) for s, n in zip(slopes.values(), counts))
-            span = min(extent, reach if affine else math.prod(counts))
+            affine, reach, points = True, 1, 1
+            for axis, slope, whole in slopes:
+                count = lengths.get(axis, whole)
+                affine &= slope is not None
+                reach, points = reach + (slope or 0) * (count - 1), points * count
+            span = min(extent, reach if affine else points)
             size *= span
             run *= span if contiguous and (affine or span == extent) else 1
             contiguous &= span == extent
         return Touch(self.tensor, size * self.tensor.dtype.size, run * self.tensor.dtype.size)
 
 
-def _slopes(index: Expr) -> dict[Var, int | None]:
+def _slopes(index: Expr) -> list[tuple[Var, int | None, int]]:
+    """Each axis of `index`, how far a step along it moves if that is regular, and its length."""
     found = {axis: algebra.linear(index, axis) for axis in index.free}
-    return {axis: abs(rewrite.hint(parts[0])) if parts else None for axis, parts in found.items()}
+    return [
+        (a, parts and abs(rewrite.hint(parts[0])), cost.length(a)) for a, parts in found.items()
+    ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,9 +99,9 @@ class Footprint:
         self.arithmetic = max(cost.OPERATION, cost.arithmetic(*roots))
         self._known: dict[tuple[int, ...], Usage] = {}
 
-    def of(self, tile: Mapping[Var, int]) -> Usage:
-        key = tuple(tile.get(axis, n) for axis, n in self.whole.items())
-        if key not in self._known:
-            lengths = dict(zip(self.whole, key))
-            self._known[key] = Usage(self, lengths, [a.touch(lengths) for a in self.accesses])
-        return self._known[key]
+    def of(self, tile: tuple[int, ...]) -> Usage:
+        """`tile` has a length for each axis of `whole`, or 0 for all of it."""
+        if tile not in self._known:
+            lengths = {axis: size or n for (axis, n), size in zip(self.whole.items(), tile)}
+            self._known[tile] = Usage(self, lengths, [a.touch(lengths) for a in self.accesses])
+        return self._known[tile]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from einsmith.frontend import program as ir
@@ -37,6 +37,7 @@ class Tiler(abc.ABC):
     def __init__(self, strides: Mapping[Tensor, tuple[Expr, ...]]) -> None:
         self.strides = strides
         self._footprints: dict[ir.Stage, list[Footprint]] = {}
+        self._places: dict[Group, list[tuple[Footprint, list[int]]]] = {}
 
     @abc.abstractmethod
     def rate(self, group: Group, private: Collection[Tensor], whole: Tile, tile: Tile) -> Tiling:
@@ -46,7 +47,13 @@ class Tiler(abc.ABC):
         return sharing.single(statement)
 
     def usages(self, group: Group, tile: Tile) -> list[Usage]:
-        found = []
+        if group not in self._places:
+            self._places[group] = list(self._place(group))
+        sizes = (*tile, 0)
+        return [own.of(tuple([sizes[n] for n in places])) for own, places in self._places[group]]
+
+    def _place(self, group: Group) -> Iterator[tuple[Footprint, list[int]]]:
+        """Each footprint, and for each of its axes which of the group's it is, or else -1."""
         for stage, scans in ir.stages_in_scans(group.statements):
             if stage not in self._footprints:
                 steps = [scan.index for scan in scans]
@@ -55,8 +62,8 @@ class Tiler(abc.ABC):
                 ]
             ports = [axis.ports[stage.tensor] for axis in group.axes]
             for n, footprint in enumerate(self._footprints[stage]):
-                found.append(footprint.of({p.indices[n]: size for p, size in zip(ports, tile)}))
-        return found
+                shared = {port.indices[n]: place for place, port in enumerate(ports)}
+                yield footprint, [shared.get(axis, -1) for axis in footprint.whole]
 
     def best(self, group: Group, private: Collection[Tensor]) -> Tiling:
         """Halve the axis that gains most, again and again, then refine each axis by itself.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -13,10 +14,42 @@ from einsmith.backends.llvm.operators import operate
 from einsmith.frontend import build
 from einsmith.frontend.dtypes import BOOL, F64
 from einsmith.frontend.nodes import FALSE, TRUE, ZERO, Apply, Const, Expr
-from einsmith.lowering.loops import Assign, Collective, For, If, Prefetch, Statement, Store, lane_of
+from einsmith.lowering.loops import (
+    Assign,
+    Collective,
+    For,
+    If,
+    Prefetch,
+    Statement,
+    Store,
+    lane_of,
+    loads,
+)
 
 
 def emit_block(emit: Expressions, body: Iterable[Statement]) -> None:
+    for fresh, run in itertools.groupby(body, _freshness):
+        statements = list(run)
+        if fresh is None or len(statements) == 1:
+            _statements(emit, statements)
+            continue
+        # One branch for all the stores of a tile.
+        emit.forget()
+        with emit.code.b.if_else(emit(fresh)) as sides:
+            for side, known in zip(sides, (TRUE, FALSE)):
+                with side, emit.region():
+                    stores = (s for s in statements if isinstance(s, Store))
+                    _statements(emit, [replace(store, fresh=known) for store in stores])
+
+
+def _freshness(s: Statement) -> Expr | None:
+    """For a store of registers, the condition on which it does not combine them, if that varies."""
+    if isinstance(s, Store) and not isinstance(s.fresh, Const) and not loads(s.value):
+        return s.fresh
+    return None
+
+
+def _statements(emit: Expressions, body: Iterable[Statement]) -> None:
     code = emit.code
     for statement in body:
         emit.forget()

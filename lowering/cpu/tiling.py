@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from einsmith.frontend.nodes import Expr, Tensor
 from einsmith.lowering import cost
@@ -33,18 +33,14 @@ class CpuTiler(Tiler):
     def __init__(self, target: Cpu, strides: Mapping[Tensor, tuple[Expr, ...]]) -> None:
         super().__init__(strides)
         self.target = target
-        self._cycles: dict[Usage, float] = {}
+        self._arithmetic = functools.cache(functools.partial(_arithmetic, target))
+        self._level = functools.cache(functools.partial(_level, target))
 
     def rate(self, group: Group, private: Collection[Tensor], whole: Tile, tile: Tile) -> Tiling:
-        cycles, touches = 0.0, defaultdict(list)
-        for usage in self.usages(group, tile):
-            if usage not in self._cycles:
-                self._cycles[usage] = _arithmetic(usage, self.target)
-            cycles += self._cycles[usage]
-            for touch in usage.largest:
-                touches[touch.tensor].append(touch)
+        usages = self.usages(group, tile)
         tiles = math.prod(n / size for n, size in zip(whole, tile))
-        serial = cycles * tiles + self._traffic(group, private, touches, tiles)
+        serial = sum(map(self._arithmetic, usages)) * tiles
+        serial += self._traffic(group, private, usages, tiles)
         counts = [-(-n // size) for n, size in zip(whole, tile)]
         threads, tasks = self.target.threads, math.prod(counts)
         busiest = max(-(-tasks // threads) / tasks, 1 / tiles) + _SLACK / tiles
@@ -61,15 +57,20 @@ class CpuTiler(Tiler):
         self,
         group: Group,
         private: Collection[Tensor],
-        touches: Mapping[Tensor, list[Touch]],
+        usages: Iterable[Usage],
         tiles: float,
     ) -> float:
-        largest = {tensor: max(found, key=lambda t: t.size) for tensor, found in touches.items()}
-        working = sum(t.size * (1 if len(touches[t.tensor]) > 1 else 0.5) for t in largest.values())
-        near, cycles = self._level(working), 0.0
+        largest: dict[Tensor, Touch] = {}
+        reused, repeated = set(), 0
+        for touch in (touch for usage in usages for touch in usage.largest):
+            if (other := largest.setdefault(touch.tensor, touch)) is not touch:
+                reused.add(touch.tensor)
+                repeated += min(touch.size, other.size)
+                largest[touch.tensor] = touch if touch.size > other.size else other
+        working = sum([t.size * (1 if t.tensor in reused else 0.5) for t in largest.values()])
+        near = self._level(working)
+        cycles = repeated * tiles * near
         for tensor, touch in largest.items():
-            repeated = sum(other.size for other in touches[tensor]) - touch.size
-            cycles += repeated * tiles * near
             held = touch.size * self.target.threads if tensor in private else cost.size(tensor)
             if tensor in group.stages and held > self.target.l3_bytes:
                 cycles += held * _FRESH
@@ -78,25 +79,25 @@ class CpuTiler(Tiler):
                 continue
             size, moved = cost.size(tensor), touch.size * tiles
             once = min(size, moved) * max(_L3, self._level(4 * size))
-            again = max(0, moved - size) * self._level(size + working)
+            again = (moved - size) * self._level(size + working) if moved > size else 0
             scattered = 1 + min(16, _STREAM_BYTES / touch.run) * (touch.run < size)
             cycles += (once * scattered + again) * (1.5 if tensor in group.stages else 1)
         return cycles
 
-    def _level(self, size: float) -> float:
-        """Cycles for a byte of a working set. It rises smoothly, so that the search has a slope."""
-        target = self.target
-        shared = max(target.l3_bytes / target.threads, 4 * target.l2_bytes)
-        knees = [(1.0, _L1), (target.l1_bytes / 2, _L1), (2 * target.l1_bytes, _L2)]
-        knees += [(target.l2_bytes / 2, 1.1 * _L2), (2 * target.l2_bytes, _L3), (2 * shared, _FAR)]
-        knees.append((2.0**62, 4 * _FAR))
-        for (low, cheap), (high, dear) in itertools.pairwise(knees):
-            if size < high:
-                return cheap + (dear - cheap) * math.log(max(size, low) / low, high / low)
-        return knees[-1][1]
+
+def _level(target: Cpu, size: float) -> float:
+    """Cycles for a byte of a working set. It rises smoothly, so that the search has a slope."""
+    shared = max(target.l3_bytes / target.threads, 4 * target.l2_bytes)
+    knees = [(1.0, _L1), (target.l1_bytes / 2, _L1), (2 * target.l1_bytes, _L2)]
+    knees += [(target.l2_bytes / 2, 1.1 * _L2), (2 * target.l2_bytes, _L3), (2 * shared, _FAR)]
+    knees.append((2.0**62, 4 * _FAR))
+    for (low, cheap), (high, dear) in itertools.pairwise(knees):
+        if size < high:
+            return cheap + (dear - cheap) * math.log(max(size, low) / low, high / low)
+    return knees[-1][1]
 
 
-def _arithmetic(usage: Usage, target: Cpu) -> float:
+def _arithmetic(target: Cpu, usage: Usage) -> float:
     """The cycles that a tile computes for."""
     footprint, touches = usage.footprint, usage.touches
     lanes = target.vector_bytes // max(4, touches[-1].tensor.dtype.size)
