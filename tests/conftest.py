@@ -50,7 +50,7 @@ def pytest_collection_modifyitems(config, items):
         sampled = item.get_closest_marker("sampled")
         skipped = sampled and zlib.crc32(item.name.encode()) % sampled.args[0]
         backend = getattr(item, "callspec", None) and item.callspec.params.get("on")
-        if backend in VARIATIONS:
+        if backend in VARIATIONS and not (backend == "sim" and item.get_closest_marker("pitfall")):
             case = item.name.replace(f"[{backend}", "[").encode()
             turn = zlib.crc32(case) % (4 * len(VARIATIONS))
             skipped = skipped or turn != VARIATIONS.index(backend)

@@ -55,5 +55,5 @@ def test_imports_point_down_the_pipeline(folder):
 
 
 def test_importing_leaves_the_slow_dependencies_alone():
-    script = "import sys, einsmith; print({'llvmlite', 'ml_dtypes', 'opt_einsum', 'typer'} & set(sys.modules))"
+    script = "import sys, einsmith; print({'lark', 'llvmlite', 'ml_dtypes', 'opt_einsum', 'typer'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

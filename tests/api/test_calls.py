@@ -47,6 +47,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.pitfall
 def test_views_give_what_a_plain_copy_gives(on):
     f, x, w = on(op(SCALE)), normal(13, 21), normal(21)
     for name, view in {"plain": np.copy, **VIEWS}.items():

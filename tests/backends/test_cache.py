@@ -1,5 +1,6 @@
 """The kernel cache on disk, when all is well and when it is not."""
 
+import dataclasses
 import errno
 import itertools
 import os
@@ -13,6 +14,7 @@ from support import close, normal, op, python
 import einsmith as es
 from einsmith import _plan
 from einsmith.backends import cache
+from einsmith.backends.cpu import jit
 
 SOURCE = "op f(x: T[M, N]) -> y { y[m, n] = x[m, n] * sum(x[m, k]) }"
 
@@ -31,6 +33,7 @@ def compiles():
     return es.stats().compiles - before
 
 
+@pytest.mark.pitfall
 def test_a_change_in_a_used_file_is_seen_by_a_new_process(tmp_path, gpu):
     (tmp_path / "main.ein").write_text('use "lib.ein" as lib\nop f(x: T[]) -> y { y = lib.g(x) }')
     script = f"""
@@ -60,6 +63,30 @@ def test_an_entry_that_cannot_be_trusted_is_replaced(folder, damage):
     for path in folder.iterdir():
         damage(path)
     assert [compiles(), compiles()] == [1, 0]
+
+
+@pytest.mark.parametrize("part", ["compiler", "llvmlite", "processor"])
+def test_other_tools_do_not_share_entries(monkeypatch, part):
+    assert compiles() == 1
+    other = dataclasses.replace(jit.host(), features=f"{jit.host().features},")
+    changes = {
+        "compiler": (jit, "own_version", lambda: "another"),
+        "llvmlite": (jit.llvmlite, "__version__", "another"),
+        "processor": (jit, "host", lambda: other),
+    }
+    monkeypatch.setattr(*changes[part])
+    assert compiles() == 1
+
+
+def test_a_stored_kernel_serves_only_its_own_types_layouts_and_attributes():
+    source, x = "op f(x: T[M, N]; k = 0) -> y { y[m, n] = x[m, n] ** k }", normal(3, 3)
+    for array, k in [(x, 2), (x, 3), (x.T, 3), (x[:2], 3), (x.astype("f4"), 3)]:
+        close(op(source)(array, k=k), array.astype(float) ** k)
+
+
+def test_the_parser_is_made_once(tmp_path):
+    script = "import lark; lark.Lark.__init__ = None; print(es.std.negative(2.0))"
+    assert python("print(es.std.negative(2.0))", tmp_path) == python(script, tmp_path) == "-2.0"
 
 
 def test_it_is_private(folder):

@@ -32,6 +32,7 @@ def check_reducers(f, x):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.pitfall
 def test_every_reducer_at_lengths_1_to_67(on, transposed):
     f = on(reducers())
     for n in range(1, 68):
@@ -60,6 +61,7 @@ def test_long_sums(shape, body, value):
     np.testing.assert_allclose(y, np.float32(value), rtol=0 if value == 1 else 4e-6)
 
 
+@pytest.mark.pitfall
 def test_the_mean_of_twenty_million_ones(on):
     ones = np.ones((20_000_000, 2), np.float32)
     same(on(op("op f(x: T[R, C]) -> y { y[c] = mean(x[r, c]) }"))(ones), [1, 1])

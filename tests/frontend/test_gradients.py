@@ -28,17 +28,20 @@ def test_lgamma_stops_at_its_first_derivative(on):
 
 
 @pytest.mark.parametrize("copies", [1, 5])
+@pytest.mark.pitfall
 def test_a_tie_goes_to_the_first_maximum(on, copies):
     f = op("op f(x: T[N]) -> y { y = max(x[i]) }")
     same(gradients(on(f), np.tile([5.0, 5, 2, 5], copies))["x"], np.arange(4 * copies) == 0)
 
 
+@pytest.mark.pitfall
 def test_a_repeated_index(on):
     f = op("op f(a: T[N, N]) -> y { y[i] = a[i, i] }")
     same(gradients(on(f), normal(3, 3), seed=[10, 20, 30])["a"], np.diag([10, 20, 30]))
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.pitfall
 def test_duplicate_ids_add_up(on, threads):
     f, before = op("op f(t: T[V], ids: I[N]) -> y { y[i] = t[ids[i]] }"), es.get_num_threads()
     es.set_num_threads(threads)

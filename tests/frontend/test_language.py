@@ -116,10 +116,13 @@ def test_scatters_with_ranges_and_guards(on, kind, ufunc, start):
 )
 def test_an_id_out_of_range_raises(on, body, bad):
     f, ids = on(op(f"op f(x: T[N], ids: I[M]) -> y {{ {body} }}")), integers(5, 21)
-    ids[19] = bad
+    x, wrong = normal(5), np.where(np.arange(21) == 19, bad, ids)
+    expected = f(x, ids)
     with pytest.raises(es.BoundsError, match=f"index {bad} is out of range for axis 0") as caught:
-        f(normal(5), ids)
+        f(x, wrong)
     assert isinstance(caught.value, IndexError) and "size 5" in str(caught.value)
+    same(x, normal(5))
+    same(f(x, ids), expected)
 
 
 def test_what_is_not_taken_raises_nothing(on):

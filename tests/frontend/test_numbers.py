@@ -5,6 +5,8 @@ import pytest
 from ml_dtypes import bfloat16
 from support import close, elementwise, gradients, normal, op, same
 
+import einsmith as es
+
 INF, NAN = np.inf, np.nan
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 
@@ -70,6 +72,7 @@ def test_integer_division_is_pythons_and_never_traps(on):
     same(on(elementwise("a % b", "a b"))(a, b), [x % y if y else 0 for x, y in pairs])
 
 
+@pytest.mark.pitfall
 def test_negative_indices_divide_as_in_python(on):
     f = op("""
         op f(x: T[N]) -> (q, r, at) {
@@ -133,6 +136,13 @@ def test_empty_reductions_give_their_identity(on):
         same(found, expected)
 
 
+@pytest.mark.pitfall
+def test_a_product_over_an_empty_axis(on):
+    y, pull = on(es.std.batch_dot).vjp(np.ones((2, 0)), np.ones((0, 3)))
+    same(y, np.zeros((2, 3)))
+    assert [g.shape for g in pull(1.0).values()] == [(2, 0), (0, 3)]
+
+
 @pytest.mark.parametrize(
     ("expression", "x", "expected"),
     [
@@ -145,10 +155,12 @@ def test_empty_reductions_give_their_identity(on):
         ("x * stop_gradient(x)", [-2, 0, 3], [-2, 0, 3]),
     ],
 )
+@pytest.mark.pitfall
 def test_gradients_at_kinks(on, expression, x, expected):
     close(gradients(on(elementwise(expression)), np.array(x, float))["x"], expected)
 
 
+@pytest.mark.pitfall
 def test_a_branch_computed_earlier_puts_no_nan_in_a_gradient(on):
     f = op(
         "op f(x: T[N]) -> y {\n root[i] = sqrt(x[i])\n y[i] = where(x[i] > 0, root[i], 3 * x[i]) }"
@@ -157,12 +169,14 @@ def test_a_branch_computed_earlier_puts_no_nan_in_a_gradient(on):
 
 
 @pytest.mark.parametrize("length", [2, 20])
+@pytest.mark.pitfall
 def test_logsumexp_of_nothing_but_minus_infinity(on, length):
     y, pull = on(op("op f(x: T[N]) -> y { y = logsumexp(x[i]) }")).vjp(np.full(length, -INF))
     assert y == -INF
     same(pull(1.0)["x"], np.zeros(length))
 
 
+@pytest.mark.pitfall
 def test_a_power_at_base_zero(on):
     found = gradients(on(elementwise("a ** b", "a b")), np.array([0.0, 3]), np.array([2.0, 2]))
     close(found["b"], [0, 9 * np.log(3)])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 
 import numpy as np
 import pytest
@@ -233,6 +234,39 @@ def test_a_scan_packs_its_weights_once():
         and "t" not in [i.name for i in around]
     ]
     assert packs
+
+
+def test_attention_packs_its_keys_once_for_all_queries_and_never_its_scores():
+    q = shaped(8, 512, 64)
+    lowered, _ = passes(TOUR.causal_attention, q, q, q)
+    (step,) = lowered.steps
+    guarded = [s for s in found_in(lowered, If) if s.condition.free and loops.written(s.body)]
+    assert [b.name for s in guarded for b in loops.written(s.body)] == ["panels"] * 2
+    assert "rows" not in [buffer.name for buffer in step.private]
+
+
+def test_the_gradient_of_a_strided_convolution_lays_out_its_weights_once_and_pads_no_tap():
+    w = shaped(64, 32, 3, 3)
+    _, lowered = passes(es.std.conv, shaped(8, 32, 56, 56), w, pad=1, stride=2, wrt="x")
+    assert accesses(lowered, "w") < 2 * w.size
+    tiles = [
+        around
+        for s in lowered.steps
+        for a, around in executed(s.body)
+        if isinstance(a, Assign) and len(a.values) > 8
+    ]
+    assert any(i.name == "phase" for index in max(tiles, key=len) for i in index.extent.free)
+
+
+def test_a_function_of_a_scalar_is_called_outside_the_loop():
+    f = op("op f(x: T[N], t: T[]) -> y { y[i] = x[i] * 0.9 ** t }")
+    blocks = re.split(r"^(?=\.LBB)", f.lower(shaped(999), shaped()).text("asm"), flags=re.M)
+    assert not any("pow" in block for block in blocks if block.startswith(".LBB"))
+
+
+def test_the_pieces_of_a_row_are_written_together():
+    (step,) = kernel(es.std.concat, shaped(100, 64), shaped(100, 32), axis=1).steps
+    assert len({around[0] for _, around in executed(step.body)}) == 1
 
 
 def test_a_concatenation_needs_no_masks():

@@ -38,6 +38,7 @@ def test_ctc_gives_the_figures_of_mxnet(on):
     np.testing.assert_allclose(pull(1)["logits"], case["gradient"], rtol=0, atol=1e-5)
 
 
+@pytest.mark.pitfall
 def test_ctc_counts_the_alignments_of_equal_logits(on):
     rows = [[], [1], [1, 1], [1, 2, 3], [2, 2, 2, 2], [1, 1, 2, 2, 3], [1, 1, 1, 1, 1], [1, 2] * 3]
     frames, classes = 7, 4

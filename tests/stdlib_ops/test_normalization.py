@@ -50,6 +50,7 @@ def test_batch_norm_in_inference_with_half_precision_data(on):
     same(result.new_running_var, var, np.float32)
 
 
+@pytest.mark.pitfall
 def test_all_27_gradient_requests(on):
     expected = {
         "x": [[0.4963425], [-0.4199809], [-0.2672609], [0.1908993]],
@@ -86,6 +87,7 @@ def test_layer_norm(on, axis):
     close(found["beta"], dy.sum((0, 1)))
 
 
+@pytest.mark.pitfall
 def test_layer_norm_far_from_zero(on):
     y = on(es.std.layer_norm)(np.float32([30000, 30002, 30004, 30006]), [1.0] * 4, [0] * 4)
     close(y, [-1.3416394, -0.4472131, 0.4472131, 1.3416394])

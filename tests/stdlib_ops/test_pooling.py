@@ -48,5 +48,6 @@ def test_max_pool_refuses_a_bad_window(attributes):
         es.std.max_pool(normal(1, 1, 4, 4), **attributes)
 
 
+@pytest.mark.pitfall
 def test_a_window_that_overhangs_averages_what_it_covers(on):
     same(on(es.std.avg_pool)([[[2.0, 4, 6, 8]]], window=3, stride=2, ceil_mode=True), [[[4, 7]]])
