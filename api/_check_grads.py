@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from einsmith._arguments import Attribute, element_type
+from einsmith._definition import cotangent_names
 from einsmith._op import Op
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.dsl.diagnostics import Error, ShapeError
@@ -75,8 +76,8 @@ def check_bound(
         check = _Check(op, arrays, keywords, names, random)
         for name in names:
             check.along(name, level)
+        extra = cotangent_names(op._definition, plan.floats)
         op, wrt = op.grad(names), None
-        extra = op._definition.inputs(plan.floats)[-len(check.cotangents) :]
         arrays = {**arrays, **{k: c for k, c in zip(extra, check.cotangents) if c is not None}}
 
 

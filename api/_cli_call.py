@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from einsmith import _cli_values as values
+from einsmith._definition import cotangent_names
 from einsmith._module import Module, load, std
 from einsmith._op import Lowered, Op
 from einsmith._settings import set_num_threads
@@ -45,7 +46,7 @@ class Call:
             return self.op.lower(**self.inputs, **self.attributes)
         plan, _ = self.op._plan((), self.inputs | self.attributes)
         back, outputs = self.op.grad(self.wrt), plan.variant.program.outputs
-        names = back._definition.inputs(())[-len(outputs) :]
+        names = cotangent_names(self.op._definition, ())
         seeds = {
             name: np.empty(plan.shape(y), y.dtype.numpy)
             for name, y in zip(names, outputs)

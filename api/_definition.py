@@ -107,7 +107,7 @@ class Gradient:
     def program(self, arguments: Arguments, sizes: Sizes) -> ir.Program:
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         floats = [name for name, tensor in tensors.items() if tensor.dtype.is_float]
-        names = self.inputs(floats)[len(self.base.inputs(floats)) :]
+        names = cotangent_names(self.base, floats)
         primal = self.base.program({k: v for k, v in arguments.items() if k not in names}, sizes)
         span = self.source.span
         wrt = [tensors[name] for name in differentiable(self.base, self._wrt(floats), tensors)]
@@ -147,6 +147,11 @@ def differentiable(
         if not tensors[name].dtype.is_float:
             raise ShapeError(f"`{name}` is {tensors[name].dtype}, so it has no gradient", span)
     return wrt
+
+
+def cotangent_names(definition: Definition, floats: Collection[str]) -> list[str]:
+    """The names under which the gradient of an op takes a cotangent for each of its outputs."""
+    return Gradient(definition, None).inputs(floats)[len(definition.inputs(floats)) :]
 
 
 def identity(definition: Definition) -> Hashable:

@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from einsmith import _bridges, _xla
 from einsmith._arguments import as_array
+from einsmith._definition import cotangent_names
 from einsmith._plan import Kernel, Names, Plan, result
 from einsmith.backends.cuda.arrays import AnyArray
 from einsmith.dsl.diagnostics import BackendError, ShapeError
@@ -81,7 +82,7 @@ class _Call:
     ) -> tuple[_Call, list[Any]]:
         """The call of the gradient, and its arrays. `seeds` has a cotangent for each output."""
         op, floats = self.op.grad(wrt), self.plan(arrays)[0].floats
-        names = op._definition.inputs(floats)[-len(seeds) :]
+        names = cotangent_names(self.op._definition, floats)
         given = {name: seed for name, seed in zip(names, seeds) if _is_given(seed)}
         return _Call(op, (*self.names, *given), self.others), [*arrays, *given.values()]
 

@@ -186,7 +186,7 @@ class Plan:
             for tensor in tensors.values():
                 self.shape(tensor)
             executable = backends.find(self.backend).build(job)
-            read = {read.tensor for s in (then().body if then else ()) for read in ir.reads(s)}
+            read = ir.readers(then().body if then else ())
             outputs, own = job.program.outputs, digest(job.program)
             return Compiled(
                 executable, outputs, [*tensors.values()], own, [t in read for t in outputs]

@@ -17,7 +17,7 @@ from einsmith.backends.cuda.arrays import AnyArray, is_row_major
 from einsmith.frontend import rewrite
 from einsmith.frontend.dtypes import F64, I64
 from einsmith.frontend.elaborate.values import Value, weak
-from einsmith.frontend.nodes import UNBOUNDED, Expr, Number, Param, Tensor, age, const
+from einsmith.frontend.nodes import Expr, Number, Param, Tensor, age, const
 from einsmith.frontend.program import Program
 from einsmith.frontend.sizes import Sizes
 
@@ -50,7 +50,7 @@ class Variant:
 
     def match(self, numbers: list[Number]) -> dict[Param, Number] | None:
         """The values of the parameters in a call with these numbers, if it may use this variant."""
-        values: dict[Param, Number] = {UNBOUNDED: UNBOUNDED.bounds[1]}
+        values: dict[Param, Number] = {}
         for slot, number in zip(self.slots, numbers):
             if slot.dtype is not F64 and not slot.bounds[0] <= number <= slot.bounds[1]:
                 return None

@@ -49,7 +49,7 @@ def build(job: Job) -> Executable:
     program = job.program.with_body(job.program.body)
 
     def bind(numbers: Sequence[Number]) -> Launch:
-        values = {**dict(zip(job.parameters, numbers)), UNBOUNDED: UNBOUNDED.bounds[1]}
+        values = dict(zip(job.parameters, numbers))
 
         def launch(arrays: tuple[Array, ...]) -> None:
             machine = _Machine(values, dict(zip(program.inputs, arrays)))
@@ -187,7 +187,7 @@ class _Machine:
             case Const(value):
                 return value
             case Param():
-                return self.values[e]
+                return rewrite.evaluate(e, self.values)
             case Var():
                 return grid.indices[e]
             case Reduce():

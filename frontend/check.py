@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, count, suggest
@@ -11,7 +11,7 @@ from einsmith.frontend import builtins, dtypes, indices
 from einsmith.frontend.calls import check_calls
 from einsmith.frontend.units import Unit
 
-Kinds = Mapping[str, str]
+Kinds = MutableMapping[str, str]
 """What each name in scope is, in the words of the messages: "an input", "a size", "an index"."""
 
 _TENSORS = ("an input", "an output", "a local")
@@ -312,7 +312,7 @@ class _Checker:
     def _bind(self, binders: Sequence[s.Binder], scope: Kinds) -> Kinds:
         self._distinct(binders)
         inner: dict[str, str] = {}
-        scope = ChainMap(inner, scope)  # type: ignore[arg-type]
+        scope = ChainMap(inner, scope)
         for binder in binders:
             if taken := scope.get(binder.name) or self.locals.get(binder.name):
                 raise CompileError(f"the index `{binder.name}` shadows {taken}", binder.span)

@@ -7,6 +7,7 @@ axes, and the scan, not the statement, runs over it.
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -211,6 +212,19 @@ def reads(statement: Statement) -> list[Read]:
     return rewrite.reads(*statement.expressions)
 
 
+def sources(statement: Statement) -> set[Tensor]:
+    return {t for stage in stages([statement]) for part in parts(stage) for t in part.sources}
+
+
+def readers(body: Iterable[Statement]) -> defaultdict[Tensor, dict[Tensor, Stage]]:
+    """For each tensor, the stages that read it, in order and by their own tensors."""
+    found: defaultdict[Tensor, dict[Tensor, Stage]] = defaultdict(dict)
+    for stage in stages(body):
+        for tensor in sources(stage):
+            found[tensor][stage.tensor] = stage
+    return found
+
+
 def needed(
     body: Iterable[Statement], roots: Iterable[Tensor], given: Iterable[Tensor] = ()
 ) -> set[Tensor]:
@@ -224,7 +238,7 @@ def needed(
         if tensor not in found:
             found.add(tensor)
             if tensor in producers:
-                pending += [read.tensor for read in reads(producers[tensor])]
+                pending += sources(producers[tensor])
     return found
 
 

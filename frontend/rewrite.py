@@ -170,7 +170,13 @@ def fingerprint(root: Expr, fixed: Iterable[Var] = ()) -> tuple[Hashable, list[V
 
 def evaluate(e: Expr, values: Mapping[Param, Number]) -> Number:
     """The value of an expression of parameters."""
-    return _evaluate(e, lambda leaf: values[leaf] if isinstance(leaf, Param) else 0)
+
+    def leaf_value(leaf: Expr) -> Number:
+        if leaf is UNBOUNDED:
+            return leaf.bounds[1]
+        return values[leaf] if isinstance(leaf, Param) else 0
+
+    return _evaluate(e, leaf_value)
 
 
 def hint(e: Expr) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from einsmith.frontend import rewrite
-from einsmith.frontend.nodes import ONE, UNBOUNDED, ZERO, Const, Expr, Number, Param, const
+from einsmith.frontend.nodes import ONE, ZERO, Const, Expr, Number, Param, const
 
 
 class Sizes:
@@ -13,7 +13,7 @@ class Sizes:
     """
 
     def __init__(self, values: dict[Param, Number]) -> None:
-        self.values = {**values, UNBOUNDED: UNBOUNDED.bounds[1]}
+        self.values = values
         self.guards: dict[Expr, bool] = {}
         self.equal_parameters: list[tuple[Param, Param]] = []
 

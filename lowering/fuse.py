@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from collections.abc import Sequence
 
 from einsmith.frontend import program as ir
@@ -24,14 +23,11 @@ class Privacy:
 
     def __init__(self, program: ir.Program) -> None:
         self._outputs = set(program.outputs)
-        self._readers: defaultdict[Tensor, set[Tensor]] = defaultdict(set)
-        for stage in ir.stages(program.body):
-            for read in ir.reads(stage):
-                self._readers[read.tensor].add(stage.tensor)
+        self._readers = ir.readers(program.body)
 
     def of(self, group: Group) -> set[Tensor]:
         own = group.stages.keys()
-        return {t for t in own if t not in self._outputs and self._readers[t] <= own}
+        return {t for t in own if t not in self._outputs and self._readers[t].keys() <= own}
 
 
 def fuse_shared_loops(program: ir.Program, tiler: Tiler) -> list[Tiling]:

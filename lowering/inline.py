@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -21,10 +20,7 @@ _DEEPEST_USER = 100
 def inline_cheap_stages(program: ir.Program) -> ir.Program:
     program = program.with_body(program.body)
     current = {stage.tensor: stage for stage in ir.stages(program.body)}
-    readers: defaultdict[Tensor, dict[Tensor, None]] = defaultdict(dict)
-    for stage in current.values():
-        for read in ir.reads(stage):
-            readers[read.tensor][stage.tensor] = None
+    readers = ir.readers(program.body)
     for tensor in list(current):
         stage = current[tensor] = _without_zeros(current[tensor])
         if isinstance(stage, ir.Scatter) and not stage.updates:
@@ -41,8 +37,8 @@ def inline_cheap_stages(program: ir.Program) -> ir.Program:
             del current[tensor]
             for user in users:
                 current[user.tensor] = _substituted(stage, user)
-                for read in ir.reads(stage):
-                    readers[read.tensor][user.tensor] = None
+                for source in stage.sources:
+                    readers[source][user.tensor] = user
 
     def latest(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
         return [current[stage.tensor]] if stage.tensor in current else []
@@ -81,8 +77,7 @@ def _pays(stage: ir.Define, users: Collection[ir.Stage]) -> bool:
     if any(isinstance(u, ir.Define) and u.value.depth > _DEEPEST_USER for u in users):
         if stage.value.depth > 2:
             return False
-    nodes = list(rewrite.walk(stage.value))
-    if len(nodes) > _MOST_NODES or any(isinstance(e, Reduce) for e in nodes):
+    if stage.value.reduces or len(nodes := list(rewrite.walk(stage.value))) > _MOST_NODES:
         return False
     reads = sum(isinstance(e, Read) for e in nodes)
     extra = cost.arithmetic(stage.value) + cost.OPERATION * max(0, reads - 1)
@@ -124,8 +119,7 @@ def write_outputs_in_place(program: ir.Program, added: Collection[Tensor] = ()) 
         if copy.value.args != tuple(axis.value for axis in copy.axes) or copy not in program.body:
             continue
         if output in added:
-            others = (read for s in stages.values() if s is not copy for read in ir.reads(s))
-            if any(read.tensor is source.tensor for read in others) or not _can_add(source):
+            if len(ir.readers(program.body)[source.tensor]) > 1 or not _can_add(source):
                 continue
         program = _renamed(program, source.tensor, copy)
     return program
@@ -141,7 +135,7 @@ def _renamed(program: ir.Program, source: Tensor, copy: ir.Define) -> ir.Program
     def rule(stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
         if stage is copy:
             return []
-        if any(read.tensor is source for read in ir.reads(stage)):
+        if source in ir.sources(stage):
             stage = stage.map(lambda e: rewrite.rename_tensors(e, {source: copy.tensor}))
         return [replace(stage, tensor=copy.tensor) if stage.tensor is source else stage]
 

@@ -41,7 +41,7 @@ def _dependents(program: ir.Program, roots: set[Tensor]) -> set[Tensor]:
     found, count = set(roots), 0
     while count < (count := len(found)):
         for stage in ir.stages(program.body):
-            if any(not found.isdisjoint(part.sources) for part in ir.parts(stage)):
+            if not found.isdisjoint(ir.sources(stage)):
                 found.add(stage.tensor)
     return found
 

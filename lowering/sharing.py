@@ -54,7 +54,7 @@ class Group:
 
     @functools.cached_property
     def sources(self) -> set[Tensor]:
-        return {t for s in self.stages.values() for part in ir.parts(s) for t in part.sources}
+        return set().union(*map(ir.sources, self.statements))
 
 
 def single(statement: ir.Statement) -> Group:

@@ -74,10 +74,8 @@ def _max_pool(node: Node) -> str:
         f"first[p < {math.prod(window.shape)}]({inside} and ({other} == {best} or isnan({other})))"
     )
     order = slice(None, None, -1 if node.get("storage_order") else 1)
-    at, shape = (
-        positions(node.local("winner", node.y.shape).define(found, cast=False).at(node.i)),
-        x.shape[2:],
-    )
+    at = positions(node.local("winner", node.y.shape).define(found, cast=False).at(node.i))
+    shape = x.shape[2:]
     node.give(1, f"ravel((i0, i1, {listed(at[order])}), {literal(x.shape[:2] + shape[order])})")
     return reduced("max", window.ranges, f"{element} ?? {x.dtype}(-inf)")
 

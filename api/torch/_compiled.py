@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from einsmith import _bridges
-from einsmith._definition import identity
+from einsmith._definition import cotangent_names, identity
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import ShapeError
 from einsmith.frontend import dtypes
@@ -118,7 +118,7 @@ def _backward(context: Any, seeds: list[Tensor | None]) -> tuple[list[Tensor | N
     wrt = [name for name, needed in zip(names, context.needs_input_grad[0]) if needed]
     floats = op._binder.floats((), {k: _tensors.stand_in(t) for k, t in tensors.items()} | others)
     gradient = op.grad(wrt)
-    cotangents = zip(gradient._definition.inputs(floats)[-len(seeds) :], seeds)
+    cotangents = zip(cotangent_names(op._definition, floats), seeds)
     tensors |= {name: s for name, s in cotangents if s is not None and s.is_floating_point()}
     found = _call(list(tensors.values()), _text(gradient, list(tensors), others))
     return list(map(dict(zip(wrt, found)).get, names)), None

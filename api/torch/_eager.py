@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from einsmith._definition import cotangent_names
 from einsmith._plan import Names, Plan
 from einsmith.backends.cuda.arrays import AnyArray
 from einsmith.torch._tensors import owns, run, view
@@ -70,7 +71,7 @@ class _Function(torch.autograd.Function):
         moved = [tensor.stride() for tensor in tensors.values()] != context.layouts
         if torch.is_grad_enabled() or moved:
             op = call.op.grad(wrt)
-            names = op._definition.inputs(call.plan.floats)[-len(seeds) :]
+            names = cotangent_names(call.op._definition, call.plan.floats)
             found = op(**tensors, **call.others, **dict(zip(names, seeds)))
             gradients = found if len(wrt) > 1 else [found]
         else:

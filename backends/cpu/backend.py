@@ -12,6 +12,7 @@ from einsmith.backends.cpu import jit
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import OUT_OF_MEMORY, KernelModule
 from einsmith.backends.cpu.runtime import runtime
+from einsmith.backends.llvm.expressions import parameter_layout
 from einsmith.backends.llvm.failures import Failure, Sites
 from einsmith.backends.state import STATE
 from einsmith.frontend.job import Job
@@ -67,5 +68,4 @@ def build(job: Job) -> Executable:
     module = _module(job)
     code, cached = jit.object_code(module.text)
     STATE.count(cached)
-    layout = "".join("d" if p.dtype.is_float else "q" for p in job.parameters)
-    return Executable(code, layout, module.sites)
+    return Executable(code, parameter_layout(job.parameters), module.sites)

@@ -115,10 +115,8 @@ def _store_leading(
     done = 0
     while done < count:
         size = 1 << (count - done).bit_length() - 1
-        piece, pointer = (
-            code.shuffle(value, value, range(done, done + size)),
-            at.span(code, done, size),
-        )
+        piece = code.shuffle(value, value, range(done, done + size))
+        pointer = at.span(code, done, size)
         piece = combine(code.b.load(pointer, align=at.size), piece) if combine else piece
         code.b.store(piece, pointer, align=at.size)
         done += size

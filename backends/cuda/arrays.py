@@ -180,10 +180,8 @@ def borrowed(value: Any) -> DeviceArray | None:
         raise TypeError(f"the element types are {', '.join(dtypes.BY_NAME)}, not {dtype}")
     if any(n % dtype.itemsize for n in (address, *strides)):
         raise ValueError("its elements are not aligned")
-    device, foreign = (
-        driver.device(driver.owner(address)),
-        interface.get("stream") != _LEGACY_STREAM,
-    )
+    device = driver.device(driver.owner(address))
+    foreign = interface.get("stream") != _LEGACY_STREAM
     array = DeviceArray(shape, dtype, strides, device, address, value, foreign, not read_only)
     if foreign:
         array._wait()

@@ -52,10 +52,8 @@ def layout(capsule: Any) -> Layout:
     for name, dtype in dtypes.BY_NUMPY_NAME.items():
         if (_code(name), dtype.bits, 1) == (tensor.code, tensor.bits, tensor.lanes):
             steps = tensor.strides[: tensor.rank] if tensor.strides else ()
-            shape, strides = (
-                tuple(tensor.shape[: tensor.rank]),
-                tuple(s * dtype.size for s in steps),
-            )
+            shape = tuple(tensor.shape[: tensor.rank])
+            strides = tuple(s * dtype.size for s in steps)
             return Layout(tensor.data + tensor.offset, shape, strides, dtype.numpy)
     raise TypeError(f"the element types are {', '.join(dtypes.BY_NAME)}")
 

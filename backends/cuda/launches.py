@@ -12,11 +12,12 @@ from einsmith.backends.cuda import arrays
 from einsmith.backends.cuda.arrays import DeviceArray
 from einsmith.backends.cuda.device import Device, Function
 from einsmith.backends.cuda.module import KernelModule
+from einsmith.backends.llvm.expressions import parameter_layout
 from einsmith.backends.llvm.failures import Failure
 from einsmith.backends.state import STATE
 from einsmith.frontend import rewrite
 from einsmith.frontend.job import Job
-from einsmith.frontend.nodes import UNBOUNDED, Expr, Number
+from einsmith.frontend.nodes import Expr, Number
 from einsmith.lowering.gpu import lower
 from einsmith.lowering.memory import ALIGNMENT
 
@@ -58,12 +59,12 @@ class _Schedule:
     def __init__(self, code: _Code, values: Sequence[Number]) -> None:
         module, functions = code
         kernel, self.sites = module.kernel, module.sites
-        known = {**dict(zip(kernel.parameters, values)), UNBOUNDED: UNBOUNDED.bounds[1]}
+        known = dict(zip(kernel.parameters, values))
 
         def size(e: Expr) -> int:
             return int(rewrite.evaluate(e, known))
 
-        layout = "".join("d" if p.dtype.is_float else "q" for p in kernel.parameters)
+        layout = parameter_layout(kernel.parameters)
         self.words = struct.unpack("q" * len(layout), struct.pack(layout, *values))
         start = ALIGNMENT if self.sites else 0
         self.size = own = start + size(kernel.shared_bytes)

@@ -72,6 +72,11 @@ def _worth_a_branch(e: Apply) -> Expr:
     return regular if saved >= _BRANCH_CYCLES else TRUE
 
 
+def parameter_layout(parameters: Iterable[Param]) -> str:
+    """The words that `Expressions.bind` takes, as `struct` writes them."""
+    return "".join("d" if parameter.dtype.is_float else "q" for parameter in parameters)
+
+
 class Expressions(abc.ABC):
     """Each kind of processor has a subclass."""
 

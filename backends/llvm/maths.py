@@ -203,10 +203,8 @@ def _integer_power(base: Expr, exponent: Expr) -> Expr:
     square = bitcast(base, U64)
     total: Expr = const(1, U64)
     for bit in range(max(map(abs, exponent.bounds)).bit_length()):
-        total, square = (
-            select(((size >> bit) & 1).equals(1), total * square, total),
-            square * square,
-        )
+        total = select(((size >> bit) & 1).equals(1), total * square, total)
+        square = square * square
     whole = (exponent >= 0) | base.equals(1) | base.equals(-1)
     return where(whole, bitcast(total, base.dtype))
 

@@ -19,6 +19,7 @@ from einsmith.frontend.elaborate.values import (
     Value,
     as_scalar,
     as_vector,
+    depends_on_data,
     describe,
     weak,
 )
@@ -71,8 +72,7 @@ def _attribute(attribute: s.Attribute, given: Mapping[str, Value], unit: Unit) -
     name, span = attribute.name.text, attribute.name.span
     value = given[name] if name in given else default_of(attribute, unit)
     wanted, found = attribute_kind(attribute, unit), _kind(value)
-    items = value if isinstance(value, tuple) else (value,)
-    if any(isinstance(v, TensorValue) or (isinstance(v, Scalar) and not v.static) for v in items):
+    if depends_on_data(value):
         raise CompileError(f"the attribute `{name}` cannot depend on data", span)
     if value is None and attribute.default and default_of(attribute, unit) is None:
         return None

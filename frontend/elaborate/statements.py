@@ -19,6 +19,7 @@ from einsmith.frontend.elaborate.values import (
     TensorValue,
     Value,
     as_scalar,
+    depends_on_data,
     describe,
     truth,
     weak,
@@ -130,10 +131,7 @@ class _Frame:
 
     def _constant(self, node: s.Node) -> Value:
         value = expressions.evaluate(node, self.scope)
-        items = value if isinstance(value, tuple) else (value,)
-        if any(
-            isinstance(v, TensorValue) or (isinstance(v, Scalar) and not v.static) for v in items
-        ):
+        if depends_on_data(value):
             note = "without `const`, it is a tensor"
             raise CompileError("a constant cannot depend on data", node.span, note=note)
         return value
@@ -411,4 +409,4 @@ def _as_subscript(binder: s.Binder) -> s.Node:
 
 def _read_since(scatter: ir.Scatter, body: list[ir.Statement]) -> bool:
     later = body[body.index(scatter) + 1 :]
-    return any(read.tensor is scatter.tensor for statement in later for read in ir.reads(statement))
+    return any(scatter.tensor in ir.sources(statement) for statement in later)

@@ -134,6 +134,12 @@ def unify(*values: Scalar) -> tuple[DType, bool]:
     return promote(*values)
 
 
+def depends_on_data(value: Value) -> bool:
+    if isinstance(value, tuple):
+        return not all(item.static for item in value)
+    return isinstance(value, TensorValue) or (isinstance(value, Scalar) and not value.static)
+
+
 def describe(value: Value) -> str:
     match value:
         case Scalar(dtype=dtype):

@@ -70,10 +70,8 @@ class Across:
 
     def _packed(self, nest: Nest, depth: dict[Var, int], core: Core) -> Block:
         assert self.column and self.row
-        tall, wide = (
-            pack.reused(nest, self.row, self.column),
-            pack.reused(nest, self.column, self.row),
-        )
+        tall = pack.reused(nest, self.row, self.column)
+        wide = pack.reused(nest, self.column, self.row)
         others = [axis for axis in nest.kept if axis not in (self.column, self.row)]
         in_wide = [axis for axis in others if any(axis in e.free for e in wide)]
         batch = [axis for axis in in_wide if any(axis in e.free for e in tall)]
@@ -260,10 +258,8 @@ class _Model:
 
     def _packing(self, operand: Expr, along: Var | None) -> float:
         """Cycles for an element."""
-        loads, axes = (
-            loops.loads(operand),
-            [a for a in (*self.nest.kept, *self.nest.reduced) if a in operand.free],
-        )
+        loads = loops.loads(operand)
+        axes = [a for a in (*self.nest.kept, *self.nest.reduced) if a in operand.free]
         width = self.width
         options = [
             (

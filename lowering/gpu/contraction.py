@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from einsmith.frontend import program as ir
 from einsmith.frontend import rewrite
-from einsmith.frontend.nodes import UNBOUNDED, Reduce, Tensor, Var
+from einsmith.frontend.nodes import UNBOUNDED, Reduce, Var
 from einsmith.lowering import cost
 
 _LEAST_SIDE = 16
@@ -48,16 +47,12 @@ def find(stage: ir.Statement) -> Contraction | None:
 
 def fuse_epilogues(program: ir.Program) -> ir.Program:
     """Move a contraction into its only reader, if that just finishes each element, as casts do."""
-    readers: defaultdict[Tensor, set[ir.Stage]] = defaultdict(set)
-    for stage in ir.stages(program.body):
-        for read in ir.reads(stage):
-            readers[read.tensor].add(stage)
-    body = list(program.body)
+    readers, body = ir.readers(program.body), list(program.body)
     for found in filter(None, map(find, program.body)):
         source = found.stage
         if source.tensor in program.outputs or len(readers[source.tensor]) != 1:
             continue
-        (user,) = readers[source.tensor]
+        (user,) = readers[source.tensor].values()
         if not isinstance(user, ir.Define) or user not in body:
             continue
         read, *others = (r for r in ir.reads(user) if r.tensor is source.tensor)

@@ -58,10 +58,8 @@ def narrowed(
         return axis, axis, list(guards)
     conditions = [build.all_of(pair) for pair in zip(hints, guards)]
     found = [bounds(condition, axis, inner) for condition in conditions]
-    starts, stops = (
-        list(dict.fromkeys(b.start for b in found)),
-        list(dict.fromkeys(b.stop for b in found)),
-    )
+    starts = list(dict.fromkeys(b.start for b in found))
+    stops = list(dict.fromkeys(b.stop for b in found))
     exact = len(starts) == len(stops) == 1 and not (lane_of(starts[0]) or lane_of(stops[0]))
     widest = [found[conditions.index(condition)] for condition in _weakest(conditions)]
     start = _hull("minimum", [b.start for b in widest])

@@ -18,86 +18,17 @@ from einsmith.lowering import cost
 
 MUTANTS_IN_A_BATCH = 100
 TOKEN = re.compile(r'"[^"\n]*"|\d+\.?\d*(?:e-?\d+)?|\w+|\*\*|//|\?\?|\.\.|->|[<>=!+]=|\n|\S')
-NUMBERS = [
-    "0",
-    "1",
-    "2",
-    "-1",
-    "0.5",
-    "1e308",
-    "1e-320",
-    "64",
-    "4294967296",
-    "9223372036854775807",
-    "18446744073709551615",
-]
+NUMBERS = [*map(str, (0, 1, 2, -1, 0.5, 1e308, 1e-320, 64, 2**32, 2**63 - 1, 2**64 - 1))]
 OPERATORS = [*"+-*/%<>&|^", "**", "//", "??", "==", "<=", "<<", "and", "or", "in"]
+KEYWORDS = {"op", "fn", "grad", "if", "else", "let", "const", "require", "scan", "for", "in", "not"}
+KEYWORDS |= {"and", "or", "reversed"}
 WORDS = sorted(FUNCTION_NAMES | VALUE_NAMES)
-OTHERS = [
-    *"()[]{},;:=@~?.\n\"'#\\\0é",
-    "..",
-    "+=",
-    "max=",
-    "()",
-    "[]",
-    '"a"',
-    "op",
-    "fn",
-    "if",
-    "else",
-    "let",
-    "const",
-    "scan",
-    "for",
-    "grad",
-    "not",
-    "std.",
-]
-VALUES = [
-    *(
-        None,
-        True,
-        0,
-        -1,
-        3,
-        2**31,
-        2**63 - 1,
-        -(2**63),
-        2**70,
-        0.5,
-        math.nan,
-        math.inf,
-        1j,
-        "",
-        "same",
-        b"x",
-    ),
-    *(
-        (),
-        (0,),
-        (1, 1),
-        (-1, 2),
-        (2.5,),
-        [[1], [2, 3]],
-        [None],
-        ["a"],
-        {},
-        {1},
-        object(),
-        float,
-        np.int8,
-        range(3),
-    ),
-    *(
-        np.float32(2),
-        np.zeros(()),
-        np.zeros(0),
-        np.zeros((1,) * 9),
-        np.array(["a"]),
-        np.array([None]),
-        np.ones(3, complex),
-    ),
-]
+OTHERS = [*"()[]{},;:=@~?.\n\"'#\\\0é", "..", "+=", "max=", "()", "[]", '"a"', "std."]
+OTHERS += sorted(KEYWORDS)
+VALUES = [None, True, 0, -1, 3, 2**31, 2**63 - 1, -(2**63), 2**70, 0.5, math.nan, math.inf, 1j]
+VALUES += ["", "same", b"x", (), (0,), (1, 1), (-1, 2), (2.5,), [[1], [2, 3]], [None], ["a"], {}]
+VALUES += [{1}, object(), float, np.int8, range(3), np.float32(2), np.zeros(()), np.zeros(0)]
+VALUES += [np.zeros((1,) * 9), np.array(["a"]), np.array([None]), np.ones(3, complex)]
 
 
 def seeds():
@@ -126,16 +57,20 @@ def mutated(source, rng):
     """Most changes keep the kind of a token, so that they get past the parser."""
     spans = [match.span() for match in TOKEN.finditer(source)]
     (start, end), (low, high) = rng.choice(spans), sorted(rng.choices(range(len(spans)), k=2))
-    token, names = source[start:end], re.findall(r"[^\W\d]\w*", source)
-    if rng.random() < 0.25:
+    token = source[start:end]
+    names = [name for name in re.findall(r"[^\W\d]\w*", source) if name not in KEYWORDS]
+    line = source[source.rfind("\n", 0, start) + 1 : start]
+    if rng.random() < 0.08:
         piece = source[spans[low][0] : spans[min(high, low + 8)][1]]
         new = rng.choice(
             ["", token * 2, piece, rng.choice(OTHERS), f"{token} {rng.choice(OTHERS)}"]
         )
     elif token in OPERATORS:
         new = rng.choice(OPERATORS)
-    elif not token[0].isalnum():
+    elif not token[0].isalnum() or token in KEYWORDS:
         return mutated(source, rng)
+    elif "=" not in line or line.startswith(("op ", "fn ")):
+        new = rng.choice(names)
     elif source[end:].startswith("("):
         new = rng.choice(WORDS)
     else:
