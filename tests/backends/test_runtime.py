@@ -1,8 +1,10 @@
 """Threads, processes and processors."""
 
 import multiprocessing
+import os
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +20,7 @@ from einsmith.backends.cpu import jit, runtime
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import KernelModule
 from einsmith.backends.state import quotas
+from einsmith.dsl import grammar
 from einsmith.lowering.cpu.lower import lower
 from einsmith.lowering.target import Cpu
 
@@ -61,12 +64,53 @@ def test_a_failure_on_another_thread_is_reported_and_leaves_the_pool_usable():
     same(f(np.arange(9), ids), ids)
 
 
+def work_and_threads(_):
+    return work(), len(os.listdir("/proc/self/task"))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*")
-def test_after_fork():
+def test_after_fork(threads):
+    threads(3)
     expected = work()
     with multiprocessing.get_context("fork").Pool(2) as pool:
-        for found in pool.map_async(work, range(4)).get(60):
+        for found, running in pool.map_async(work_and_threads, range(4)).get(60):
             same(found, expected)
+            assert running >= 3
+
+
+def doubled(x):
+    return op("op f(x: T[]) -> y { y = 2 * x }")(x)
+
+
+@pytest.fixture
+def slow_compiles(monkeypatch):
+    """Gives a list of what begins and ends, and an event for the first beginning."""
+    log, begun, parse = [], threading.Event(), grammar.tree
+
+    def slowly(source):
+        log.append("(")
+        begun.set()
+        time.sleep(0.2)
+        log.append(")")
+        return parse(source)
+
+    monkeypatch.setattr(grammar, "tree", slowly)
+    return log, begun
+
+
+def test_threads_take_turns_to_compile(slow_compiles):
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(doubled, [1.0, 2.0, 3.0])) == [2, 4, 6]
+    assert "".join(slow_compiles[0]) == "()()()"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_fork_while_another_thread_compiles(slow_compiles):
+    with ThreadPoolExecutor(1) as other:
+        other.submit(doubled, 1.0)
+        slow_compiles[1].wait()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply_async(doubled, [2.0]).get(30) == 4
 
 
 def test_temporaries_that_do_not_fit_are_a_memory_error():

@@ -1,14 +1,18 @@
 """Tails, long sums and memory safety."""
 
+import ctypes
 import mmap
 
-import ml_dtypes
 import numpy as np
 import pytest
+from llvmlite import ir
 from scipy import special
-from support import TOUR, afresh, close, fenced, integers, normal, op, same
+from support import TOUR, close, fenced, integers, normal, op, same
 
 import einsmith as es
+from einsmith.backends.cpu import jit, memory
+from einsmith.backends.llvm.address import Address
+from einsmith.backends.llvm.code import I1, I32, I64, Code, numbers
 
 REDUCERS = {
     name: getattr(np, name) for name in ("sum", "prod", "max", "min", "mean", "argmax", "argmin")
@@ -67,14 +71,21 @@ def test_the_mean_of_twenty_million_ones(on):
     same(on(op("op f(x: T[R, C]) -> y { y[c] = mean(x[r, c]) }"))(ones), [1, 1])
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_narrowing_store_of_one_lane_writes_one_element(scrambled, seed):
-    f = scrambled(seed)(op("op f(a: T[N], b: T[]) -> y { y = b }"))
-    for length in (9, 33, 153):
-        ones = np.ones(length + 8, ml_dtypes.bfloat16)
-        _, pull = afresh(f).vjp(ones[:length], ones[0], wrt="a")
-        pull(1.0, out={"a": ones[:length]}, req="add")
-        assert (ones == 1).all()
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_a_narrowing_store_of_one_lane_writes_one_element(lanes):
+    module, short, wide = ir.Module(), ir.IntType(16), ir.VectorType(I32, lanes)
+    signature = ir.FunctionType(ir.VoidType(), [short.as_pointer(), wide.as_pointer()])
+    code = Code(ir.Function(module, signature, "f"))
+    target, source = code.function.args
+    value = code.resized(code.b.load(source, align=4), 16, False)
+    first = numbers(I1, [int(n == 0) for n in range(lanes)])
+    memory.store(code, Address(target, I64(0), 1, lanes, 2), value, first, None)
+    code.b.ret_void()
+    engine = jit.load(jit.object_code(str(module))[0])
+    found, given = np.ones(lanes, np.int16), np.full(lanes, 0x70005, np.int32)
+    run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(engine.get_function_address("f"))
+    run(found.ctypes.data, given.ctypes.data)
+    same(found, [5] + [1] * (lanes - 1))
 
 
 def test_a_long_sum_in_a_gradient():

@@ -69,8 +69,11 @@ def test_an_index_that_shares_its_parts_is_not_expanded():
     ("source", "words"),
     [
         (lambda: "#" * 5_000_000, "more than 4,194,304 characters"),
-        (lambda: OP.format("y = " + "(" * 100_000 + "x" + ")" * 100_000), "more than 500 levels"),
-        (lambda: OP.format("y[i] = x[i]" + " + 1" * 600), "more than 500 levels"),
+        (
+            lambda: OP.format("y = " + "(" * 100_000 + "x" + ")" * 100_000),
+            r"500 levels deep\n.*:2:504",
+        ),
+        (lambda: OP.format("y[i] = x[i]" + " + 1" * 600), "each operator in a row is a level"),
         (lambda: functions(600, "{}(a)"), "more than 500 levels"),
         (lambda: functions(40, "{0}({0}(a))"), "more than 2,000,000 terms"),
         (lambda: "fn a(x) = b(x)\nfn b(x) = a(x)", "recursive: a -> b -> a"),

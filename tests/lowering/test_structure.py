@@ -9,6 +9,7 @@ import pytest
 from support import TARGET, TOUR, jobs, kernel, op, passes, shaped
 
 import einsmith as es
+from einsmith.backends.cpu import jit
 from einsmith.frontend import rewrite
 from einsmith.lowering import loops
 from einsmith.lowering.cpu import lower
@@ -260,8 +261,9 @@ def test_the_gradient_of_a_strided_convolution_lays_out_its_weights_once_and_pad
 
 def test_a_function_of_a_scalar_is_called_outside_the_loop():
     f = op("op f(x: T[N], t: T[]) -> y { y[i] = x[i] * 0.9 ** t }")
-    blocks = re.split(r"^(?=\.LBB)", f.lower(shaped(999), shaped()).text("asm"), flags=re.M)
-    assert not any("pow" in block for block in blocks if block.startswith(".LBB"))
+    text = str(jit._optimized(f.lower(shaped(999), shaped()).text("llvm")))
+    (block,) = [block for block in text.split("\n\n") if re.search("call .*@pow", block)]
+    assert " phi " not in block
 
 
 def test_the_pieces_of_a_row_are_written_together():
