@@ -39,7 +39,8 @@ def stored(
     definition: Definition, variant: Variant, kernel: Hashable, make: Callable[[], Compiled]
 ) -> Compiled:
     """What `make` gives. Only a kernel whose sizes are all constant is kept."""
-    from einsmith.backends.cpu import backend, jit
+    from einsmith.backends.cpu import executable as cpu
+    from einsmith.backends.cpu import jit
     from einsmith.backends.cpu.host import host
     from einsmith.backends.llvm.failures import Sites
 
@@ -48,11 +49,11 @@ def stored(
         header, _, code = entry.partition(b"\n")
         layout, outputs, sites, *rest = json.loads(header)
         STATE.count(cached=True)
-        executable = backend.Executable(code, layout, Sites(_site(*site) for site in sites))
+        executable = cpu.Executable(code, layout, Sites(_site(*site) for site in sites))
         return Compiled(executable, [_tensor(*output) for output in outputs], (), *rest)
     made = make()
     sizes = (n for tensor in (*made.outputs, *made.temporaries) for n in tensor.shape)
-    if isinstance(new := made.executable, backend.Executable) and all(
+    if isinstance(new := made.executable, cpu.Executable) and all(
         isinstance(n, Const) for n in sizes
     ):
         outputs = [(t.name, t.dtype.name, [n.bounds[0] for n in t.shape]) for t in made.outputs]

@@ -16,7 +16,7 @@ import numpy as np
 
 from einsmith._plan import Kernel
 from einsmith.backends.cpu import jit
-from einsmith.backends.cpu.backend import Executable
+from einsmith.backends.cpu.executable import Executable
 from einsmith.backends.cpu.runtime import runtime
 from einsmith.backends.state import STATE
 

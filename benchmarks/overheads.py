@@ -101,6 +101,8 @@ def many_lengths() -> tuple[int, list[float]]:
 
 
 def main() -> None:
+    # An installed package has its bytecode.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     print(f"import: {min(_python('-c', _IMPORT)[0] for _ in range(5)):.2f} s")
     with tempfile.TemporaryDirectory() as cache:
         for state in ("cold", "from the disk cache"):

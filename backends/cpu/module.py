@@ -1,6 +1,6 @@
 """A kernel as an LLVM module: a function for each step, and `run`, which calls them in order.
 
-`run(arrays, parameters, failure, threads)` gives one of the statuses below. No symbol carries a
+`run(arrays, parameters, failure, threads)` gives a status. No symbol carries a
 user's name.
 """
 
@@ -12,6 +12,7 @@ from typing import Any
 from llvmlite import ir
 
 from einsmith.backends.cpu import memory
+from einsmith.backends.cpu.executable import DONE, OUT_OF_MEMORY, OUT_OF_RANGE
 from einsmith.backends.llvm.address import Address, Combine
 from einsmith.backends.llvm.code import I8, I64, Code, Value, memory_type
 from einsmith.backends.llvm.expressions import Expressions
@@ -21,8 +22,6 @@ from einsmith.frontend.nodes import Site
 from einsmith.lowering import loops
 from einsmith.lowering.loops import Buffer, Kernel, Step
 from einsmith.lowering.memory import ALIGNMENT
-
-DONE, OUT_OF_RANGE, OUT_OF_MEMORY = range(3)
 
 _BYTES, _WORDS = I8.as_pointer(), I64.as_pointer()
 _CONTEXT = ir.LiteralStructType([_BYTES.as_pointer(), _WORDS, _WORDS, _BYTES])

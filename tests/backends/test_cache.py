@@ -84,9 +84,10 @@ def test_a_stored_kernel_serves_only_its_own_types_layouts_and_attributes():
         close(op(source)(array, k=k), array.astype(float) ** k)
 
 
-def test_the_parser_is_made_once(tmp_path):
-    script = "import lark; lark.Lark.__init__ = None; print(es.std.negative(2.0))"
-    assert python("print(es.std.negative(2.0))", tmp_path) == python(script, tmp_path) == "-2.0"
+def test_a_second_process_makes_no_parser_and_imports_no_scheduler(tmp_path):
+    call = "import sys; print(es.std.negative(2.0), 'einsmith.lowering.schedule' in sys.modules)"
+    assert python(call, tmp_path) == "-2.0 True"
+    assert python(f"import lark; lark.Lark.__init__ = None; {call}", tmp_path) == "-2.0 False"
 
 
 def test_it_is_private(folder):

@@ -1,0 +1,40 @@
+"""A kernel's machine code, loaded. One from the disk cache needs none of the compiler."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import NoReturn
+
+from einsmith.backends import Launch
+from einsmith.backends.cpu import jit
+from einsmith.backends.cpu.runtime import runtime
+from einsmith.backends.llvm.failures import Failure, Sites
+from einsmith.frontend.nodes import Number
+
+DONE, OUT_OF_RANGE, OUT_OF_MEMORY = range(3)
+"""What a kernel returns."""
+
+
+class Executable:
+    def __init__(self, code: bytes, layout: str, sites: Sites) -> None:
+        """`layout` is that of the parameters, as `struct` writes it."""
+        self.code, self.layout, self.sites = code, layout, sites
+        self._runtime, self._engine = runtime(), jit.load(code)
+        self._entry = self._engine.get_function_address("run")
+
+    def record(self, values: Sequence[Number]) -> bytes:
+        """What `einsmith_call` takes. It is valid for as long as this object lives."""
+        return struct.pack(f"q{self.layout}", self._entry, *values)
+
+    def __call__(self, values: Sequence[Number]) -> Launch:
+        return self._runtime.launcher(self.record(values), self._fail)
+
+    def error(self, status: int, failure: int) -> Exception:
+        """`failure` is the address of the record that the kernel filled."""
+        if status == OUT_OF_MEMORY:
+            return MemoryError("not enough memory for the op's temporaries")
+        return self.sites.error(*Failure.from_address(failure))
+
+    def _fail(self, status: int, failure: int) -> NoReturn:
+        raise self.error(status, failure)
