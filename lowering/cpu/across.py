@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from einsmith.frontend.nodes import ONE, TRUE, ZERO, Apply, Expr, Var
 from einsmith.lowering import cost, loops
-from einsmith.lowering.cpu import pack, summation
+from einsmith.lowering.cpu import pack, prefetch, summation
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.loops import Block, Lane, Load, Store
 from einsmith.lowering.nests import accumulate, vectors
@@ -141,6 +141,8 @@ class Across:
             axis if axis and axis.extent is not ONE else None for axis in (self.row, self.column)
         )
 
+        strides = prefetch.far_terms(nest, self.vectors * self.width)
+
         def tile(rows: Sequence[Place], columns: Sequence[Place]) -> Block:
             terms, inside = [], []
             for r in rows:
@@ -151,7 +153,8 @@ class Across:
             sums = [Accumulator(term.result, lane, nest.ragged) for term in terms]
 
             def step(terms: Sequence[Term]) -> Block:
-                return [accumulate.step([(a, term.result) for a, term in zip(sums, terms)])]
+                fetches = prefetch.later_terms((t.result.store.value for t in terms), strides)
+                return [*fetches, accumulate.step([(a, t.result) for a, t in zip(sums, terms)])]
 
             return [
                 accumulate.start(sums),

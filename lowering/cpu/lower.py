@@ -13,7 +13,7 @@ from einsmith.lowering.cpu import across, along, regular
 from einsmith.lowering.cpu.core import Core, widest
 from einsmith.lowering.cpu.elementwise import elementwise
 from einsmith.lowering.cpu.gather import gather_small_operands
-from einsmith.lowering.cpu.prefetch import with_prefetches
+from einsmith.lowering.cpu.prefetch import with_later_rows, with_prefetches
 from einsmith.lowering.cpu.streams import with_streamed_outputs
 from einsmith.lowering.cpu.tiling import CpuTiler
 from einsmith.lowering.loops import Block, Buffer, Kernel, Step
@@ -64,6 +64,7 @@ class _Worker(Core):
             block = with_prefetches(body(), self.tile, self.private, self.target)
         else:
             block = body()
+        block = [with_later_rows(statement, self.target) for statement in block]
         return Step(task, tuple(loops.loops(tiles, block)), tuple(self.private))
 
 

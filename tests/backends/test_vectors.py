@@ -112,9 +112,10 @@ def test_offsets_beyond_32_bits():
         (TOUR.conv, (normal(2, 3, 7, 21), normal(13, 3, 3, 3)), {"pad": 1, "stride": 2}),
         (es.std.max_pool, (normal(2, 3, 7, 21),), {"window": 3, "stride": 2, "pad": 1}),
         (es.std.layer_norm, (normal(5, 19), normal(19), normal(19)), {}),
+        (TOUR.embedding, (normal(9000, 40), integers(9000, 3, 7)), {}),
         (TOUR.ctc, (normal(3, 9, 5), integers(4, 3, 5) + 1, np.array([4, 1, 3])), {}),
     ],
-    ids=["batch_dot", "conv", "max_pool", "layer_norm", "ctc"],
+    ids=["batch_dot", "conv", "max_pool", "layer_norm", "embedding", "ctc"],
 )
 def test_no_access_strays_outside_an_array(on, f, inputs, attributes):
     y, pull = f.on("reference").vjp(*inputs, **attributes)

@@ -286,6 +286,23 @@ def test_large_rows_are_prefetched_and_their_results_streamed():
         assert any(s.streams for s in found_in(lowered, Store)) == bool(wanted)
 
 
+def test_a_register_tile_prefetches_packed_rows_but_not_panels():
+    rows = kernel(TOUR.conv, shaped(8, 64, 30, 30), shaped(64, 64, 3, 3), pad=1)
+    panels = kernel(es.std.batch_dot, shaped(512, 512), shaped(512, 512))
+    assert {s.buffer.name for s in found_in(rows, loops.Prefetch)} == {"rows"}
+    assert not found_in(panels, loops.Prefetch)
+
+
+def test_the_rows_that_ids_name_are_prefetched_from_a_large_table():
+    ids = shaped(64, 256, dtype=np.int64)
+    for rows, wanted in ((30_000, [{"table"}, {"d_table"}]), (100, [set(), set()])):
+        found = [
+            found_in(k, loops.Prefetch) for k in passes(TOUR.embedding, shaped(rows, 256), ids)
+        ]
+        assert [{s.buffer.name for s in own if s.offset.reads_memory} for own in found] == wanted
+        assert not any(s.offset.fallible for own in found for s in own)
+
+
 def test_work_is_divided_for_many_threads():
     target = dataclasses.replace(TARGET, threads=64)
     for job in jobs(es.std.layer_norm, shaped(4096, 768), shaped(768), shaped(768)):
