@@ -138,6 +138,8 @@ class For:
     body: tuple[Statement, ...]
     reverse: bool = False
     unrolled: bool = False
+    together: int = 1
+    """How many iterations to run between two branches."""
 
     @property
     def expressions(self) -> list[Expr]:

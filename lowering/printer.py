@@ -74,7 +74,8 @@ class _Printer(Printer):
     def _header(self, s: For | If) -> str:
         if isinstance(s, If):
             return f"if {self.text(s.condition)}"
-        return f"for {self.ranges([s.index])}{' reversed' * s.reverse}{' unrolled' * s.unrolled}"
+        unrolled = f" unrolled by {s.together}" if s.together > 1 else " unrolled" * s.unrolled
+        return f"for {self.ranges([s.index])}{' reversed' * s.reverse}{unrolled}"
 
 
 def format_kernel(kernel: Kernel) -> str:

@@ -167,6 +167,14 @@ class Code:
             step //= 2
         return rows
 
+    def unroll(self, latch: Any, times: int) -> None:
+        """Asks LLVM to unroll the loop whose last block is `latch`."""
+        module = self.function.module
+        count = module.add_metadata(["llvm.loop.unroll.count", I32(times)])
+        loop = ir.MDValue(module, [], str(len(module.metadata)))
+        loop.operands = (loop, count)
+        latch.terminator.set_metadata("llvm.loop", loop)
+
     @contextlib.contextmanager
     def counting(self, start: Value, stop: Value, bits: int = 64) -> Iterator[tuple[Value, Any]]:
         """A loop. It gives the index, and the block that follows the loop."""

@@ -65,6 +65,9 @@ def _statements(emit: Expressions, body: Iterable[Statement]) -> None:
                     emit.at(index, code.b.sub(last, count) if last else count),
                 ):
                     emit_block(emit, statement.body)
+                    latch = code.b.block
+                if statement.together > 1:
+                    code.unroll(latch, statement.together)
             case If(condition):
                 with code.b.if_then(emit(condition)), emit.region():
                     emit_block(emit, statement.body)

@@ -14,7 +14,7 @@ from einsmith.frontend.nodes import ONE, TRUE, ZERO, Apply, Expr, Var
 from einsmith.lowering import cost, loops
 from einsmith.lowering.cpu import pack, prefetch, summation
 from einsmith.lowering.cpu.core import Core
-from einsmith.lowering.loops import Block, Lane, Load, Store
+from einsmith.lowering.loops import Block, For, Lane, Load, Statement, Store
 from einsmith.lowering.nests import accumulate, vectors
 from einsmith.lowering.nests.accumulate import Accumulator, Term
 from einsmith.lowering.nests.nest import Nest, Result, block_sizes, flattened, in_blocks, joined
@@ -29,6 +29,8 @@ _SHORTEST_RUN = 16
 _LATENCY = 4
 _MOST_ROWS = 12
 _MOST_TILE_CYCLES = 48
+_SHORT_STEP_CYCLES = 7
+"""In a step up to this long, as with 16 registers, counting the loop takes a noticeable share."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Across:
     packs: bool
     beside: Var | None = None
     """An axis that packing joins to the columns, which would not fill the tile alone."""
+    together: int = 1
+    """How many terms to take between two branches."""
 
     def loops(self, nest: Nest, core: Core) -> Block:
         limit = _PACKED_TERMS if self.packs or not self._streams(nest, core) else _STREAMED_TERMS
@@ -156,9 +160,12 @@ class Across:
                 fetches = prefetch.later_terms((t.result.store.value for t in terms), strides)
                 return [*fetches, accumulate.step([(a, t.result) for a, t in zip(sums, terms)])]
 
+            block = accumulate.reduction_loops(terms, nest.reduced, [], step)
+            if (len(rows), len(columns)) == (self.rows, self.vectors):
+                block = [_unrolled(statement, self.together) for statement in block]
             return [
                 accumulate.start(sums),
-                *accumulate.reduction_loops(terms, nest.reduced, [], step),
+                *block,
                 *(term.store(a.lanes(), mask) for term, a, mask in zip(terms, sums, inside)),
             ]
 
@@ -172,6 +179,14 @@ class Across:
         return loops.loops(
             outer, vectors.rows(row.extent, self.rows, strip) if row else strip([Place(ZERO)])
         )
+
+
+def _unrolled(statement: Statement, times: int) -> Statement:
+    if not isinstance(statement, For) or statement.unrolled:
+        return statement
+    if any(isinstance(inner, For) for inner in statement.body):
+        return replace(statement, body=tuple(_unrolled(inner, times) for inner in statement.body))
+    return replace(statement, together=times)
 
 
 def _needs_packing(operand: Expr, nest: Nest, core: Core) -> bool:
@@ -296,9 +311,9 @@ class _Model:
                     for c, repeats in _pieces(total, count)
                 )
                 cycles = cycles / (height * columns) + self.overhead
-                yield Across(
-                    cycles, self.column, self.row, self.width, count, rows, self.packs, self.beside
-                )
+                short = self.packs and rows * count * self.arithmetic <= _SHORT_STEP_CYCLES
+                shape = self.column, self.row, self.width, count, rows
+                yield Across(cycles, *shape, self.packs, self.beside, 4 if short else 1)
 
 
 def _pieces(total: int, size: int) -> list[tuple[int, int]]:

@@ -10,6 +10,7 @@ from support import TARGET, TOUR, jobs, kernel, op, passes, shaped
 
 import einsmith as es
 from einsmith.backends.cpu import jit
+from einsmith.backends.cpu.module import KernelModule
 from einsmith.frontend import rewrite
 from einsmith.lowering import loops
 from einsmith.lowering.cpu import lower
@@ -97,6 +98,13 @@ def test_contractions_get_a_packed_register_tile(f, inputs, least):
     tile = max((s for s in updates if not s.transposed), key=lambda s: len(s.values))
     assert len(tile.values) >= least and all(lane_of(local).width == 8 for local in tile.values)
     assert "panels" in [buffer.name for buffer in step.private]
+
+
+def test_a_short_step_of_a_register_tile_is_unrolled():
+    lowered = kernel(es.std.batch_dot, shaped(48, 512), shaped(512, 48))
+    assembly = jit.assembly(KernelModule(lowered, True).text)
+    assert max(s.together for s in found_in(lowered, For)) == 4
+    assert len(re.findall("fmadd|fmla|mulps", assembly)) >= 4 * 12
 
 
 def test_small_work_stays_on_the_calling_thread():
