@@ -22,7 +22,7 @@ from einsmith.frontend.job import Job
 
 _MOST_PLANS = 1024
 _NATIVE = frozenset([np.ndarray])
-_SIMPLE = (int, float, bool, str, tuple, type(None))
+_SIMPLE = frozenset([int, float, bool, str, tuple, type(None)])
 
 
 class Lowered:
@@ -157,7 +157,7 @@ class Op:
     ) -> tuple[Plan, Sequence[AnyArray]]:
         """The plan for a call, and its arrays. A call like an earlier one costs one lookup."""
         key: list[Hashable] | None = None
-        if all(type(value) in _SIMPLE for value in keywords.values()):
+        if _SIMPLE.issuperset(map(type, keywords.values())):
             key = [repr(keywords) if keywords else ""]
             for a in inputs:
                 if type(a) is np.ndarray and a.flags.aligned:

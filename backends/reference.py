@@ -150,12 +150,14 @@ class _Machine:
             yield grid
 
     def _length(self, axis: Var, guard: Expr, grid: _Grid) -> int:
-        """How far `axis` must run. The guard limits one that is unbounded."""
+        """How far `axis` must run. The guard limits one that is unbounded, or holds nowhere."""
         if axis.extent is not UNBOUNDED:
             return self.size(axis.extent)
         for part in expressions.conjuncts(guard):
             if part.free <= grid.indices.keys():
                 grid = grid.where(self.value(part, grid))
+                if not grid.active.any():
+                    return 0
             elif isinstance(part, Apply) and part.op == "nonneg":
                 slope, rest = algebra.split(part.args[0], axis)
                 if slope.bounds[1] < 0 and rest.free <= grid.indices.keys():

@@ -165,3 +165,20 @@ def test_first_stops_at_the_first_true(on):
     same(at, [next((n for n in range(7) if row[n] > 1), 7) for row in x])
     same(late, [next((n for n in range(m, 7) if row[n] > 1), 7) for m, row in enumerate(x)])
     assert safe == 0
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y[m] += x[p] for m < M, p in at[m]..at[m]",
+        "y[m] += x[p] for m < M, p in at[m]..at[m] if x[at[m]] > 0",
+        "y[m] += x[p] for m < M, p in at[m]..at[m] + 1 if false",
+        "y[m] += x[p] for m < M, q in 0..at[at[m]], p in at[m]..at[m]",
+        "y[m] = sum[q in 0..at[at[m]], p in at[m]..at[m]](x[p])",
+    ],
+)
+@pytest.mark.sampled(2)
+def test_a_range_from_data_that_is_plainly_empty(on, body):
+    y, pull = on(op(f"op f(x: T[N], at: I[M]) -> y: T[M] {{ {body} }}")).vjp(normal(4), [2, 0, 1])
+    same(y, [0, 0, 0])
+    same(pull(1.0)["x"], [0, 0, 0, 0])
