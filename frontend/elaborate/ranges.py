@@ -105,6 +105,9 @@ class Ranges:
         seen = [sighting for sighting in seen if not sighting.use.recurrent] or seen[:1]
         if not seen:
             return self._unseen(binder)
+        for sighting in seen:
+            if not binder.pack and len(sighting.extents) != 1:
+                raise CompileError(f"`{binder.name}` is one index, not a pack", sighting.span)
         first = seen[0]
         for other in seen[1:]:
             same_length = len(first.extents) == len(other.extents)
@@ -112,8 +115,6 @@ class Ranges:
                 map(self.scope.sizes.equal, first.extents, other.extents)
             ):
                 raise self._disagreement(binder, first, other)
-        if not binder.pack and len(first.extents) != 1:
-            raise CompileError(f"`{binder.name}` is one index, not a pack", first.span)
         return first.extents
 
     def _unseen(self, binder: s.Binder) -> tuple[Expr, ...]:

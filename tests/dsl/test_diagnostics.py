@@ -119,3 +119,9 @@ def test_missing_and_circular_files(tmp_path):
 def test_an_error_inside_a_call_names_the_caller():
     with pytest.raises(es.ShapeError, match=r"in the call of `std\.softmax` at <source>:2"):
         op(ONE.format("y = std.softmax(x, axis = 3)"))(normal(3))
+
+
+@pytest.mark.parametrize("body", ["y[s] = x[s] + z[*s]", "y[s] = z[*s] + x[s]"])
+def test_an_index_that_is_also_spread(body):
+    with pytest.raises(es.CompileError, match="`s` is one index, not a pack"):
+        op(f"op f(x: T[N], z: T[]) -> y {{ {body} }}")(normal(3), normal())
