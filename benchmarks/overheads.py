@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import statistics
 import subprocess
@@ -21,8 +22,10 @@ def _python(*arguments: str, **environment: str) -> list[float]:
     return [float(word) for word in done.split()]
 
 
-def _best(function: Callable[[], Any], number: int) -> float:
-    return min(timeit.repeat(function, number=number, repeat=9)) / number
+def _in_turns(*functions: Callable[[], Any], number: int) -> list[float]:
+    """The median seconds of each. They take turns, as a shared machine's speed drifts."""
+    rounds = [[timeit.timeit(f, number=number) / number for f in functions] for _ in range(16)]
+    return [statistics.median(times[1:]) for times in zip(*rounds)]
 
 
 def first_calls() -> None:
@@ -42,7 +45,7 @@ def first_calls() -> None:
         print(step() - step())
 
 
-def small_call() -> tuple[float, float]:
+def small_call() -> list[float]:
     import numpy as np
     import torch
 
@@ -50,7 +53,7 @@ def small_call() -> tuple[float, float]:
 
     x, add = np.ones(16, "f4"), es.std.add
     tensor = torch.tensor(x)
-    return _best(lambda: add(x, x), 20_000), _best(lambda: torch.add(tensor, tensor), 20_000)
+    return _in_turns(lambda: add(x, x), lambda: torch.add(tensor, tensor), number=10_000)
 
 
 def beside_torch() -> float:
@@ -62,7 +65,8 @@ def beside_torch() -> float:
 
     x = np.random.default_rng(0).standard_normal((1024, 1024), "f4")
     ours, theirs = lambda: es.std.softmax(x), lambda: torch.from_numpy(x).softmax(-1)
-    return _best(lambda: (ours(), theirs()), 200) / (_best(ours, 200) + _best(theirs, 200))
+    both, *apart = _in_turns(lambda: (ours(), theirs()), ours, theirs, number=200)
+    return both / sum(apart)
 
 
 def product_on_avx2() -> None:
@@ -72,7 +76,9 @@ def product_on_avx2() -> None:
     import einsmith as es
 
     a = np.random.default_rng(0).standard_normal((1024, 1024), "f4")
-    print(_best(lambda: es.std.batch_dot(a, a), 10), _best(lambda: a @ a, 10))
+    # OpenBLAS's threads spin for a while after its turn.
+    ours, theirs, rest = lambda: es.std.batch_dot(a, a), lambda: a @ a, lambda: time.sleep(0.04)
+    print(*_in_turns(ours, theirs, rest, number=5)[:2])
 
 
 def many_lengths() -> tuple[int, list[float]]:
@@ -95,7 +101,8 @@ def many_lengths() -> tuple[int, list[float]]:
             generic(x[:length], w)
         after = es.stats()
         most = max(most, after.compiles + after.cache_hits - before.compiles - before.cache_hits)
-        slow, fast = (_best(lambda op=op: op(x[:555], w), 50) for op in (generic, special))
+        calls = (functools.partial(op, x[:555], w) for op in (generic, special))
+        slow, fast = _in_turns(*calls, number=50)
         ratios.append(slow / fast)
     return most, ratios
 
