@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from einsmith.frontend import algebra
 from einsmith.frontend.dtypes import F32, F64
-from einsmith.frontend.nodes import POSITIONAL, Var, product
+from einsmith.frontend.nodes import POSITIONAL, TRUE, Var, product
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
-from einsmith.lowering.loops import Block, Store, load
+from einsmith.lowering.loops import Block, load
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.nests.nest import Nest, Result, block_sizes, upper
 
@@ -34,7 +34,7 @@ def accurately(
 ) -> Block:
     """Run `body`, which reduces in blocks of `sizes`, with its vectors `along` some kept axes.
 
-    The blocks add up in a buffer of their own if they are many, and then in `f64`, or if the
+    The blocks combine in a buffer of their own if they are many, and then in `f64`, or if the
     vectors would be scattered.
     """
     blocks = math.prod(-(-axis.extent.bounds[1] // n) for axis, n in sizes.items())
@@ -52,7 +52,8 @@ def accurately(
         if widens or (blocks > 1 and along and vectors.stride(result.store.offset, along[-1]) != 1):
             wide = core.scratch("total", F64 if widens else dtype, product(shape))
             copies.append(Result(replace(result.store, value=load(wide, offset))))
-            result = replace(result, store=Store(wide, offset, result.store.value))
+            partial = replace(result.store, buffer=wide, offset=offset, fresh=TRUE)
+            result = replace(result, store=partial)
         results.append(result)
     block = body(replace(nest, results=tuple(results)))
     return block + elementwise(Nest(nest.kept, (), tuple(copies)), core) if copies else block

@@ -157,6 +157,7 @@ def in_blocks(
         even = axis.extent % size is ZERO
         ranges[axis] = start, const(size) if even else build.minimum(axis.extent - start, size)
     first = build.all_of(counters[a].value.equals(0) for a in sizes if a in nest.reduced)
+    assert first is TRUE or all(r.store.combine == build.COMBINERS[r.kind] for r in nest.results)
     block, new = nest.narrowed(ranges)
     results = (
         replace(r, store=replace(r.store, fresh=r.store.fresh & first)) for r in block.results

@@ -1,6 +1,7 @@
 """Tails, long sums and memory safety."""
 
 import ctypes
+import dataclasses
 import mmap
 
 import numpy as np
@@ -10,9 +11,10 @@ from scipy import special
 from support import TOUR, close, fenced, integers, normal, op, same
 
 import einsmith as es
-from einsmith.backends.cpu import jit, memory
+from einsmith.backends.cpu import backend, jit, memory
 from einsmith.backends.llvm.address import Address
 from einsmith.backends.llvm.code import I1, I32, I64, Code, numbers
+from einsmith.lowering.target import Cpu
 
 REDUCERS = {
     name: getattr(np, name) for name in ("sum", "prod", "max", "min", "mean", "argmax", "argmin")
@@ -42,6 +44,17 @@ def test_every_reducer_at_lengths_1_to_67(on, transposed):
     for n in range(1, 68):
         x = -0.5 - abs(normal(n, 68 - n, dtype=np.float32))
         check_reducers(f, x.T if transposed else x)
+
+
+@pytest.mark.parametrize("name", ["sum", "prod", "max", "min", "any", "all"])
+def test_a_reduction_in_blocks_with_a_transposed_result(name, monkeypatch):
+    host = dataclasses.replace(backend.host(), target=Cpu(64, 32, 32 << 10, 1 << 20, 32 << 20, 2))
+    monkeypatch.setattr(backend, "host", lambda: host)
+    x = 1 + normal(300, 3, 16) / 10
+    x = {"any": x < 0.7, "all": x > 0.7}.get(name, x)
+    f = op(f"op f(x: T[R, C, M]) -> y {{ y[m, c] = {name}(x[r, c, m]) }}")
+    assert x.dtype == bool or "private total" in f.lower(x).text("loops")
+    (same if x.dtype == bool else close)(f(x), REDUCERS[name](x, axis=0).T)
 
 
 @pytest.mark.parametrize("length", [10, 15, 16, 17, 31, 33, 47, 67])
