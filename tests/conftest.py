@@ -12,11 +12,15 @@ from einsmith._op import Op
 from einsmith.backends.cpu import backend
 from einsmith.backends.cuda import emulator, nvvm
 from einsmith.frontend.verify import verify
-from einsmith.lowering import schedule, simplify, tiling
+from einsmith.lowering import masks, schedule, simplify, tiling
+from einsmith.lowering.cpu import across, gather, summation
 from einsmith.lowering.target import Cpu
 from einsmith.lowering.verify import verify as verify_kernel
 
 VARIATIONS = ("scrambled", "sim", "sim-reversed", "sim-scrambled")
+LIMITS = [(across, "_PACKED_TERMS"), (across, "_STREAMED_TERMS"), (across, "_LEAST_REUSE")]
+LIMITS += [(summation, "_LONGEST_CHAIN"), (gather, "_LEAST_REUSE"), (masks, "_SHORTEST")]
+"""The lengths from which reductions are cut, packed and masked."""
 
 
 def pytest_addoption(parser):
@@ -120,6 +124,8 @@ def scramble(patch, seed):
     )
     patch.setattr(emulator.Emulator, "target", gpu)
     patch.setenv("EINSMITH_SIM_ORDER", rng.choice(["forward", "reversed"]))
+    for module, limit in LIMITS:
+        patch.setattr(module, limit, rng.choice([2, 5, getattr(module, limit)]))
 
 
 @pytest.fixture
