@@ -34,6 +34,11 @@ class Buffer:
     padded: bool = False
     """Whether whole vectors may be loaded from it, past the end of the data."""
 
+    @property
+    def usual_bytes(self) -> int:
+        """Its size to tune for."""
+        return rewrite.hint(self.size) * self.dtype.size
+
 
 class Lane(Var):
     def __init__(self, width: int) -> None:
@@ -245,6 +250,15 @@ def interleaved(blocks: Sequence[Block]) -> Block:
     if len(outer) == len(blocks) > 1 and len({loop.index for loop in outer}) == 1:
         return [replace(outer[0], body=tuple(interleaved([list(loop.body) for loop in outer])))]
     return [statement for block in blocks for statement in block]
+
+
+def in_innermost(statement: Statement, change: Callable[[For], For]) -> Statement:
+    """`statement`, with a `change` to each of its loops that has no loop directly inside."""
+    if not isinstance(statement, For):
+        return statement
+    if any(isinstance(inner, For) for inner in statement.body):
+        return replace(statement, body=tuple(in_innermost(s, change) for s in statement.body))
+    return change(statement)
 
 
 def when(condition: Expr, body: Block) -> Block:

@@ -1,4 +1,4 @@
-"""A kernel's machine code, loaded. One from the disk cache needs none of the compiler."""
+"""A kernel's machine code, loaded. One from the disk cache does not need the scheduler."""
 
 from __future__ import annotations
 

@@ -1,7 +1,6 @@
 """A kernel as an LLVM module: a function for each step, and `run`, which calls them in order.
 
-`run(arrays, parameters, failure, threads)` gives a status. No symbol carries a
-user's name.
+`run(arrays, parameters, failure, threads)` gives a status. No symbol carries a user's name.
 """
 
 from __future__ import annotations

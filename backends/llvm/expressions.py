@@ -128,7 +128,7 @@ class Expressions(abc.ABC):
     def forget(self) -> None:
         """Memory or registers have changed."""
         known = self._known.items()
-        self._known = {e: v for e, v in known if not (e.reads_memory or e.fallible or e.reduces)}
+        self._known = {e: v for e, v in known if not (e.reads_memory or _depends_on_path(e))}
 
     @contextlib.contextmanager
     def at(self, index: Var, value: Value) -> Iterator[None]:

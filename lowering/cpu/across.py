@@ -14,7 +14,7 @@ from einsmith.frontend.nodes import ONE, TRUE, ZERO, Apply, Expr, Var
 from einsmith.lowering import cost, loops
 from einsmith.lowering.cpu import pack, prefetch, summation
 from einsmith.lowering.cpu.core import Core
-from einsmith.lowering.loops import Block, For, Lane, Load, Statement, Store
+from einsmith.lowering.loops import Block, For, Lane, Load, Store
 from einsmith.lowering.nests import accumulate, vectors
 from einsmith.lowering.nests.accumulate import Accumulator, Term
 from einsmith.lowering.nests.nest import Nest, Result, block_sizes, flattened, in_blocks, joined
@@ -138,6 +138,9 @@ class Across:
         )
         return in_blocks(nest, sizes, row_block)
 
+    def _unrolled(self, loop: For) -> For:
+        return loop if loop.unrolled else replace(loop, together=self.together)
+
     def _tiles(self, nest: Nest, outer: Sequence[Var], inner: Sequence[Var]) -> Block:
         """Loop over `outer`, the rows, `inner` and the columns."""
         lane = Lane(self.width)
@@ -162,7 +165,7 @@ class Across:
 
             block = accumulate.reduction_loops(terms, nest.reduced, [], step)
             if (len(rows), len(columns)) == (self.rows, self.vectors):
-                block = [_unrolled(statement, self.together) for statement in block]
+                block = [loops.in_innermost(statement, self._unrolled) for statement in block]
             return [
                 accumulate.start(sums),
                 *block,
@@ -179,14 +182,6 @@ class Across:
         return loops.loops(
             outer, vectors.rows(row.extent, self.rows, strip) if row else strip([Place(ZERO)])
         )
-
-
-def _unrolled(statement: Statement, times: int) -> Statement:
-    if not isinstance(statement, For) or statement.unrolled:
-        return statement
-    if any(isinstance(inner, For) for inner in statement.body):
-        return replace(statement, body=tuple(_unrolled(inner, times) for inner in statement.body))
-    return replace(statement, together=times)
 
 
 def _needs_packing(operand: Expr, nest: Nest, core: Core) -> bool:

@@ -41,8 +41,7 @@ def with_prefetches(body: Block, tile: Var, private: Collection[Buffer], target:
         buffer: statement
         for statement in passes
         for buffer in loops.buffers([statement])
-        if buffer not in private
-        and rewrite.hint(buffer.size) * buffer.dtype.size > target.l3_bytes // 4
+        if buffer not in private and buffer.usual_bytes > target.l3_bytes // 4
     }
     work = [_bytes_moved([statement], loops.buffers([statement])) for statement in passes]
     several = sum(work) > _SEVERAL * max(work, default=0)
@@ -84,7 +83,7 @@ def _named_lines(
     """What `body` touches of large buffers, in rows that data name. A fetch needs no check."""
     for access in (access for statement in body for access in _accesses(statement)):
         names = loops.loads(access.offset)
-        large = rewrite.hint(access.buffer.size) * access.buffer.dtype.size > target.l2_bytes
+        large = access.buffer.usual_bytes > target.l2_bytes
         plain = all(row in x.free and along not in x.free and not x.fallible for x in names)
         if names and large and plain and not access.offset.reduces:
             if (first := _line_start(access)) is not None:
@@ -121,12 +120,11 @@ def _accesses(statement: Statement) -> list[Load | Store]:
 
 
 def _fetching(statement: Statement, buffers: Sequence[Buffer], tile: Var) -> Statement:
-    if not buffers or not isinstance(statement, For):
-        return statement
-    if any(isinstance(inner, For) for inner in statement.body):
-        return replace(statement, body=tuple(_fetching(s, buffers, tile) for s in statement.body))
-    fetches = dict.fromkeys(_next_lines(statement.body, buffers, tile))
-    return replace(statement, body=(*(Prefetch(*place) for place in fetches), *statement.body))
+    def change(loop: For) -> For:
+        fetches = dict.fromkeys(_next_lines(loop.body, buffers, tile))
+        return replace(loop, body=(*(Prefetch(*place) for place in fetches), *loop.body))
+
+    return loops.in_innermost(statement, change) if buffers else statement
 
 
 def _next_lines(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
-from einsmith.frontend import algebra, rewrite
+from einsmith.frontend import algebra
 from einsmith.frontend.nodes import FALSE, ONE, TRUE
 from einsmith.lowering import loops
 from einsmith.lowering.loops import Buffer, For, If, Kernel, Prefetch, Statement, Store, lane_of
@@ -20,16 +20,12 @@ def with_streamed_outputs(kernel: Kernel, target: Cpu) -> Kernel:
     loaded = {x.buffer for x in loops.loads(*(e for s in every for e in s.expressions))}
     stores = [s for s in every if isinstance(s, Store)]
     used = (loaded | {s.buffer for s in stores}).intersection(kernel.arguments)
-    if not target.streams or sum(map(_bytes, used)) < _SHARE * target.l3_bytes:
+    if not target.streams or sum(b.usual_bytes for b in used) < _SHARE * target.l3_bytes:
         return kernel
-    chosen = {b for b in used - loaded if _bytes(b) > target.threads * target.l2_bytes}
+    chosen = {b for b in used - loaded if b.usual_bytes > target.threads * target.l2_bytes}
     chosen -= {s.buffer for s in stores if not _fills_a_vector(s, target)}
     steps = (replace(step, body=tuple(_marked(step.body, chosen))) for step in kernel.steps)
     return replace(kernel, steps=tuple(steps))
-
-
-def _bytes(buffer: Buffer) -> int:
-    return rewrite.hint(buffer.size) * buffer.dtype.size
 
 
 def _fills_a_vector(store: Store, target: Cpu) -> bool:
