@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from llvmlite import ir
 
+from einsmith.backends.cpu.host import host
 from einsmith.backends.llvm.address import Address, Combine, gather
 from einsmith.backends.llvm.code import I1, I32, I64, Code, Value, like, mangled
 from einsmith.lowering.nests.vectors import WIDEST_STRIDE
@@ -29,6 +30,9 @@ def _load_span(code: Code, at: Address, stride: int, mask: Value | None) -> Valu
         value = code.b.load(pointer, align=at.size)
     else:
         wanted = code.splat(I1(1) if mask is None else mask, at.lanes)
+        if mask is not None and host().target.vector_bytes == 32 < count * at.size:
+            # If LLVM splits an AVX2 load and then finds one part masked off, it loads all of it.
+            wanted = code.opaque(wanted)
         if stride != 1:
             spread = [order.index(n) if n in order else at.lanes for n in range(count)]
             wanted = code.shuffle(wanted, like(wanted, 0), spread)
@@ -71,7 +75,8 @@ def store(
         else:
             name = f"llvm.masked.store.{mangled(value.type)}.p0"
             if isinstance(value.type.element, ir.IntType) and at.size < 8:
-                mask = _opaque(code, mask)
+                # If LLVM finds that a truncating store has one lane, it stores the whole integer.
+                mask = code.opaque(mask)
             code.call(name, ir.VoidType(), value, pointer, I32(at.size), mask)
     else:
         bin_ = code.variable(at.pointer.type.pointee)
@@ -80,14 +85,6 @@ def store(
             if not isinstance(mask, int | None):
                 pointer = b.select(code.lane(mask, n), pointer, bin_)
             b.store(combine(b.load(pointer), new) if combine else new, pointer)
-
-
-def _opaque(code: Code, mask: Value) -> Value:
-    """If LLVM finds that a truncating store has one lane, it stores the untruncated integer."""
-    b, bits = code.b, ir.IntType(mask.type.count)
-    word = b.zext(b.bitcast(mask, bits), I64)
-    word = b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [word], side_effect=False)
-    return b.bitcast(b.trunc(word, bits), mask.type)
 
 
 def _stream(code: Code, value: Value, pointer: Value, at: Address) -> None:

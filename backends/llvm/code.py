@@ -90,6 +90,15 @@ class Code:
     def variable(self, type_: Type, count: int | None = None) -> Value:
         return self._entry.alloca(type_, count)
 
+    def opaque(self, condition: Value) -> Value:
+        """`condition`, but LLVM can tell nothing about any of its lanes."""
+        return self.b.xor(condition, self.splat(self._hidden_false, width(condition)))
+
+    @functools.cached_property
+    def _hidden_false(self) -> Value:
+        zero = self._entry.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(0)], side_effect=False)
+        return self._entry.trunc(zero, I1)
+
     def call(self, name: str, result: Type, *args: Value) -> Value:
         module = self.function.module
         signature = ir.FunctionType(result, [arg.type for arg in args])

@@ -1,19 +1,15 @@
 """Tails, long sums and memory safety."""
 
-import ctypes
 import dataclasses
 import mmap
 
 import numpy as np
 import pytest
-from llvmlite import ir
 from scipy import special
 from support import TOUR, close, fenced, integers, normal, op, same
 
 import einsmith as es
-from einsmith.backends.cpu import backend, jit, memory
-from einsmith.backends.llvm.address import Address
-from einsmith.backends.llvm.code import I1, I32, I64, Code, numbers
+from einsmith.backends.cpu import backend
 from einsmith.lowering.target import Cpu
 
 REDUCERS = {
@@ -82,23 +78,6 @@ def test_long_sums(shape, body, value):
 def test_the_mean_of_twenty_million_ones(on):
     ones = np.ones((20_000_000, 2), np.float32)
     same(on(op("op f(x: T[R, C]) -> y { y[c] = mean(x[r, c]) }"))(ones), [1, 1])
-
-
-@pytest.mark.parametrize("lanes", [8, 16])
-def test_a_narrowing_store_of_one_lane_writes_one_element(lanes):
-    module, short, wide = ir.Module(), ir.IntType(16), ir.VectorType(I32, lanes)
-    signature = ir.FunctionType(ir.VoidType(), [short.as_pointer(), wide.as_pointer()])
-    code = Code(ir.Function(module, signature, "f"))
-    target, source = code.function.args
-    value = code.resized(code.b.load(source, align=4), 16, False)
-    first = numbers(I1, [int(n == 0) for n in range(lanes)])
-    memory.store(code, Address(target, I64(0), 1, lanes, 2), value, first, None)
-    code.b.ret_void()
-    engine = jit.load(jit.object_code(str(module))[0])
-    found, given = np.ones(lanes, np.int16), np.full(lanes, 0x70005, np.int32)
-    run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(engine.get_function_address("f"))
-    run(found.ctypes.data, given.ctypes.data)
-    same(found, [5] + [1] * (lanes - 1))
 
 
 def test_a_long_sum_in_a_gradient():

@@ -1,0 +1,70 @@
+"""Masked loads and stores that LLVM's x86 backend gets wrong if it can see into the mask."""
+
+import ctypes
+
+import numpy as np
+import pytest
+from llvmlite import binding, ir
+from support import same
+
+from einsmith.backends.cpu import jit, memory
+from einsmith.backends.cpu.host import host
+from einsmith.backends.llvm.address import Address
+from einsmith.backends.llvm.code import I1, I32, I64, Code, numbers
+
+
+@pytest.fixture(params=["avx2", "avx512f"])
+def compiled(request, monkeypatch):
+    """Takes a `Code` whose arguments are all words."""
+    if not binding.get_host_cpu_features().get(request.param):
+        pytest.skip(f"this processor lacks {request.param}")
+    jit._machine()
+    monkeypatch.setenv("EINSMITH_CPU", "haswell" if request.param == "avx2" else "skylake-avx512")
+    for module in (jit, memory):
+        monkeypatch.setattr(module, "host", host.__wrapped__)
+    engines = []
+
+    def finish(code):
+        code.b.ret_void()
+        text = str(code.function.module)
+        engines.append(jit.load(jit._new_machine().emit_object(jit._optimized(text))))
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(code.function.args))
+        return signature(engines[-1].get_function_address("f"))
+
+    return finish
+
+
+def function(*arguments):
+    return Code(ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), arguments), "f"))
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_a_narrowing_store_of_one_lane_writes_one_element(compiled, lanes):
+    code = function(ir.IntType(16).as_pointer(), ir.VectorType(I32, lanes).as_pointer())
+    target, source = code.function.args
+    value = code.resized(code.b.load(source, align=4), 16, False)
+    first = numbers(I1, [int(n == 0) for n in range(lanes)])
+    memory.store(code, Address(target, I64(0), 1, lanes, 2), value, first, None)
+    found, given = np.ones(lanes, np.int16), np.full(lanes, 0x70005, np.int32)
+    compiled(code)(found.ctypes.data, given.ctypes.data)
+    same(found, [5] + [1] * (lanes - 1))
+
+
+@pytest.mark.parametrize(("lanes", "size"), [(4, 8), (8, 8), (8, 4), (16, 4)])
+@pytest.mark.parametrize("stride", [-1, 1, 2, 3, 4])
+def test_a_load_whose_mask_is_partly_constant(compiled, lanes, size, stride):
+    element, count = ir.IntType(8 * size), np.arange(lanes)
+    masks = np.array([*(count >= n for n in count[1:]), *(count < n for n in count[1:])])
+    code = function(ir.VectorType(element, lanes).as_pointer(), element.as_pointer(), I64)
+    (target, source, flag), b = code.function.args, code.b
+    for row, known in enumerate(masks):
+        mask = code.both(
+            b.icmp_signed(">", flag, I64(row)), numbers(I1, known.astype(int).tolist())
+        )
+        value = memory.load(code, Address(source, I64(lanes), stride, lanes, size), mask)
+        b.store(b.add(value, value), b.gep(target, [I64(row)]), align=size)
+    run, given = compiled(code), np.arange(1, 5 * lanes, dtype=f"i{size}")
+    for flag in (0, len(masks)):
+        found = np.empty(masks.shape, given.dtype)
+        run(found.ctypes.data, given.ctypes.data, flag)
+        same(found, 2 * given[lanes + stride * count] * masks * bool(flag))
