@@ -31,16 +31,21 @@ def _machine() -> Any:
     return _new_machine()
 
 
-def _new_machine() -> Any:
+def _new_machine(level: int = 2) -> Any:
     target = binding.Target.from_triple(host().triple)
-    return target.create_target_machine(cpu=host().cpu, features=host().features, opt=2, jit=True)
+    return target.create_target_machine(host().cpu, host().features, opt=level, jit=True)
+
+
+def _parsed(text: str) -> Any:
+    module = binding.parse_assembly(text)
+    module.triple, module.data_layout = host().triple, str(_machine().target_data)
+    module.verify()
+    return module
 
 
 def _optimized(text: str) -> Any:
     """Vectors and unrolling are explicit in the IR, so LLVM's own would only take time."""
-    module = binding.parse_assembly(text)
-    module.triple, module.data_layout = host().triple, str(_machine().target_data)
-    module.verify()
+    module = _parsed(text)
     options = binding.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False

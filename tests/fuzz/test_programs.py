@@ -12,6 +12,7 @@ from pytest import MonkeyPatch
 from support import fenced, normal, op
 
 from einsmith._op import Op
+from einsmith.backends.cpu import jit
 
 PROGRAMS_IN_A_BATCH = 10
 TYPES = [np.float64] * 5 + [np.float32] * 3 + [np.float16, ml_dtypes.bfloat16]
@@ -40,17 +41,13 @@ class Expected:
             normal(*y.shape, dtype=y.dtype) if y.dtype.kind != "i" else None for y in self.outputs
         ]
         self.gradients = pull(*self.seeds)
-        y, pull = self.f.vjp(*map(wide, inputs), **attributes)
-        both = zip(
-            [*self.outputs, *self.gradients.values()], [*several(y), *pull(*self.seeds).values()]
-        )
-        noise = max(abs(wide(own) - exact).max(initial=0) for own, exact in both)
-        self.rounding = (
-            1e-9
-            if inputs[0].dtype == np.float64
-            else 16 * float(ml_dtypes.finfo(inputs[0].dtype).eps)
-        )
-        self.noise = 8 * noise
+        self.rounding, self.noise = 1e-9, 0
+        if inputs[0].dtype != np.float64:
+            y, pull = self.f.vjp(*map(wide, inputs), **attributes)
+            exact = [*several(y), *pull(*self.seeds).values()]
+            both = zip([*self.outputs, *self.gradients.values()], exact)
+            self.rounding = 16 * float(ml_dtypes.finfo(inputs[0].dtype).eps)
+            self.noise = 8 * max(abs(wide(a) - b).max(initial=0) for a, b in both)
 
     def check(self, found, expected, times=1):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
@@ -97,6 +94,12 @@ def check_derivatives(expected, has_forward_mode):
     assert any(abs(found - slope) <= 1e-5 * (1 + abs(slope)) for found in differences)
 
 
+def unoptimized(text):
+    """In a tenth of the time. The emulator's speed is no matter, but a GPU's optimiser would
+    exploit undefined behaviour in the same text, so one program in four is still optimised."""
+    return jit._new_machine(0).emit_object(jit._parsed(text)), False
+
+
 def check(program, seed, gpu):
     rng, f = np.random.default_rng(seed), op(program.source)
     dtype, at_end = TYPES[rng.integers(len(TYPES))], bool(rng.integers(4))
@@ -115,6 +118,8 @@ def check(program, seed, gpu):
         with MonkeyPatch.context() as patch:
             if rng.integers(4):
                 scramble(patch, seed)
+            if backend == "cuda-sim" and seed % 4:
+                patch.setattr(jit, "object_code", unoptimized)
             compiled = Op(f._definition, backend)
             for earlier, settings in calls[:2] * generic:
                 compiled._plan(tuple(earlier), settings)
