@@ -21,6 +21,11 @@ grad damp { d.x[*s] = d.y[*s] * (1 - tanh(x[*s]) ** 2) }
 op centred(x: T[*A, K @ axis, *B]; axis = -1) -> y {
     y[*a, k, *b] = x[*a, k, *b] - sum(x[*a, r, *b]) / (K + 1)
 }
+op moments(x: T[~B, K], w: U[~B, K]) -> (product, total) {
+    require K >= 0, "a size is never negative"
+    product[*b, k] = x[*b, k] * w[*b, k]
+    total[*b] = sum(product[*b, k]) / (size(B) + rank(B) + 1)
+}
 """
 
 
@@ -33,7 +38,10 @@ def ranged(indices):
 
 
 class Program:
-    """Index `i` has the size `I`, and likewise `j`, `k` and `l`. `ids` holds values of `j`."""
+    """Index `i` has the size `I`, and likewise `j`, `k` and `l`. `ids` holds values of `j`.
+
+    The input `e` may have a wider type than the others.
+    """
 
     def __init__(self, rng):
         self.rng, self.sizes = rng, {}
@@ -58,10 +66,13 @@ class Program:
             outputs.append("whole")
             axes = self.indices(2)
             body.append(f"whole[{listed(ranged(axes))}] = {self.integer(axes, 3)}")
-        floats = listed(f"{name}: T[{listed(axes.upper())}]" for name, axes in self.inputs.items())
+        floats = listed(
+            f"{name}: {type_}[{listed(axes.upper())}]"
+            for type_, (name, axes) in zip("TTTUT", self.inputs.items())
+        )
         head = f"op f({floats}, ids: N[I], bias?: T[]; scale = 0.5, shift = 1, flag = false)"
         self.source = f"{head} -> ({listed(outputs)}) {{\n" + "\n".join(body) + "\n}"
-        if any(name in self.source for name in ("blend", "damp", "centred")):
+        if any(name in self.source for name in ("blend", "damp", "centred", "moments")):
             self.source = HELPERS + self.source
 
     def arguments(self, seed, dtype=np.float64, grown=0):
@@ -84,6 +95,8 @@ class Program:
 
         layout = np.random.default_rng(seed)
         arrays = [laid_out([sizes[i] for i in axes]) for axes in self.inputs.values()]
+        if layout.integers(4) == 0:
+            arrays[3] = arrays[3].astype("f4" if arrays[3].itemsize < 4 else "f8")
         ids = rng.integers(0, max(sizes["j"], 1), sizes["i"]).astype(layout.choice(INTEGERS))
         bias = [np.asarray(0.25, dtype)] * layout.integers(2)
         attributes = {"shift": int(layout.integers(3)) + grown, "flag": bool(layout.integers(2))}
@@ -106,6 +119,10 @@ class Program:
             *(f"{i} + 1", f"{i} - 2", f"2 * {i} + {j} - 1", f"{i} // 2", f"{i} % 3", f"{i} + 0"),
             *(f"{n} - 1 - {i}", f"{i} - shift", f"({i} - {j}) % {n}", f"minimum({i}, {j}) + 0"),
             *(f"({i} - 4) // 3", f"unravel({i}, (3, 4))[1]", "0", f"permuted(3, {i}, {i.upper()})"),
+            *(
+                f"ravel(({i}, {j}), ({i.upper()}, {j.upper()})) % 5",
+                f"bounded({i}, {i.upper()}) + 0",
+            ),
             *["ids[i]"] * 3 * ("i" in bound),
         )
 
@@ -133,6 +150,7 @@ class Program:
             ),
             f"f32(uniform(7, {i}, {j})) < 0.6",
             lambda: f"{self.read(bound, self.inputs)} > 0.25",
+            lambda: f"not isnan(sqrt({self.read(bound, self.inputs)}))",
             lambda: (
                 f"({self.condition(bound)} {self.pick('and', 'or', 'and not')} {self.condition(bound)})"
             ),
@@ -146,6 +164,7 @@ class Program:
                 "3",
                 "-2",
                 "J",
+                f"i64(random_bits(5, {listed(bound)}) % 11)",
                 *["ids[i]"] * ("i" in bound),
                 lambda: f"i64({self.read(bound, self.inputs)} * 8)",
             )
@@ -175,6 +194,14 @@ class Program:
             *[lambda: search(bound + self.rng.choice(free))] * 2 * bool(free),
         )
 
+    def stepped(self, bound):
+        """A function of an input that has jumps."""
+        x = self.read(bound, self.inputs)
+        return self.pick(
+            *(f"{name}(4 * {x})" for name in ("floor", "ceil", "round", "sign")),
+            *(f"({x} % 0.75)", f"({x} // -0.5)", f"stop_gradient(floor({x}))"),
+        )
+
     def value(self, bound, depth):
         if depth == 0:
             return self.read(bound)
@@ -187,9 +214,9 @@ class Program:
             *(f"{name}({a})" for name in ("tanh", "sin", "cos", "sigmoid", "erf", "abs")),
             *(
                 f"{name}(1.5 + sin({a}))"
-                for name in ("log", "log1p", "sqrt", "rsqrt", "exp", "expm1")
+                for name in ("log", "log1p", "sqrt", "rsqrt", "exp", "expm1", "lgamma")
             ),
-            *(f"maximum({a}, 0.123)", f"(-{a})", f"({a}) ** 2", f"scale * {a}"),
+            *(f"maximum({a}, 0.123)", f"(-{a})", f"({a}) ** 2", f"scale * {a}", f"T({a})"),
             f"({a} + where(has(bias), bias, 1))",
             f"({a} + normal(1, {listed(bound)}))",
         )
@@ -200,6 +227,7 @@ class Program:
             lambda: f"{self.pick('logaddexp', 'blend')}({a}, {other()})",
             lambda: f"(1.5 + sin({a})) ** cos({other()})",
             lambda: f"{a} * ({self.integer(bound, 2)} % 3)",
+            lambda: f"({a} + {self.stepped(bound)} / pi)",
             *[lambda: f"where({self.condition(bound)}, {a}, {self.pick(other, '0')})"] * 2,
         )
 
@@ -231,7 +259,7 @@ class Program:
 
     def statement(self, name):
         form = self.rng.choice(
-            [self.plain] * 6 + [self.scan, self.scatter] * 2 + [self.call, self.packed]
+            [self.plain] * 6 + [self.scan, self.scatter] * 2 + [self.call, self.packed, self.shaped]
         )
         text, self.tensors[name] = form(name, self.indices(3))
         return text
@@ -286,6 +314,22 @@ class Program:
         )
         axis = f", axis = {self.rng.randrange(-len(axes), len(axes))}" * (op != "damp")
         return f"{name} = {op}({source}{axis})", axes
+
+    def shaped(self, name, _):
+        """Calls that permute or broadcast whole tensors."""
+        source, axes = self.rng.choice(list(self.tensors.items()))
+        order = self.rng.sample(range(len(axes)), len(axes))
+        if self.chance(0.3):
+            turned = "".join(axes[n] for n in order)
+            return f"{name} = std.transpose({source}, axes = {tuple(order)})", turned
+        kept = axes[order[0] :]
+        left = [f"{i} < {i.upper() if i == axes[-1] or self.chance(0.5) else 1}" for i in kept]
+        lines = [
+            f"{name}w[{listed(left)}] = {self.read(axes[-1])} + sin({' + '.join(kept)})",
+            f"({name}p, {name}t) = moments({source}, {name}w)",
+            f"{name}[*s, z] = sin({name}p[*s, z] + {name}t[*s])",
+        ]
+        return "\n".join(lines), axes
 
     def packed(self, name, _):
         source, axes = self.rng.choice(list(self.tensors.items()))
