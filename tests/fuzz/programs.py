@@ -288,7 +288,9 @@ class Program:
 
         text = f"{name}[{left}] = {self.expression(axes)} + {earlier(name)}"
         if self.chance(0.3):
-            text = f"{name}u[{left}] = {self.value(axes, 1)} * {earlier(name)}\n{text} + {name}u[{listed(axes)}]"
+            # With a factor above 1, each step would magnify the rounding of the one before.
+            factor = f"tanh({self.value(axes, 1)})"
+            text = f"{name}u[{left}] = {factor} * {earlier(name)}\n{text} + {name}u[{listed(axes)}]"
         for step, lag in steps.items():
             text = f"scan {step} < {step.upper()} {'reversed' * (lag < 0)} {{\n{text}\n}}"
         return text, axes
