@@ -124,6 +124,13 @@ def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
     assert (folder / "notes.txt").exists()
 
 
+def test_a_reader_keeps_a_whole_entry_while_another_replaces_it():
+    cache.write("a", b"old")
+    with cache._path("a").open("rb") as reader:
+        cache.write("a", b"new")
+        assert reader.read().endswith(b"old") and cache.read("a") == b"new"
+
+
 def test_eight_processes_race_on_a_cold_cache():
     script = f"import einsmith as es; print(es.compile({SOURCE!r}).f([[1.0, 2]]).tolist())"
     racers = [

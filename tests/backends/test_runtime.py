@@ -1,5 +1,7 @@
 """Threads, processes and processors."""
 
+import contextlib
+import itertools
 import multiprocessing
 import os
 import signal
@@ -142,6 +144,30 @@ def test_an_interrupted_compile_leaves_the_op_usable(monkeypatch):
         patch.setattr(jit, "object_code", lambda text: signal.default_int_handler(0, None))
         f([4.0])
     assert f([4.0]) == 7 and sys.getrecursionlimit() == limit
+
+
+def test_ctrl_c_at_each_point_of_a_call_and_its_gradient():
+    f, x = op("op f(x: T[N]) -> y { y[i] = x[i] * sum(x[k]) }"), normal(5)
+
+    def step():
+        return f.vjp(x)[1](1.0)["x"]
+
+    def interrupt(frame, event, argument):
+        """Python runs a signal's handler as a function begins, or after a built-in."""
+        if event in ("call", "c_return") and next(events) == point:
+            raise KeyboardInterrupt
+
+    step()
+    for point in itertools.count():
+        events = itertools.count()
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            step()
+            sys.setprofile(None)
+        close(step(), np.full(5, 2 * x.sum()))
+        if next(events) <= point:
+            break
+    assert point > 10
 
 
 def test_a_hundred_thousand_calls_keep_nothing(tmp_path):
