@@ -30,6 +30,10 @@ def dot(left, right):
     return sum(np.vdot(a, b) for a, b in zip(left, right) if a is not None)
 
 
+def distance(left, right):
+    return max(abs(wide(a) - b).max(initial=0) for a, b in zip(left, right))
+
+
 class Expected:
     """The reference backend's results, and how far from them rounding can take a right one."""
 
@@ -43,11 +47,17 @@ class Expected:
         self.gradients = pull(*self.seeds)
         self.rounding, self.noise = 1e-9, 0
         if inputs[0].dtype != np.float64:
-            y, pull = self.f.vjp(*map(wide, inputs), **attributes)
-            exact = [*several(y), *pull(*self.seeds).values()]
-            both = zip([*self.outputs, *self.gradients.values()], exact)
-            self.rounding = 16 * float(ml_dtypes.finfo(inputs[0].dtype).eps)
-            self.noise = 8 * max(abs(wide(a) - b).max(initial=0) for a, b in both)
+            exact, eps = self.in_f64(1), float(ml_dtypes.finfo(inputs[0].dtype).eps)
+            self.rounding = 16 * eps
+            self.noise = 8 * distance([*self.outputs, *self.gradients.values()], exact)
+        if inputs[0].dtype == np.float32:
+            # The reference can round luckily where one rounding matters, as in sin(2710).
+            self.noise = max(self.noise, distance(self.in_f64(1 + eps), exact))
+
+    def in_f64(self, factor):
+        inputs = (x if x.dtype.kind in "iu" else np.asarray(wide(x) * factor) for x in self.inputs)
+        y, pull = self.f.vjp(*inputs, **self.attributes)
+        return [*several(y), *pull(*self.seeds).values()]
 
     def check(self, found, expected, times=1):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
