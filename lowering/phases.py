@@ -5,11 +5,12 @@ The gradient of a strided convolution is then one dense contraction for each pha
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from einsmith.frontend import algebra, build, rewrite
 from einsmith.frontend import program as ir
-from einsmith.frontend.nodes import ONE, Apply, Expr, Reduce, Var
+from einsmith.frontend.nodes import ONE, UNBOUNDED, Apply, Expr, Reduce, Var
 from einsmith.lowering import cost
 
 
@@ -45,6 +46,11 @@ def _split(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
     value = rewrite.substitute(stage.value, values)
     if isinstance(value, Reduce) and value.kind == "sum":
         # The phases differ in their numbers of taps, so the innermost loop is over something else.
-        value = build.reduce("sum", sorted(value.axes, key=cost.length), *value.args)
+        value = build.reduce("sum", sorted(value.axes, key=_depth), *value.args)
     dense = ir.define(stage.tensor.name, axes, value, stage.span)
     return [dense, replace(stage, value=build.read(dense.tensor, (places[a] for a in axes)))]
+
+
+def _depth(axis: Var) -> float:
+    """An unbounded axis stays inside those that its limit may depend on."""
+    return math.inf if axis.extent is UNBOUNDED else cost.length(axis)

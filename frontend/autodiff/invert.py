@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.nodes import ONE, Apply, Expr, Var
+from einsmith.frontend.nodes import ONE, UNBOUNDED, Apply, Expr, Var
 from einsmith.frontend.program import Update
 from einsmith.frontend.rewrite import hint
 
@@ -20,6 +20,8 @@ def invert(update: Update, targets: Sequence[Var]) -> Expr | None:
         system.equations.sort(key=lambda e: len(e.free.intersection(system.unknowns)))
         if not system.solve_first():
             return None
+    if not system.endless.isdisjoint(system.unknowns):
+        return None
     elements, sources, terms = (
         math.prod(hint(axis.extent) for axis in axes)
         for axes in (targets, update.axes, system.unknowns)
@@ -27,7 +29,9 @@ def invert(update: Update, targets: Sequence[Var]) -> Expr | None:
     if elements * terms > _MOST_EXTRA_WORK * (sources + elements):
         return None
     guard = build.all_of([*system.conditions, system.guard])
-    return build.reduce("sum", system.unknowns, system.value, guard)
+    # The limit of an unbounded axis may now depend on any of the others.
+    axes = sorted(system.unknowns, key=lambda axis: axis.extent is UNBOUNDED)
+    return build.reduce("sum", axes, system.value, guard)
 
 
 class _System:
@@ -41,6 +45,8 @@ class _System:
         self.equations = [index - target.value for index, target in zip(update.indices, targets)]
         self.value, self.guard = update.value, update.guard
         self.conditions: list[Expr] = []
+        self.endless = {i for e in self.equations for i in e.free if i.extent is UNBOUNDED}
+        """The unknowns that must be solved for, as the guard may then no longer limit them."""
 
     def solve_first(self) -> bool:
         equation = self.equations[0]
@@ -87,9 +93,13 @@ class _System:
         return False
 
     def _assign(self, unknown: Var, value: Expr, new: list[Var]) -> None:
+        """Of the `new` unknowns in `value`, the first is the one that grows with `unknown`."""
+
         def solved(e: Expr) -> Expr:
             return rewrite.substitute(e, {unknown: value})
 
+        if unknown in self.endless:
+            self.endless.update(new[:1])
         at = self.unknowns.index(unknown)
         self.unknowns[at : at + 1] = [axis for axis in new if axis.extent is not ONE]
         self.conditions = [*map(solved, self.conditions), build.in_range([value], [unknown.extent])]

@@ -49,6 +49,9 @@ def bounded(name: str, start: Expr, stop: Expr, scope: Scope) -> Range:
 
 
 def reduce(kind: str, ranges: list[Range], body: Scalar) -> Scalar:
+    if kind in ("max", "min") and any(r.axis.extent is UNBOUNDED for r in ranges[1:]):
+        # The gradient needs the winner's row-major position, which would overflow.
+        return reduce(kind, ranges[:1], reduce(kind, ranges[1:], body))
     axes = [r.axis for r in ranges]
     guard = build.all_of(r.guard for r in ranges)
 

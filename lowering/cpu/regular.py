@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.nodes import ONE, ZERO, Apply, Expr, Var
+from einsmith.frontend.nodes import ONE, UNBOUNDED, ZERO, Apply, Expr, Var
 from einsmith.lowering import cost
 from einsmith.lowering.loops import Store
 from einsmith.lowering.nests.nest import Nest, Result
@@ -20,7 +20,7 @@ _MOST_PHASES = 4
 
 def pieces(nest: Nest) -> list[Nest]:
     """Nests that together do what `nest` does."""
-    for axis in reversed(nest.kept):
+    for axis in filter(_can_be_cut, reversed(nest.kept)):
         ends = [ZERO, *sorted(set(_thresholds(nest, axis)), key=rewrite.hint), axis.extent]
         spans = [(start, stop - start) for start, stop in itertools.pairwise(ends)]
         if 1 < len(spans) <= _MOST_PIECES and all(
@@ -37,13 +37,19 @@ def without_padded_terms(nest: Nest) -> tuple[list[Var], Nest]:
         if len(axes) == len(deciding) == 1:
             (axis,), (phase,) = axes, deciding
             slope, rest = algebra.linear(part.args[0], axis) or (ZERO, ZERO)
-            if slope.bounds[1] < 0 and not slope.free and cost.length(phase) <= _MOST_PHASES:
+            falls = slope.bounds[1] < 0 and not slope.free
+            if falls and _can_be_cut(axis) and cost.length(phase) <= _MOST_PHASES:
                 count = build.maximum(build.minimum(rest // -slope + 1, axis.extent), 1)
                 inner, nest = without_padded_terms(
                     nest.without([phase]).narrowed({axis: (ZERO, count)})[0]
                 )
                 return [phase, *inner], nest
     return [], nest
+
+
+def _can_be_cut(axis: Var) -> bool:
+    """A loop takes its end from the guard only while its extent is `UNBOUNDED` itself."""
+    return axis.extent is not UNBOUNDED
 
 
 def _conditions(nest: Nest) -> list[Expr]:
@@ -73,6 +79,7 @@ def _without_periods(nest: Nest) -> Nest:
         match e:
             case Apply("mod" | "floordiv", (Var() as axis, period)) if (
                 axis in (*nest.kept, *nest.reduced)
+                and _can_be_cut(axis)
                 and not (period.free or period.reads_memory)
                 and period.bounds[0] >= _SHORTEST_PERIOD
                 and axis.extent % period is ZERO

@@ -79,6 +79,7 @@ class Nest:
 
     def narrowed(self, ranges: Mapping[Var, tuple[Expr, Expr]]) -> tuple[Nest, dict[Var, Var]]:
         """The part with a start and an extent for some axes, and the axes that replace those."""
+        assert all(n is UNBOUNDED for a, (_, n) in ranges.items() if a.extent is UNBOUNDED)
         new = {axis: Var(axis.name, extent) for axis, (_, extent) in ranges.items()}
         values = {axis: start + new[axis].value for axis, (start, _) in ranges.items()}
         kept, reduced = (

@@ -1,0 +1,80 @@
+"""A loop over a range from data ends with the data, whatever its subscripts invite."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support import close, normal, op
+
+from einsmith.frontend import rewrite
+from einsmith.frontend.nodes import UNBOUNDED
+from einsmith.lowering import loops, schedule
+
+TERMS = {
+    "where(k < 10, w[1], w[k % 16])": lambda i, k, n: np.where(k < 10, 1, k % 16),
+    "w[k - 9] ?? w[k % 8]": lambda i, k, n: np.where((k >= 9) & (k - 9 < n), k - 9, k % 8),
+    "w[k % 4]": lambda i, k, n: k % 4,
+    "w[k % N]": lambda i, k, n: k % n,
+    "w[k % step]": lambda i, k, n: k % (n // 8),
+    "w[k // step] ?? 0": lambda i, k, n: k // (n // 8),
+    "w[step * i + k] ?? 0": lambda i, k, n: n // 8 * i + k,
+    "w[i + step * k] ?? 0": lambda i, k, n: i + n // 8 * k,
+    "w[2 * i + 3 * k] ?? 0": lambda i, k, n: 2 * i + 3 * k,
+}
+"""Each term, and the element of `w` that it reads."""
+
+
+@pytest.fixture(autouse=True)
+def every_loop_ends(monkeypatch):
+    """Fails where the kernel would hang."""
+    lower = schedule.Scheduler.kernel
+
+    def check(body):
+        for s in body:
+            if isinstance(s, loops.For) and not s.index.extent.reads_memory:
+                extent = s.index.extent
+                assert extent.bounds[0] < 2**32 and UNBOUNDED not in rewrite.walk(extent)
+            check(getattr(s, "body", ()))
+
+    def checked(scheduler):
+        kernel = lower(scheduler)
+        for step in kernel.steps:
+            check(step.body)
+        return kernel
+
+    monkeypatch.setattr(schedule.Scheduler, "kernel", checked)
+
+
+@pytest.mark.parametrize("term", TERMS)
+def test_a_sum_and_its_gradient(on, term):
+    head = "op f(w: T[N], ends: i64[M]; step: int) -> y"
+    f = on(op(f"{head} {{ y[i] = sum[k in 0..ends[i]]({term}) }}"))
+    for size, rows in [(16, 70), (24, 71), (40, 3), (48, 90)]:
+        w, ends, seed = normal(size), np.arange(rows) * 37 % 50, normal(rows)
+        reads = [TERMS[term](i, np.arange(end), size) for i, end in enumerate(ends)]
+        counts = np.array([np.bincount(at, minlength=size)[:size] for at in reads])
+        y, pull = f.vjp(w, ends, step=size // 8)
+        close(y, counts @ w)
+        close(pull(seed)["w"], seed @ counts)
+
+
+@pytest.mark.parametrize(("inner", "at"), [("j < 3", "i + j"), ("j in 0..ends[i]", "5 * k")])
+def test_a_gradient_keeps_a_range_inside_what_limits_it(on, inner, at):
+    body = f"y[i] = sum[k in 1..ends[i], {inner}](w[{at}] ?? 0)"
+    w, ends, counts = normal(90), np.arange(200) * 7 % 11, np.zeros(300)
+    for i, end in enumerate(ends):
+        for k, j in itertools.product(range(1, end), range(3 if "<" in inner else end)):
+            counts[i + j if "<" in inner else 5 * k] += 1
+    _, pull = on(op(f"op f(w: T[N], ends: i64[M]) -> y {{ {body} }}")).vjp(w, ends)
+    close(pull(1.0)["w"], counts[:90])
+
+
+@pytest.mark.parametrize(("rows", "count"), [("r < R", 70_000), ("r in 0..count", 40)])
+def test_the_gradient_of_a_maximum_over_ragged_rows_goes_to_the_first(on, rows, count):
+    head = "op f(x: T[R, C], ends: i64[R], count: i64[]) -> y"
+    f = on(op(f"{head} {{ y = max[{rows}, c in 0..ends[r]](x[r, c]) }}"))
+    x, ends, expected = np.zeros((count, 3)), np.arange(count) % 4, np.zeros((count, 3))
+    x[-3, 2], x[-2, 1], x[-1, 0], expected[-2, 1] = 9, 5, 5, 1
+    y, pull = f.vjp(x, ends, count)
+    close(y, 5)
+    close(pull(1.0)["x"], expected)
