@@ -6,6 +6,7 @@ the subscripts invert, the scatter becomes a gather.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +18,7 @@ from einsmith.frontend.autodiff.adjoint import Adjoint, Contribution, differenti
 from einsmith.frontend.autodiff.invert import invert
 from einsmith.frontend.autodiff.products import products_as_scans
 from einsmith.frontend.dtypes import I64
-from einsmith.frontend.nodes import TRUE, ZERO, Expr, Tensor, Var, const, product
+from einsmith.frontend.nodes import TRUE, UNBOUNDED, ZERO, Expr, Tensor, Var, const, product
 from einsmith.frontend.separate import separate
 
 
@@ -196,17 +197,28 @@ class _Sweep:
 
 def _winners(scatter: ir.Scatter, body: list[ir.Statement]) -> list[ir.Update]:
     """The updates of a `max=` or `min=`, narrowed to the first that reached each result."""
-    first = Tensor(f"{scatter.tensor.name}'", I64, scatter.tensor.shape)
-    claims, winners = [], []
-    start: Expr = ZERO
-    for update in scatter.updates:
-        extents = [axis.extent for axis in update.axes]
-        ticket = start + algebra.ravel((axis.value for axis in update.axes), extents)
-        start = start + product(extents)
-        result = build.read(scatter.tensor, update.indices)
-        reached = update.value.equals(result) | update.value.differs(update.value)
-        claims.append(replace(update, value=ticket, guard=update.guard & reached))
-        won = build.read(first, update.indices).equals(ticket)
-        winners.append(replace(update, guard=update.guard & won))
-    body.append(ir.Scatter(first, "min", tuple(claims), scatter.span))
+    winners = list(scatter.updates)
+    for tickets in _tickets(scatter.updates):
+        first, claims = Tensor(f"{scatter.tensor.name}'", I64, scatter.tensor.shape), []
+        for n, (update, ticket) in enumerate(zip(winners, tickets)):
+            result = build.read(scatter.tensor, update.indices)
+            reached = update.value.equals(result) | update.value.differs(update.value)
+            claims.append(replace(update, value=ticket, guard=update.guard & reached))
+            won = build.read(first, update.indices).equals(ticket)
+            winners[n] = replace(update, guard=update.guard & won)
+        body.append(ir.Scatter(first, "min", tuple(claims), scatter.span))
     return winners
+
+
+def _tickets(updates: Sequence[ir.Update]) -> list[Sequence[Expr]]:
+    """Rounds of a number for each update. Compared round by round, they put all points in order."""
+    if any(axis.extent is UNBOUNDED for update in updates for axis in update.axes):
+        # A row-major position would overflow.
+        places = ([const(n), *(axis.value for axis in u.axes)] for n, u in enumerate(updates))
+        return list(itertools.zip_longest(*places, fillvalue=ZERO))
+    tickets, start = [], ZERO
+    for update in updates:
+        extents = [axis.extent for axis in update.axes]
+        tickets.append(start + algebra.ravel((axis.value for axis in update.axes), extents))
+        start = start + product(extents)
+    return [tickets]

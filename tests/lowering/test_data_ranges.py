@@ -78,3 +78,11 @@ def test_the_gradient_of_a_maximum_over_ragged_rows_goes_to_the_first(on, rows, 
     y, pull = f.vjp(x, ends, count)
     close(y, 5)
     close(pull(1.0)["x"], expected)
+
+
+def test_the_gradient_of_a_scattered_maximum_goes_to_the_first(on):
+    head = "op f(x: T[R, C], ends: i64[R]) -> y: T[1]"
+    f = on(op(f"{head} {{ y[0] max= x[r, c] for r < R, c in 0..ends[r] }}"))
+    x, expected = np.zeros((70_000, 3)), np.zeros((70_000, 3))
+    x[5, 1], x[5, 2], x[40_000, 0], x[5 + 2**16, 1], expected[5, 1] = 7, 7, 7, 7, 1
+    close(f.vjp(x, np.full(70_000, 3))[1](1.0)["x"], expected)
