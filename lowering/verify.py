@@ -6,11 +6,14 @@ from collections.abc import Iterable
 
 from einsmith.frontend import rewrite
 from einsmith.frontend.dtypes import BOOL, I64
-from einsmith.frontend.nodes import Read, Var
+from einsmith.frontend.nodes import UNBOUNDED, Expr, Read, Var
 from einsmith.frontend.verify import InvalidProgramError, expect
 from einsmith.lowering import loops
 from einsmith.lowering.loops import Assign, Collective, For, If, Kernel, Lane, Local, Store, lane_of
 from einsmith.lowering.printer import format_kernel
+
+_ENDLESS = 2**36
+"""Steps of one loop. `UNBOUNDED` has more even after it is cut into blocks."""
 
 
 def verify(kernel: Kernel) -> None:
@@ -37,6 +40,7 @@ def _check(body: Iterable[loops.Statement], bound: set[Var], assigned: set[Local
         match s:
             case For() | If():
                 expect(not free, "control flow depends on a lane")
+                expect(isinstance(s, If) or _ends(s.index.extent), "a loop lost its limit")
                 _check(s.body, bound | {s.index} if isinstance(s, For) else bound, set(assigned))
             case Assign(values):
                 for local, value in values.items():
@@ -48,3 +52,9 @@ def _check(body: Iterable[loops.Statement], bound: set[Var], assigned: set[Local
             case Store():
                 expect(s.offset.dtype is I64 and s.guard.dtype is BOOL, "a store is ill-typed")
                 expect(lane_of(s.fresh) is None, "whether a store is fresh depends on a lane")
+
+
+def _ends(extent: Expr) -> bool:
+    return extent.reads_memory or (
+        extent.bounds[0] < _ENDLESS and UNBOUNDED not in rewrite.walk(extent)
+    )
