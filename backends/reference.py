@@ -13,6 +13,7 @@ from einsmith.backends import Executable, Launch
 from einsmith.frontend import algebra, rewrite, semantics
 from einsmith.frontend import build as expressions
 from einsmith.frontend import program as ir
+from einsmith.frontend.checks import untangle
 from einsmith.frontend.dtypes import BOOL
 from einsmith.frontend.job import Job, Passes, recomputing
 from einsmith.frontend.nodes import (
@@ -46,7 +47,7 @@ _UFUNCS: dict[str, np.ufunc] = {
 
 
 def build(job: Job) -> Executable:
-    program = job.program.with_body(job.program.body)
+    program = job.program.with_body(untangle(job.program.body))
 
     def bind(numbers: Sequence[Number]) -> Launch:
         values = dict(zip(job.parameters, numbers))
@@ -87,8 +88,8 @@ class _Grid:
         return _Grid({**self.indices, axis: index}, (len(values), *self.shape), self.active)
 
     def where(self, condition: Array) -> _Grid:
-        safe = {e: value for e, value in self.known.items() if not e.fallible}
-        return _Grid(self.indices, self.shape, self.active & condition, safe)
+        """A check that passed here passes on fewer points too, but not the other way round."""
+        return _Grid(self.indices, self.shape, self.active & condition, dict(self.known))
 
     def full(self, value: Array) -> Array:
         return np.broadcast_to(value, self.shape)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from einsmith.frontend import build, rewrite
 from einsmith.frontend import program as ir
+from einsmith.frontend.checks import untangle
 from einsmith.frontend.dtypes import narrowest
 from einsmith.frontend.nodes import (
     POSITIONAL,
@@ -43,7 +44,7 @@ def separate(
             stage = replace(stage, updates=tuple(map(splitter.update, stage.updates)))
         return [*splitter.new, stage]
 
-    return ir.expand(body, rule)
+    return ir.expand(untangle(body), rule)
 
 
 class _Splitter:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 
 from einsmith.frontend import program as ir
 from einsmith.frontend import rewrite
+from einsmith.frontend.checks import untangle
 from einsmith.frontend.job import Job
 from einsmith.frontend.nodes import Apply, Expr, Tensor
 from einsmith.frontend.separate import is_reduction, separate
@@ -40,6 +41,10 @@ def _separate_expensive(program: ir.Program) -> ir.Program:
     return program.with_body(separate(program.body, wanted))
 
 
+def _untangle_checks(program: ir.Program) -> ir.Program:
+    return program.with_body(untangle(program.body))
+
+
 NORMALIZE: tuple[Pass, ...] = (
     _drop_stop_gradients,
     _separate_reductions,
@@ -56,6 +61,7 @@ SIMPLIFY: tuple[Pass, ...] = (
     unroll_short_reductions,
     split_phases,
     inline_cheap_stages,
+    _untangle_checks,
 )
 
 

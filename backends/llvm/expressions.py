@@ -25,7 +25,7 @@ from einsmith.backends.llvm.code import (
     width,
 )
 from einsmith.backends.llvm.operators import convert, operate
-from einsmith.frontend import algebra, build, dtypes, rewrite
+from einsmith.frontend import algebra, build, dtypes, paths, rewrite
 from einsmith.frontend.dtypes import BOOL, DType
 from einsmith.frontend.nodes import (
     TRUE,
@@ -231,6 +231,8 @@ class Expressions(abc.ABC):
             return self._branch(e, e.args[0])
         if (regular := _worth_a_branch(e)) is not TRUE:
             return self._branch(e, regular)
+        if not e.fallible and paths.are_too_many(e, _depends_on_path):
+            return self._reductions_first(e)
         test = self(e.args[0])
         sides = []
         for side, wanted in zip(e.args[1:], (e.op != "or", False)):
@@ -241,6 +243,16 @@ class Expressions(abc.ABC):
             if e.op == "select"
             else operate(code, e.op, BOOL, test, *sides)
         )
+
+    def _reductions_first(self, e: Apply) -> Value:
+        values: dict[Expr, Expr] = {}
+        needed = paths.needed(e, _depends_on_path, lambda test: None if test.reduces else test)
+        for node, condition in needed.items():
+            if isinstance(node, Reduce):
+                with self.only_where(self(condition)):
+                    values[node] = Known(self(node), node.dtype, node.bounds)
+                values[node].free = node.free
+        return self(rewrite.replace(e, values))
 
     def _branch(self, e: Apply, needed: Expr) -> Value:
         """A choice whose first side is skipped unless `needed` holds in some lane."""

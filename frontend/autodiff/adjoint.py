@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
+from dataclasses import replace
 
 from einsmith.dsl.diagnostics import CompileError, Span
 from einsmith.frontend import algebra, build, rewrite
@@ -19,11 +20,15 @@ def _carries(e: Expr) -> bool:
     return e.dtype.is_float and e.reads_memory and not (isinstance(e, Apply) and e.op in CONSTANT)
 
 
+def _is_checked(e: Expr) -> bool:
+    return isinstance(e, Apply) and e.op == "after"
+
+
 def _operands(e: Expr) -> tuple[Expr, ...]:
     """Those that a gradient can flow into."""
     if not _carries(e) or isinstance(e, Read):
         return ()
-    return e.args[1:] if isinstance(e, Apply) and e.op == "after" else e.args
+    return e.args[1:] if _is_checked(e) else e.args
 
 
 def differentiable_reads(*roots: Expr) -> list[Tensor]:
@@ -82,6 +87,10 @@ class Adjoint:
             yield e.tensor, Update(axes, e.args, cotangent, guard)
         elif isinstance(e, Reduce):
             yield from self._reduction(e, cotangent, axes, guard)
+        elif _is_checked(e):
+            check, value = e.args
+            for tensor, update in self.contributions(value, cotangent, axes, guard):
+                yield tensor, replace(update, value=build.apply("after", check, update.value))
         else:
             condition, *sides = e.args
             for side, taken in zip(sides, (condition, ~condition)):
@@ -108,6 +117,6 @@ class Adjoint:
 
 
 def _is_boundary(e: Expr) -> bool:
-    """Whether what lies below `e` is evaluated at other points than `e` is."""
+    """Whether what lies below `e` is evaluated at other points than `e` is, or after a check."""
     lazy = isinstance(e, Apply) and e.op == "select" and (e.args[1].fallible or e.args[2].fallible)
-    return lazy or isinstance(e, Read | Reduce)
+    return lazy or _is_checked(e) or isinstance(e, Read | Reduce)

@@ -39,7 +39,6 @@ PARTIALS: dict[str, Callable[..., list[Factors | None]]] = {
     "maximum": lambda r, a, b: [(a > b,), (~(a > b),)],
     "minimum": lambda r, a, b: [(a < b,), (~(a < b),)],
     "select": lambda r, c, a, b: [None, (c,), (~c,)],
-    "after": lambda r, checked, a: [None, ()],
     "cast": lambda r, a: [()],
     "abs": _abs,
     "sqrt": lambda r, a: [(1 / r, 0.5)],
