@@ -16,6 +16,12 @@ fn blend(p, q) {
     share = sigmoid(q)
     share * p + (1 - share) * q
 }
+fn folded(p, q) {
+    once = where(q, sin(p), p / 2)
+    twice = where(q, once, 0) + where(not q, cos(once), 0)
+    thrice = where(q, twice * twice, twice)
+    where(q, thrice / 2, sin(thrice))
+}
 op damp(x: T[*S]) -> y { y[*s] = tanh(x[*s]) }
 grad damp { d.x[*s] = d.y[*s] * (1 - tanh(x[*s]) ** 2) }
 op centred(x: T[*A, K @ axis, *B]; axis = -1) -> y {
@@ -45,6 +51,8 @@ class Program:
 
     def __init__(self, rng):
         self.rng, self.sizes = rng, {}
+        # A few programs are full of what the others have little of.
+        self.ragged, self.awkward = rng.choice([(0.2, 0.13)] * 3 + [(0.7, 0.4)])
         for index in rng.sample("ijkl", 4):
             room = (
                 MOST_POINTS
@@ -72,7 +80,7 @@ class Program:
         )
         head = f"op f({floats}, ids: N[I], bias?: T[]; scale = 0.5, shift = 1, flag = false)"
         self.source = f"{head} -> ({listed(outputs)}) {{\n" + "\n".join(body) + "\n}"
-        if any(name in self.source for name in ("blend", "damp", "centred", "moments")):
+        if any(name in self.source for name in ("blend", "folded", "damp", "centred", "moments")):
             self.source = HELPERS + self.source
 
     def arguments(self, seed, dtype=np.float64, grown=0):
@@ -123,6 +131,7 @@ class Program:
                 f"ravel(({i}, {j}), ({i.upper()}, {j.upper()})) % 5",
                 f"bounded({i}, {i.upper()}) + 0",
             ),
+            *(f"{i} % {n}", f"shift * {i} + {j}", f"{i} // (shift + 1)", f"3 * {i}"),
             *["ids[i]"] * 3 * ("i" in bound),
         )
 
@@ -133,7 +142,8 @@ class Program:
         name = self.rng.choice(recent if fitting and self.chance(0.9) else list(tensors))
         axes = tensors[name]
         subscripts = [
-            i if i in bound and self.chance(0.87) else self.subscript(i, bound) for i in axes
+            self.subscript(i, bound) if i not in bound or self.chance(self.awkward) else i
+            for i in axes
         ]
         text = f"{name}[{listed(subscripts)}]"
         return text if subscripts == list(axes) else f"({text} ?? {self.pick(0, 0, 0.5)})"
@@ -144,6 +154,7 @@ class Program:
             *(
                 f"{i} <= {j}",
                 f"{i} % 2 == 1",
+                f"{i} < 5",
                 f"1 <= {i} < {j} + shift",
                 f"{i} in (0, 2, 3)",
                 "flag",
@@ -173,7 +184,7 @@ class Program:
             return self.integer(bound, self.rng.randrange(depth))
 
         def search(inner):
-            own, x = ranged(inner[-1])[0], self.read(inner, self.inputs)
+            own, x = self.ranges(inner[-1], bound)[0], self.read(inner, self.inputs)
             return self.pick(
                 *(f"{kind}[{own}]({x})" for kind in ("argmax", "argmin")),
                 lambda: (
@@ -225,26 +236,47 @@ class Program:
             *[lambda: f"({a} {self.pick(*'+-**')} {other()})"] * 5,
             lambda: f"{a} / (2 + sigmoid({other()}))",
             lambda: f"{self.pick('logaddexp', 'blend')}({a}, {other()})",
+            lambda: f"folded({a}, {self.condition(bound)})",
             lambda: f"(1.5 + sin({a})) ** cos({other()})",
             lambda: f"{a} * ({self.integer(bound, 2)} % 3)",
             lambda: f"({a} + {self.stepped(bound)} / pi)",
             *[lambda: f"where({self.condition(bound)}, {a}, {self.pick(other, '0')})"] * 2,
         )
 
+    def ranges(self, own, bound=""):
+        """Each may depend on the indices before it and on the data, and is within its size."""
+
+        def uneven(index, outer):
+            def data():
+                return self.pick(
+                    *["ids[i]"] * 2 * ("i" in outer),
+                    lambda: f"i64(abs({self.read(outer, self.inputs)}) * 8)",
+                )
+
+            other = self.rng.choice(outer)
+            start = self.pick(0, 0, 1, f"maximum({other} - 2, 0)", lambda: f"{data()} // 4")
+            return (
+                f"{index} in {start}..minimum({self.pick(f'{other} + 1', data)}, {index.upper()})"
+            )
+
+        return [
+            uneven(index, outer)
+            if (outer := bound + own[:n]) and self.chance(self.ragged)
+            else even
+            for n, (index, even) in enumerate(zip(own, ranged(own)))
+        ]
+
     def reduction(self, bound):
         rng, free = self.rng, [index for index in "ijkl" if index not in bound]
         if not free:
             return self.value(bound, 2)
         own = self.indices(2, free)
-        ranges, inner = ranged(own), bound + own
-        if self.chance(0.25):
-            start = self.pick(0, 1, f"maximum({bound[0]} - 2, 0)")
-            stop = self.pick(f"{bound[0]} + 1", *["ids[i]"] * ("i" in bound))
-            ranges[0] = f"{own[0]} in {start}..minimum({stop}, {own[0].upper()})"
+        ranges, inner = self.ranges(own, bound), bound + own
         body = self.pick(
             *[lambda: f"{self.read(inner)} * {self.read(inner)}"] * 3,
             *[lambda: self.value(inner, 1)] * 3,
             lambda: f"{self.read(inner)} * tanh({self.reduction(inner)})",
+            lambda: f"folded({self.reduction(inner)}, {self.condition(inner)})",
         )
         kind = rng.choice(["sum"] * 6 + ["max", "min", "mean", "logsumexp", "prod"])
         text = f"{kind}[{listed(ranges)}]({f'1 + sin({body}) / 16' if kind == 'prod' else body})"
@@ -304,7 +336,7 @@ class Program:
             guards += [self.condition(own)] * self.chance(0.3)
             guard = f" if {' and '.join(guards)}" * bool(guards)
             lines.append(
-                f"{name}s[{listed(at)}] {combine} {self.value(own, 1)} for {listed(ranged(own))}{guard}"
+                f"{name}s[{listed(at)}] {combine} {self.value(own, 1)} for {listed(self.ranges(own))}{guard}"
             )
         result = f"{name}[{listed(axes)}] = minimum(maximum({name}s[{listed(axes)}], -7.7), 7.7)"
         return "\n".join([f"let {name}s: T[{listed(axes.upper())}]", *lines, result]), axes
