@@ -116,11 +116,10 @@ def test_a_fork_while_another_thread_compiles(slow_compiles):
 
 
 def test_temporaries_that_do_not_fit_are_a_memory_error():
-    f = op(
-        "op f(; n: int) -> y {\n scan t < n { h[t] = sin(h[t // 2 - 1] ?? 1.0) }\n y = h[n - 1] }"
-    )
+    steps = "scan t < n { h[t, j < n] = sin(h[t // 2 - 1, n - 1 - j] ?? 1.0) }"
+    f = op(f"op f(; n: int) -> y {{\n{steps}\ny = h[n - 1, 0] }}")
     with pytest.raises(MemoryError):
-        f(n=2**47)
+        f(n=2**24)
 
 
 def test_ctrl_c_stops_a_loop_of_calls_and_the_next_one_works(tmp_path):
