@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from einsmith.frontend import build, paths, rewrite
 from einsmith.frontend import program as ir
 from einsmith.frontend.dtypes import BOOL
-from einsmith.frontend.nodes import TRUE, Checked, Expr, Reduce
+from einsmith.frontend.nodes import TRUE, UNBOUNDED, Checked, Expr, Reduce
 
 
 def untangle(body: Iterable[ir.Statement]) -> tuple[ir.Statement, ...]:
@@ -31,42 +31,30 @@ def _fails(e: Expr) -> bool:
 
 def _checks_first(root: Expr) -> Expr:
     """Each check once, where any path needs it, and then a value that cannot fail."""
-    if not paths.are_too_many(root, _fails):
+    if not paths.are_too_many(root, _fails) or any(map(_may_end_by_failing, rewrite.walk(root))):
         return root
-    plain = _unchecked(root, {})
-    # No check now stops a range that is far too long, where a choice would have skipped it.
-    wanted = paths.needed(root, _fails, lambda test: None if test.reduces else plain[test])
-    guarded: dict[Expr, Expr] = {
-        e: _only(wanted[e], plain[e]) for e in wanted if isinstance(e, Reduce)
-    }
-    safe = _unchecked(root, guarded)
+    safe: dict[Expr, Expr] = {}
+    for e in rewrite.walk(root, enter=_fails):
+        safe[e] = _unchecked(e, tuple(safe[arg] for arg in e.args)) if e.fallible else e
     checks = []
     for e, condition in paths.needed(root, _fails, safe.get).items():
         if isinstance(e, Checked):
             index, extent = (safe[arg] for arg in e.args)
             checks.append(build.where(condition, build.checked(index, extent, e.site)))
         elif isinstance(e, Reduce):
-            checks.append(build.where(condition, e))
+            checks.append(condition & build.after_checks([e], TRUE))
     passed = build.after_checks(reversed(checks), TRUE)
     # A guard stays a conjunction, as loops take their limits from its parts.
     return passed & safe[root] if root.dtype is BOOL else build.apply("after", passed, safe[root])
 
 
-def _unchecked(root: Expr, given: dict[Expr, Expr]) -> dict[Expr, Expr]:
-    """Each node with its subscripts clamped instead, as other expressions rely on their bounds."""
-    safe = dict(given)
-    for e in rewrite.walk(root, enter=lambda e: e.fallible and e not in given):
-        if not e.fallible:
-            safe[e] = e
-        elif isinstance(e, Checked):
-            index, extent = (safe[arg] for arg in e.args)
-            safe[e] = build.maximum(build.minimum(index, extent - 1), 0)
-        elif e not in given:
-            safe[e] = rewrite.rebuild(e, tuple(safe[arg] for arg in e.args))
-    return safe
+def _may_end_by_failing(e: Expr) -> bool:
+    """Without its checks, a range that is far too long would run to its end."""
+    return e.fallible and isinstance(e, Reduce) and any(a.extent is UNBOUNDED for a in e.axes)
 
 
-def _only(condition: Expr, e: Expr) -> Expr:
-    if isinstance(e, Reduce) and isinstance(e := rewrite.rebind(e, {}), Reduce):
-        return build.reduce(e.kind, e.axes, e.body, build.all_of([condition, e.guard]))
-    return e
+def _unchecked(e: Expr, args: tuple[Expr, ...]) -> Expr:
+    """A subscript is clamped instead, as other expressions rely on its bounds."""
+    if isinstance(e, Checked):
+        return build.maximum(build.minimum(args[0], args[1] - 1), 0)
+    return rewrite.rebuild(e, args)

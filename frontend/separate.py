@@ -33,6 +33,7 @@ def separate(
     """Replace each `wanted` subexpression by a read of a tensor that is defined just before.
 
     It stays in place where no tensor could hold it: under an unbounded index, or in a `first`.
+    So does a reduction that is there only for its checks.
     """
     known: dict[Hashable, tuple[Tensor, list[int]]] = {}
 
@@ -103,6 +104,9 @@ class _Splitter:
         match e:
             case Reduce("first"):
                 return e
+            case Apply("after", (Reduce() as checks, value)):
+                # Nothing would read its tensor.
+                return build.apply("after", checks, (yield value, axes, guard))
             case Reduce(kind, own, body, condition):
                 # The same reduction may stand around itself in a gradient; the inner axes shadow.
                 outer = build.all_of(p for p in build.conjuncts(guard) if p.free.isdisjoint(own))

@@ -18,6 +18,7 @@ STEPS = [
 USES = [
     "y[i] = g(x[ids[i]], c[i])",
     "t[i] = sum[j < 3](x[ids[i] + j])\ny[i] = g(t[i], c[i])",
+    "t[i] = sum[k in 0..ids[i]](x[k])\ny[i] = g(t[i], c[i])",
     "y[i] = sum[k in 0..ids[i]](g(x[k], c[i]))",
     "y[i] = sum[k in 0..ids[i]](g(sum[j < 12](x[k + j]), c[i]))",
 ]
@@ -76,9 +77,18 @@ def test_a_read_fails_only_where_a_path_needs_it(on):
 
 
 @pytest.mark.parametrize("rows", ["y[i] = {}", "y = sum[i in 0..ids[M - 1]]({})"])
-def test_a_range_that_is_not_taken_does_not_run(on, rows):
-    body = rows.format("where(c[i] > -1, g(sum[k in 0..ids[i]](x[k]), c[i]), 0)")
-    x, c = normal(37), np.linspace(-2, 1, 37)
+def test_a_reduction_fails_only_where_a_path_needs_it(on, rows):
+    body = rows.format("where(c[i] > -1, g(sum[k < 12](x[ids[i] + k]), c[i]), 0)")
+    f, x, c = on(chain(STEPS[1], 8, body)), normal(49), np.linspace(-2, 1, 37)
     ids = np.where(c > -1, np.arange(1, 38), 2**45)
-    expected = np.where(c > -1, plain(x.cumsum(), c)[0], 0)
-    close(on(chain(STEPS[1], 8, body))(x, c, ids), expected.sum() if "y =" in rows else expected)
+    expected = np.where(c > -1, plain(np.convolve(x, np.ones(12), "valid")[1:], c)[0], 0)
+    close(f(x, c, ids), expected.sum() if "y =" in rows else expected)
+    ids[30] = 38
+    with pytest.raises(es.BoundsError, match="index 49 is out of range"):
+        f(x, c, ids)
+
+
+def test_a_range_from_data_keeps_the_checks_that_end_it():
+    f = chain(STEPS[1], 4, "y[i] = g(sum[k in 0..ids[i]](x[k]), c[i])")
+    loops = f.lower(normal(9), normal(3), np.arange(3)).text("loops")
+    assert loops.count("x[") == loops.count("x[checked(") > 0
