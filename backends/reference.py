@@ -1,4 +1,4 @@
-"""Runs the tensor IR as it stands, with NumPy. It is slow, and shares nothing with `lowering`."""
+"""Runs the tensor IR almost as it stands, with NumPy: slowly, and with nothing from `lowering`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from einsmith.backends import Executable, Launch
 from einsmith.frontend import algebra, rewrite, semantics
 from einsmith.frontend import build as expressions
 from einsmith.frontend import program as ir
-from einsmith.frontend.checks import untangle
 from einsmith.frontend.dtypes import BOOL
 from einsmith.frontend.job import Job, Passes, recomputing
 from einsmith.frontend.nodes import (
@@ -32,6 +31,7 @@ from einsmith.frontend.nodes import (
 )
 from einsmith.frontend.printer import format_program
 from einsmith.frontend.semantics import Array
+from einsmith.frontend.separate import separate
 
 _MOST_POINTS = 1 << 22
 _FIRST_BLOCK = 64
@@ -47,7 +47,7 @@ _UFUNCS: dict[str, np.ufunc] = {
 
 
 def build(job: Job) -> Executable:
-    program = job.program.with_body(untangle(job.program.body))
+    program = job.program.with_body(separate(job.program.body, _is_winner))
 
     def bind(numbers: Sequence[Number]) -> Launch:
         values = dict(zip(job.parameters, numbers))
@@ -63,6 +63,11 @@ def build(job: Job) -> Executable:
         return launch
 
     return bind
+
+
+def _is_winner(e: Expr) -> bool:
+    """A gradient has one in every subscript, so on too many paths if it can fail."""
+    return e.fallible and isinstance(e, Reduce) and e.kind in ("argmax", "argmin")
 
 
 def split(primal: ir.Program, joint: ir.Program) -> Passes:

@@ -59,3 +59,18 @@ def needed(root: Expr, matters: _Test, known: Callable[[Expr], Expr | None]) -> 
             if matters(arg) and not isinstance(e, Reduce):
                 found[arg] |= found[e] & condition
     return {e: found[e] for e in nodes}
+
+
+def reductions(root: Expr, matters: _Test) -> dict[Expr, bool]:
+    """The outermost ones, and whether each is evaluated whichever sides are taken."""
+    nodes = _nodes(root, matters)
+    always: defaultdict[Expr, frozenset[Expr]] = defaultdict(frozenset)
+    for e in nodes:
+        below = [always[arg] for arg in e.args]
+        if isinstance(e, Reduce):
+            always[e] = frozenset([e])
+        elif _is_choice(e):
+            always[e] = below[0] | (below[1] & below[2]) if len(below) == 3 else below[0]
+        else:
+            always[e] = frozenset().union(*below)
+    return {e: e in always[root] for e in nodes if isinstance(e, Reduce)}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Generator, Hashable, Iterable
 from dataclasses import replace
 
-from einsmith.frontend import build, rewrite
+from einsmith.frontend import build, paths, rewrite
 from einsmith.frontend import program as ir
-from einsmith.frontend.checks import untangle
+from einsmith.frontend.checks import checks_first, fails, untangle
 from einsmith.frontend.dtypes import narrowest
 from einsmith.frontend.nodes import (
     POSITIONAL,
@@ -33,7 +34,7 @@ def separate(
     """Replace each `wanted` subexpression by a read of a tensor that is defined just before.
 
     It stays in place where no tensor could hold it: under an unbounded index, or in a `first`.
-    So does a reduction that is there only for its checks.
+    Wanted or not, a reduction that can fail is replaced where too many paths lead to it.
     """
     known: dict[Hashable, tuple[Tensor, list[int]]] = {}
 
@@ -59,16 +60,21 @@ class _Splitter:
         self.stage, self.steps, self.wanted, self.known = stage, steps, wanted, known
         self.new: list[ir.Statement] = []
         self.relevant: set[Expr] = set()
-        for e in rewrite.walk(*stage.expressions):
-            if wanted(e) or not self.relevant.isdisjoint(e.args):
-                self.relevant.add(e)
         self.done: dict[tuple[Expr, tuple[Var, ...], Expr], Expr] = {}
+        self.held: defaultdict[Expr, list[tuple[set[Expr], Expr]]] = defaultdict(list)
+        """For what can fail, the reads that stand for it, each with the guard that it needs."""
+        self._find_relevant(*stage.expressions)
+
+    def _find_relevant(self, *roots: Expr) -> None:
+        for e in rewrite.walk(*roots):
+            if self.wanted(e) or (e.fallible and e.reduces) or not self.relevant.isdisjoint(e.args):
+                self.relevant.add(e)
 
     def update(self, update: ir.Update) -> ir.Update:
-        guarded = update.map(
-            lambda e: self.visit(e, update.axes, update.guard) if e is not update.guard else e
+        guard = self.visit(update.guard, update.axes, TRUE)
+        return update.map(
+            lambda e: guard if e is update.guard else self.visit(e, update.axes, guard)
         )
-        return replace(guarded, guard=self.visit(update.guard, update.axes, TRUE))
 
     def visit(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> Expr:
         """`e` is evaluated for all `axes` where `guard` holds.
@@ -96,17 +102,25 @@ class _Splitter:
             guard = build.all_of(p for p in parts if not p.reads_memory and p.free <= e.free)
         key = (e, axes, guard)
         if key not in self.done:
+            if e.reduces and paths.are_too_many(e, fails):
+                e = yield from self._untangled(e, axes, guard)
             inner = yield from self._operands(e, axes, guard)
             self.done[key] = self._hold(inner, axes, guard) if self.wanted(inner) else inner
         return self.done[key]
+
+    def _untangled(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> _Visit:
+        """A reduction that every path needs is held once, and its readers then cannot fail."""
+        new = {}
+        for old, always in paths.reductions(e, fails).items():
+            inner = (yield old, axes, guard) if always else old
+            new[old] = self._hold(inner, axes, guard) if always and is_reduction(inner) else inner
+        self._find_relevant(e := checks_first(rewrite.replace(e, new)))
+        return e
 
     def _operands(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> _Visit:
         match e:
             case Reduce("first"):
                 return e
-            case Apply("after", (Reduce() as checks, value)):
-                # Nothing would read its tensor.
-                return build.apply("after", checks, (yield value, axes, guard))
             case Reduce(kind, own, body, condition):
                 # The same reduction may stand around itself in a gradient; the inner axes shadow.
                 outer = build.all_of(p for p in build.conjuncts(guard) if p.free.isdisjoint(own))
@@ -125,7 +139,10 @@ class _Splitter:
         return rewrite.rebuild(e, tuple(args))
 
     def _hold(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> Expr:
-        value = e
+        value, facts = e, set(build.conjuncts(guard))
+        for conditions, read in self.held[e]:
+            if conditions <= facts:
+                return read
         if isinstance(e, Reduce):
             own = rewrite.rebind(e, {})
             if isinstance(own, Reduce):
@@ -150,4 +167,7 @@ class _Splitter:
             self.new.append(stage)
             self.known[key] = stage.tensor, [order.index(axis) for axis in domain]
         tensor, positions = self.known[key]
-        return build.cast(build.read(tensor, (order[n].value for n in positions)), e.dtype)
+        read = build.cast(build.read(tensor, (order[n].value for n in positions)), e.dtype)
+        if e.fallible:
+            self.held[e].append((facts, read))
+        return read

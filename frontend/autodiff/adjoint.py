@@ -99,21 +99,22 @@ class Adjoint:
     def _reduction(
         self, e: Reduce, cotangent: Expr, axes: tuple[Var, ...], guard: Expr
     ) -> Iterator[Contribution]:
-        extents = [axis.extent for axis in e.axes]
-        own: tuple[Var, ...] = ()
-        if e.kind in ("max", "min"):
-            winner = build.reduce(f"arg{e.kind}", e.axes, e.body, e.guard)
-            place = dict(zip(e.axes, algebra.unravel(winner, extents)))
-        else:
-            own = tuple(axis.fresh() for axis in e.axes)
-            place = dict(zip(e.axes, own))
+        own = tuple(axis.fresh() for axis in e.axes)
+        place = dict(zip(e.axes, own))
         if e.kind == "prod":
             # Quadratic, for the ragged products that `products` cannot turn into scans.
             same = build.all_of(a.equals(b) for a, b in zip(e.axes, own))
             cotangent = scaled(cotangent, (build.reduce("prod", e.axes, e.body, e.guard & ~same),))
         guard = build.all_of([guard, rewrite.substitute(e.guard, place)])
         body = rewrite.substitute(e.body, place)
-        yield from self.contributions(body, cotangent, (*axes, *own), guard)
+        if e.kind not in ("max", "min"):
+            yield from self.contributions(body, cotangent, (*axes, *own), guard)
+            return
+        # The winner goes in last: if it can fail, it would make every choice a boundary.
+        winner = build.reduce(f"arg{e.kind}", e.axes, e.body, e.guard)
+        won = dict(zip(own, algebra.unravel(winner, [axis.extent for axis in own])))
+        for tensor, update in self.contributions(body, cotangent, axes, guard):
+            yield tensor, update.map(lambda x: rewrite.substitute(x, won))
 
 
 def _is_boundary(e: Expr) -> bool:

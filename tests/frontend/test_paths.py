@@ -19,6 +19,7 @@ USES = [
     "y[i] = g(x[ids[i]], c[i])",
     "t[i] = sum[j < 3](x[ids[i] + j])\ny[i] = g(t[i], c[i])",
     "t[i] = sum[k in 0..ids[i]](x[k])\ny[i] = g(t[i], c[i])",
+    "y[i] = max[k in 0..ids[i]](g(x[k], c[i]))",
     "y[i] = sum[k in 0..ids[i]](g(x[k], c[i]))",
     "y[i] = sum[k in 0..ids[i]](g(sum[j < 12](x[k + j]), c[i]))",
 ]
@@ -88,7 +89,11 @@ def test_a_reduction_fails_only_where_a_path_needs_it(on, rows):
         f(x, c, ids)
 
 
-def test_a_range_from_data_keeps_the_checks_that_end_it():
-    f = chain(STEPS[1], 4, "y[i] = g(sum[k in 0..ids[i]](x[k]), c[i])")
-    loops = f.lower(normal(9), normal(3), np.arange(3)).text("loops")
-    assert loops.count("x[") == loops.count("x[checked(") > 0
+@pytest.mark.parametrize("step", STEPS[:2])
+def test_a_reduction_that_every_path_needs_runs_once_with_its_checks(step):
+    def reads(count):
+        f = chain(step, count, "y[i] = where(c[i] > 0, g(sum[k in 0..ids[i]](x[k]), c[i]), 0)")
+        loops = f.lower(normal(9), normal(3), np.arange(3)).text("loops")
+        return loops.count("x["), loops.count("x[checked(")
+
+    assert reads(8) == reads(0) == (reads(0)[1],) * 2
