@@ -75,7 +75,11 @@ def close(actual, expected):
     assert actual.shape == expected.shape
     tolerance = _TOLERANCES[actual.dtype.name]
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(actual.astype(np.float64), expected, tolerance, tolerance * scale)
+    # A subnormal number has fewer digits, and none can be closer than the nearest.
+    with np.errstate(over="ignore"):
+        nearest = np.isfinite(actual) & (actual == expected.astype(actual.dtype))
+    found = np.where(nearest, expected, actual.astype(np.float64))
+    np.testing.assert_allclose(found, expected, tolerance, tolerance * scale)
 
 
 def same(actual, expected, dtype=None):
