@@ -34,7 +34,7 @@ def as_array(name: str, value: Any, span: Span | None) -> AnyArray:
         array = np.from_dlpack(value) if foreign else np.asarray(value)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise ShapeError(f"`{name}` is not an array of numbers", span, note=str(error)) from None
-    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+    if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):
         note = f"pass `{name}.filled(…)`"
         raise ShapeError(f"`{name}` is a masked array, whose mask would be lost", span, note=note)
     if array.dtype.name not in dtypes.BY_NUMPY_NAME:

@@ -14,6 +14,7 @@ from einsmith import _bridges
 from einsmith._arguments import as_array, element_type
 from einsmith._module import compile
 from einsmith._op import Op
+from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import ShapeError, Source, Span, count
 from einsmith.frontend.dtypes import BOOL, DType, wider_float
 
@@ -102,7 +103,8 @@ def _order(terms: Sequence[Term], output: Term, sizes: dict[str, int]) -> list[t
     """Which terms to contract at each step; the result goes to the end of the list."""
     if len(terms) <= 2:
         return [tuple(range(len(terms)))]
-    from opt_einsum import paths
+    with STATE.lock:
+        from opt_einsum import paths
 
     inputs = [frozenset(term) - {"0"} for term in terms]
     return list(paths.auto(inputs, frozenset(output), {i: max(n, 1) for i, n in sizes.items()}))

@@ -41,8 +41,9 @@ class Module:
             if name not in self:
                 note = suggest(name, self) or f"its ops are: {', '.join(self) or 'none'}"
                 raise UnknownOpError(f"{self.__name} has no op `{name}`", note=note)
-            unit = self.__unit()
-            self.__ops.setdefault(name, Op(Written(self, unit, unit.operator(name))))
+            with STATE.compiling():
+                unit = self.__unit()
+                self.__ops.setdefault(name, Op(Written(self, unit, unit.operator(name))))
         return self.__ops[name]
 
     def __getattr__(self, name: str) -> Op:
@@ -70,6 +71,7 @@ class Module:
 
 
 @functools.cache
+@STATE.compiling()
 def standard_unit() -> Unit:
     files = sorted(resources.files("einsmith.stdlib_ops").iterdir(), key=lambda file: file.name)
     sources = [

@@ -29,6 +29,7 @@ from einsmith.frontend.autodiff.forward import forward
 from einsmith.frontend.autodiff.reverse import reverse
 from einsmith.frontend.dtypes import BOOL, DType
 from einsmith.frontend.job import Job, Passes, recomputing
+from einsmith.frontend.lazy import lazy
 from einsmith.frontend.nodes import Number, Param, Tensor
 
 Names = tuple[str, ...]
@@ -101,7 +102,7 @@ class Plan:
         parameters = (*self.variant.parameters, *flags.values())
         return Job(program, parameters, self.variant.strides, flags)
 
-    @functools.cached_property
+    @lazy
     def call(self) -> Kernel:
         return self._kernel("call", lambda: self.variant.program)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, cast
 
+from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import BackendError, suggest
 from einsmith.frontend.job import Job, Passes
 from einsmith.frontend.nodes import Number
@@ -38,4 +40,10 @@ def find(name: str) -> Backend:
     if name not in _MODULES:
         note = suggest(str(name), _MODULES) or f"the backends are {', '.join(_MODULES)}"
         raise BackendError(f"unknown backend `{name}`", note=note)
-    return cast(Backend, importlib.import_module(_MODULES[name]))
+    return _load(name)
+
+
+@functools.cache
+def _load(name: str) -> Backend:
+    with STATE.lock:
+        return cast(Backend, importlib.import_module(_MODULES[name]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import logging  # noqa: F401  Compiling takes its lock, so its fork hooks must be older than ours.
 import os
 import re
 import sys
@@ -47,7 +48,12 @@ class State:
     compiles: int = 0
     cache_hits: int = 0
     lock: threading.RLock = field(default_factory=threading.RLock)
-    """Held while compiling: neither the table of interned nodes nor LLVM is safe without it."""
+    """Held while compiling: neither the table of interned nodes nor LLVM is safe without it.
+
+    Also held for late imports, as a child process could never finish one that it inherited.
+    """
+    inner_locks: list[contextlib.AbstractContextManager[object]] = field(default_factory=list)
+    """Those of libraries. A thread may take them without `lock`, but never takes `lock` in them."""
 
     @contextlib.contextmanager
     def compiling(self, span: Span | None = None) -> Iterator[None]:
@@ -84,11 +90,21 @@ class State:
 
 
 STATE = State()
+_HELD = contextlib.ExitStack()
+
+
+def _hold_locks() -> None:
+    """A child process must not inherit what another thread has half done."""
+    _HELD.enter_context(STATE.lock)
+    for lock in STATE.inner_locks:
+        _HELD.enter_context(lock)
+
+
+def _release_locks() -> None:
+    _HELD.pop_all().close()
+
 
 if hasattr(os, "register_at_fork"):
-    # A child must not inherit a compile that another thread has half done.
     os.register_at_fork(
-        before=lambda: STATE.lock.acquire(),
-        after_in_parent=lambda: STATE.lock.release(),
-        after_in_child=lambda: STATE.lock.release(),
+        before=_hold_locks, after_in_parent=_release_locks, after_in_child=_release_locks
     )

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from einsmith.frontend.lazy import lazy
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class DType:
     def size(self) -> int:
         return self.bits // 8
 
-    @functools.cached_property
+    @lazy
     def range(self) -> tuple[int, int]:
         """The least and greatest value of an integer type or `bool`."""
         if self is BOOL:
@@ -40,7 +41,7 @@ class DType:
             return F64 if self is F64 else F32
         return self if self in (BOOL, U64) else I64
 
-    @functools.cached_property
+    @lazy
     def numpy(self) -> np.dtype[Any]:
         if self is BF16:
             import ml_dtypes  # slow to import, so only for those who use it

@@ -6,13 +6,13 @@ axes, and the scan, not the statement, runs over it.
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from einsmith.dsl.diagnostics import Span
 from einsmith.frontend import build, rewrite
+from einsmith.frontend.lazy import lazy
 from einsmith.frontend.nodes import FALSE, TRUE, ZERO, Expr, Read, Tensor, Var, const
 
 Rewrite = Callable[[Expr], Expr]
@@ -25,7 +25,7 @@ class _Part:
     def expressions(self) -> list[Expr]:
         raise NotImplementedError
 
-    @functools.cached_property
+    @lazy
     def sources(self) -> frozenset[Tensor]:
         return frozenset(read.tensor for read in rewrite.reads(*self.expressions))
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from einsmith.frontend import algebra, rewrite
 from einsmith.frontend import program as ir
+from einsmith.frontend.lazy import lazy
 from einsmith.frontend.nodes import Expr, Reduce, Tensor, Var
 from einsmith.lowering import cost
 
@@ -66,11 +66,11 @@ class Usage:
     touches: list[Touch]
     """One for each read, then one for the write."""
 
-    @functools.cached_property
+    @lazy
     def points(self) -> int:
         return math.prod(self.lengths.values())
 
-    @functools.cached_property
+    @lazy
     def largest(self) -> list[Touch]:
         """One for each tensor."""
         return list({t.tensor: t for t in sorted(self.touches, key=lambda t: t.size)}.values())

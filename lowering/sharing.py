@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from einsmith.frontend import program as ir
 from einsmith.frontend import rewrite
+from einsmith.frontend.lazy import lazy
 from einsmith.frontend.nodes import ONE, POSITIONAL, UNBOUNDED, Expr, Read, Reduce, Tensor, Var
 
 
@@ -38,11 +38,11 @@ class Group:
     statements: tuple[ir.Statement, ...]
     axes: tuple[SharedAxis, ...]
 
-    @functools.cached_property
+    @lazy
     def stages(self) -> dict[Tensor, ir.Stage]:
         return {stage.tensor: stage for stage in ir.stages(self.statements)}
 
-    @functools.cached_property
+    @lazy
     def reads(self) -> list[tuple[Tensor, int, Read]]:
         """Each read, after the tensor and the part of the stage that it stands in."""
         return [
@@ -52,7 +52,7 @@ class Group:
             for read in rewrite.reads(*part.expressions)
         ]
 
-    @functools.cached_property
+    @lazy
     def sources(self) -> set[Tensor]:
         return set().union(*map(ir.sources, self.statements))
 

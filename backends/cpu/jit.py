@@ -12,9 +12,13 @@ from llvmlite import binding
 from einsmith.backends.cache import cached, own_version
 from einsmith.backends.cpu.host import host
 from einsmith.backends.llvm.maths import LIBM
+from einsmith.backends.state import STATE
 
 _C_FUNCTIONS = ("malloc", "free", "memset", "memcpy", "memmove", "sched_yield")
 _ROUNDINGS = ("floor", "ceil", "rint", "fma")
+
+# Whichever thread drops the last reference to an LLVM object takes this lock to free it.
+STATE.inner_locks.append(binding.ffi.lib._lock)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from einsmith.frontend.dtypes import BOOL, F32, F64, DType
+from einsmith.frontend.lazy import lazy
 from einsmith.frontend.nodes import Number
 
 Value = Any
@@ -94,7 +95,7 @@ class Code:
         """`condition`, but LLVM can tell nothing about any of its lanes."""
         return self.b.xor(condition, self.splat(self._hidden_false, width(condition)))
 
-    @functools.cached_property
+    @lazy
     def _hidden_false(self) -> Value:
         zero = self._entry.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(0)], side_effect=False)
         return self._entry.trunc(zero, I1)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from einsmith.frontend import algebra, build, rewrite
+from einsmith.frontend.lazy import lazy
 from einsmith.frontend.nodes import (
     ONE,
     POSITIONAL,
@@ -57,7 +57,7 @@ class Nest:
     def expressions(self) -> list[Expr]:
         return [e for result in self.results for e in result.expressions]
 
-    @functools.cached_property
+    @lazy
     def loads(self) -> list[Load]:
         return loops.loads(*self.expressions)
 

@@ -18,6 +18,7 @@ from support import close, integers, jobs, normal, op, python, same
 from workloads import STANDARD
 
 import einsmith as es
+from einsmith._plan import Plan
 from einsmith.backends.cpu import jit, runtime
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import KernelModule
@@ -106,13 +107,84 @@ def test_threads_take_turns_to_compile(slow_compiles):
     assert "".join(slow_compiles[0]) == "()()()"
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*")
-def test_a_fork_while_another_thread_compiles(slow_compiles):
+def fork_during(task, begun):
     with ThreadPoolExecutor(1) as other:
-        other.submit(doubled, 1.0)
-        slow_compiles[1].wait()
+        running = other.submit(task)
+        assert begun.wait(30)
         with multiprocessing.get_context("fork").Pool(1) as pool:
             assert pool.apply_async(doubled, [2.0]).get(30) == 4
+        running.result()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_fork_while_another_thread_compiles(slow_compiles):
+    fork_during(lambda: doubled(1.0), slow_compiles[1])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_fork_while_another_thread_is_about_to_compile(monkeypatch):
+    begun, make = threading.Event(), Plan._kernel
+
+    def slowly(*args):
+        begun.set()
+        time.sleep(0.5)
+        return make(*args)
+
+    monkeypatch.setattr(Plan, "_kernel", slowly)
+    fork_during(lambda: doubled(1.0), begun)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_fork_while_another_thread_frees_an_object_of_llvm():
+    begun = threading.Event()
+
+    def inside_llvm():
+        if not begun.is_set():
+            begun.set()
+            time.sleep(0.5)
+
+    def free():
+        module, callbacks = binding.parse_assembly(""), (inside_llvm, lambda: None)
+        binding.ffi.register_lock_callback(*callbacks)
+        module.close()
+        binding.ffi.unregister_lock_callback(*callbacks)
+
+    fork_during(free, begun)
+
+
+@pytest.mark.parametrize("slow", ["/lark/", "/backends/reference"])
+def test_a_fork_while_another_thread_first_imports(tmp_path, slow):
+    script = f"""
+import os, signal, sys, threading, time, warnings
+warnings.simplefilter("ignore")
+sys.stderr, begun = sys.stdout, threading.Event()
+def delay(event, args):
+    if event == "exec" and {slow!r} in args[0].co_filename and not begun.is_set():
+        begun.set()
+        time.sleep(0.5)
+def run():
+    return es.compile("op f(x: T[]) -> y {{ y = 2 * x }}").f.on("reference")(2.0)
+sys.addaudithook(delay)
+threading.Thread(target=run).start()
+assert begun.wait(30)
+if not os.fork():
+    signal.alarm(30)
+    os._exit(int(run()))
+print(os.waitstatus_to_exitcode(os.wait()[1]))"""
+    assert python(script, tmp_path) == "4"
+
+
+def test_a_fork_waits_for_every_late_import(tmp_path):
+    script = """
+import sys
+from einsmith.backends.state import STATE
+unguarded, x = [], np.ones((3, 4))
+sys.addaudithook(lambda e, args: e != "import" or STATE.lock._is_owned() or unguarded.append(args[0]))
+for backend in ("cpu", "reference", "cuda-sim"):
+    es.std.softmax.on(backend).vjp([1.0, 2.0])[1](1.0)
+es.einsum("ij,kj,kl->il", x, x, x)
+print(unguarded)"""
+    assert python(script, tmp_path) == "[]"
 
 
 def test_temporaries_that_do_not_fit_are_a_memory_error():
