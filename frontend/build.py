@@ -293,7 +293,7 @@ def reduce(kind: str, axes: Iterable[Var], body: Expr, guard: Expr = TRUE) -> Ex
     nothing = count if kind == "first" else ZERO if kind in POSITIONAL else neutral
     if guard is FALSE or count is ZERO:
         return nothing
-    if kind not in POSITIONAL and (body is neutral or not axes):
+    if kind not in POSITIONAL and ((body is neutral and not guard.fallible) or not axes):
         return select(guard, body, neutral)
     if not axes:
         return select(guard & body, ZERO, ONE) if kind == "first" else after_checks([body], ZERO)

@@ -182,3 +182,15 @@ def test_a_range_from_data_that_is_plainly_empty(on, body):
     y, pull = on(op(f"op f(x: T[N], at: I[M]) -> y: T[M] {{ {body} }}")).vjp(normal(4), [2, 0, 1])
     same(y, [0, 0, 0])
     same(pull(1.0)["x"], [0, 0, 0, 0])
+
+
+@pytest.mark.parametrize(("kind", "neutral"), [("sum", 0), ("prod", 1)])
+@pytest.mark.parametrize("over", ["k in 1..ends[ids[i]]", "j < 2, k in 0..ends[ids[i] + j]"])
+def test_a_reduction_of_its_neutral_element_still_checks_its_range(on, kind, neutral, over):
+    body = f"y[i] = x[i] + {kind}[{over}](T({neutral}))"
+    f, x = on(op(f"op f(x: T[N], ends: I[M], ids: I[N]) -> y {{ {body} }}")), normal(2)
+    y, pull = f.vjp(x, [3, 0, 5], [0, 1])
+    same(y, x + neutral)
+    same(pull(x)["x"], x)
+    with pytest.raises(es.BoundsError):
+        f(x, [3, 0, 5], [0, 7])
