@@ -36,14 +36,10 @@ class Backend(Protocol):
         """The forms that the program takes on its way, as text. `architecture` is a GPU's."""
 
 
+@functools.cache
 def find(name: str) -> Backend:
     if name not in _MODULES:
         note = suggest(str(name), _MODULES) or f"the backends are {', '.join(_MODULES)}"
         raise BackendError(f"unknown backend `{name}`", note=note)
-    return _load(name)
-
-
-@functools.cache
-def _load(name: str) -> Backend:
     with STATE.lock:
         return cast(Backend, importlib.import_module(_MODULES[name]))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from einsmith.frontend import build, paths, rewrite
 from einsmith.frontend import program as ir
 from einsmith.frontend.dtypes import BOOL
-from einsmith.frontend.nodes import TRUE, UNBOUNDED, Checked, Expr, Reduce
+from einsmith.frontend.nodes import TRUE, UNBOUNDED, Checked, Expr, Reduce, is_reduction
 
 
 def untangle(body: Iterable[ir.Statement]) -> tuple[ir.Statement, ...]:
@@ -51,7 +51,7 @@ def checks_first(root: Expr) -> Expr:
 def _may_become_a_stage(e: Expr) -> bool:
     """Its copy without checks would then run first, and run a wrong range to its end."""
     stays = any(index.extent is UNBOUNDED for index in e.free)
-    return e.fallible and isinstance(e, Reduce) and e.kind != "first" and not stays
+    return e.fallible and is_reduction(e) and not stays
 
 
 def _unchecked(e: Expr, args: tuple[Expr, ...]) -> Expr:

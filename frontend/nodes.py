@@ -299,3 +299,7 @@ def product(factors: Iterable[Expr]) -> Expr:
 
 # The operators above need this module, and it needs the classes above.
 from einsmith.frontend import build as _build  # noqa: E402
+
+
+def is_reduction(e: Expr) -> bool:
+    return isinstance(e, Reduce) and e.kind != "first"

@@ -19,13 +19,10 @@ from einsmith.frontend.nodes import (
     Reduce,
     Tensor,
     Var,
+    is_reduction,
 )
 
 _Visit = Generator[tuple[Expr, tuple[Var, ...], Expr], Expr, Expr]
-
-
-def is_reduction(e: Expr) -> bool:
-    return isinstance(e, Reduce) and e.kind != "first"
 
 
 def separate(

@@ -8,8 +8,8 @@ from einsmith.frontend import program as ir
 from einsmith.frontend import rewrite
 from einsmith.frontend.checks import untangle
 from einsmith.frontend.job import Job
-from einsmith.frontend.nodes import Apply, Expr, Tensor
-from einsmith.frontend.separate import is_reduction, separate
+from einsmith.frontend.nodes import Apply, Expr, Tensor, is_reduction
+from einsmith.frontend.separate import separate
 from einsmith.lowering import cost
 from einsmith.lowering.factor import factor_sums
 from einsmith.lowering.inline import inline_cheap_stages, write_outputs_in_place
