@@ -29,6 +29,7 @@ declare void @llvm.x86.sse.ldmxcsr(ptr)
 @shared = global ptr null
 @block = global i64 0
 @thread = global i64 0
+@measuring = global i1 false
 @scheduler = global ptr null
 @fibers = global [1024 x ptr] zeroinitializer
 @offers = global [32 x [8 x i32]] zeroinitializer, align 8
@@ -48,6 +49,31 @@ define internal void @fiber() {
   call void @call_with(ptr %entry, ptr %arguments, i64 %count)
   call void @stop(i64 0)
   unreachable
+}
+
+; A new fiber's stack: six saved registers, then where switch_fiber returns to.
+define internal ptr @new_fiber(ptr %top) {
+  %frame = getelementptr ptr, ptr %top, i64 -8
+  %return = getelementptr ptr, ptr %frame, i64 6
+  store ptr @fiber, ptr %return
+  ret ptr %frame
+}
+
+; Chooses the kernel that run_grid runs, and gives the bytes of stack that it takes. A kernel asks
+; for its thread before it does anything else, so a fiber is started and abandoned there.
+define i64 @choose_kernel(ptr %entry, ptr %arguments, i64 %count, ptr %top) {
+  store ptr %entry, ptr @entry
+  store ptr %arguments, ptr @arguments
+  store i64 %count, ptr @count
+  store i64 0, ptr @thread
+  store i1 true, ptr @measuring
+  %frame = call ptr @new_fiber(ptr %top)
+  call i64 @switch_fiber(ptr @scheduler, ptr %frame, i64 0)
+  store i1 false, ptr @measuring
+  %high = ptrtoint ptr %top to i64
+  %low = load i64, ptr @fibers
+  %bytes = sub i64 %high, %low
+  ret i64 %bytes
 }
 
 define internal i64 @in_order(i64 %n, i64 %count, i64 %reversed) {
@@ -90,15 +116,13 @@ start:
   %warps = udiv i64 %threads, 32
   br label %create
 create:
-  ; Six saved registers, then where switch_fiber returns to. The skew spreads them over the cache.
+  ; The skew spreads the stacks over the cache.
   %t = phi i64 [0, %start], [%t.next, %create]
   %t.next = add i64 %t, 1
   %pitch = sub i64 %stack_bytes, 320
   %end = mul i64 %t.next, %pitch
   %top = getelementptr i8, ptr %stacks, i64 %end
-  %frame = getelementptr ptr, ptr %top, i64 -8
-  %return = getelementptr ptr, ptr %frame, i64 6
-  store ptr @fiber, ptr %return
+  %frame = call ptr @new_fiber(ptr %top)
   %own = getelementptr ptr, ptr @fibers, i64 %t
   store ptr %frame, ptr %own
   %creating = icmp slt i64 %t.next, %threads
@@ -120,12 +144,9 @@ done:
   ret i1 %diverged
 }
 
-define i64 @run_grid(ptr %entry, ptr %arguments, i64 %count, i64 %blocks, i64 %threads,
-                     i64 %reversed, ptr %shared, i64 %shared_bytes, ptr %stacks, i64 %stack_bytes) {
+define i64 @run_grid(i64 %blocks, i64 %threads, i64 %reversed, ptr %shared, i64 %shared_bytes,
+                     ptr %stacks, i64 %stack_bytes) {
 start:
-  store ptr %entry, ptr @entry
-  store ptr %arguments, ptr @arguments
-  store i64 %count, ptr @count
   store ptr %shared, ptr @shared
   %mode = alloca i32
   %flushing = alloca i32
@@ -151,6 +172,13 @@ done:
 }
 
 define i32 @gpu_thread() {
+start:
+  %measuring = load i1, ptr @measuring
+  br i1 %measuring, label %abandon, label %answer
+abandon:
+  call void @stop(i64 0)
+  unreachable
+answer:
   %n = load i32, ptr @thread
   ret i32 %n
 }

@@ -32,7 +32,10 @@ from einsmith.frontend.job import Job
 __all__ = ["build", "split", "stages"]
 
 _ORDERS = ("forward", "reversed")
-_MOST_THREADS, _STACK_BYTES = 1024, 64 << 10
+_LEAST_STACKS = 64 << 20
+"""The bytes for all of a block's stacks. A kernel's frame is measured on the whole."""
+_CALLEE_PAGES, _PAGE = 8, 4096
+"""What a stack has beyond the kernel's frame, for the C library and for signal handlers."""
 _ALIGNMENT = 256
 _POISON = 0xFF
 """NaN as a float of any size."""
@@ -65,11 +68,11 @@ class Emulator:
         for name in (name + suffix for name in LIBDEVICE for suffix in ("", "f")):
             binding.add_symbol(f"__nv_{name}", ctypes.cast(process[name], ctypes.c_void_p).value)
         word, pointer = ctypes.c_int64, ctypes.c_void_p
-        signature = ctypes.CFUNCTYPE(
-            word, pointer, pointer, *[word] * 4, pointer, word, pointer, word
-        )
+        signature = ctypes.CFUNCTYPE(word, pointer, pointer, word, pointer)
+        self._choose = signature(self._engine.get_function_address("choose_kernel"))
+        signature = ctypes.CFUNCTYPE(word, *[word] * 3, pointer, word, pointer, word)
         self._run = signature(self._engine.get_function_address("run_grid"))
-        self._stacks = np.empty(_MOST_THREADS * _STACK_BYTES, np.uint8)
+        self._stacks = np.empty(_LEAST_STACKS, np.uint8)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -106,17 +109,21 @@ class Emulator:
         # Six go in registers, and an even number keeps the stack aligned.
         arguments = (ctypes.c_int64 * max(6, len(words) + len(words) % 2))(*words)
         shared = _Memory(entry.step.on_chip_bytes)
+        top = self._stacks.ctypes.data + self._stacks.size
+        frame = self._choose(
+            engine.get_function_address(entry.name), arguments, len(arguments), top
+        )
+        stack_bytes = (-(-frame // _PAGE) + _CALLEE_PAGES) * _PAGE
+        if self._stacks.size < entry.threads * stack_bytes:
+            self._stacks = np.empty(entry.threads * stack_bytes, np.uint8)
         diverged = self._run(
-            engine.get_function_address(entry.name),
-            arguments,
-            len(arguments),
             blocks,
             entry.threads,
             _ORDERS.index(order),
             int(shared),
             entry.step.on_chip_bytes,
             self._stacks.ctypes.data,
-            _STACK_BYTES,
+            stack_bytes,
         )
         if diverged:
             raise BackendError("the threads of a block did not all reach a barrier or a shuffle")

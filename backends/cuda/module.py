@@ -80,6 +80,7 @@ class KernelModule:
         emit = GpuExpressions(code, pointers, failure, self.sites, self._gpu)
         emit.bind(self.kernel.parameters, words)
         block = Param("block", thread.dtype, 0, (0, entry.most_blocks - 1))
+        # The emulator measures the frame at `gpu_thread`, so no effect may come before it.
         for index, name in ((thread, "gpu_thread"), (block, "gpu_block")):
             emit.bound[index] = b.sext(code.call(name, I32), I64)
         for buffer, offset in step.on_chip.items():

@@ -4,10 +4,13 @@ import dataclasses
 
 import numpy as np
 import pytest
+from llvmlite import ir
 from support import TOUR, normal
 
 import einsmith as es
 from einsmith._op import Op
+from einsmith.backends.cuda import module
+from einsmith.backends.llvm.code import I1, I8, I64
 from einsmith.lowering import loops
 from einsmith.lowering.gpu import crew
 
@@ -43,6 +46,18 @@ def test_a_barrier_that_some_threads_skip_is_an_error(monkeypatch):
     monkeypatch.setattr(crew.Crew, "step", skipping)
     with pytest.raises(es.BackendError, match="did not all reach a barrier"):
         list(in_both_orders(monkeypatch))
+
+
+@pytest.mark.parametrize("size", [70_000, 1 << 20])
+def test_a_thread_has_as_much_stack_as_its_kernel_takes(monkeypatch, size):
+    def with_a_large_frame(emit, body):
+        spills = emit.code.variable(I8, size)
+        emit.code.call("llvm.memset.p0.i64", ir.VoidType(), spills, I8(-1), I64(size), I1(True))
+        emit_block(emit, body)
+
+    emit_block = module.emit_block
+    monkeypatch.setattr(module, "emit_block", with_a_large_frame)
+    assert all(in_both_orders(monkeypatch))
 
 
 def test_an_unknown_order_is_named(monkeypatch):
