@@ -6,6 +6,7 @@ import hypothesis
 import ml_dtypes
 import numpy as np
 from conftest import scramble
+from guards import guarded
 from hypothesis import strategies as st
 from programs import Program
 from pytest import MonkeyPatch
@@ -125,7 +126,7 @@ def check(program, seed, gpu):
             "= damp(" not in program.source,
         )
     for backend, generic in zip(("cpu", gpu), rng.permutation(2).tolist()):
-        with MonkeyPatch.context() as patch:
+        with guarded(at_end), MonkeyPatch.context() as patch:
             if rng.integers(4):
                 scramble(patch, seed)
             if backend == "cuda-sim" and seed % 4:

@@ -1,0 +1,65 @@
+"""Puts the memory that einsmith itself allocates against guard pages.
+
+A stray write to the heap would otherwise crash some later program, or none.
+"""
+
+import contextlib
+import ctypes
+
+import numpy as np
+import pytest
+from llvmlite import binding
+from support import fenced
+
+from einsmith import _plan
+from einsmith.backends.cpu import jit
+from einsmith.backends.cuda import emulator
+from einsmith.lowering.memory import ALIGNMENT
+
+_temporaries = {}
+
+
+def _poisoned(size, alignment, at_end):
+    return fenced(np.full(-(-size // alignment) * alignment, 0xFF, np.uint8), at_end)
+
+
+def _allocating(at_end):
+    def malloc(size):
+        # What the kernel adds in order to align the address is not needed.
+        memory = _poisoned(size - ALIGNMENT, ALIGNMENT, at_end)
+        _temporaries[memory.ctypes.data] = memory
+        return memory.ctypes.data
+
+    return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(malloc)
+
+
+# Kernels keep the addresses of these.
+_MALLOC = {at_end: _allocating(at_end) for at_end in (False, True)}
+_FREE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda address: _temporaries.pop(address, None))
+
+
+def _link(malloc, free):
+    for name, function in (("malloc", malloc), ("free", free)):
+        binding.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+
+
+@contextlib.contextmanager
+def guarded(at_end):
+    """Results, temporaries and the emulator's memory, of the kernels that are compiled within."""
+
+    def allocator(shape, dtype):
+        return lambda: fenced(np.full(shape, 7, dtype), at_end)
+
+    def device_memory(memory, size):
+        memory._data = _poisoned(size, emulator._ALIGNMENT, at_end)
+
+    jit._machine()
+    process = ctypes.CDLL(None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_plan, "allocator", allocator)
+        patch.setattr(emulator._Memory, "__init__", device_memory)
+        _link(_MALLOC[at_end], _FREE)
+        try:
+            yield
+        finally:
+            _link(process.malloc, process.free)
