@@ -11,7 +11,7 @@ from einsmith.frontend.dtypes import BOOL, I64
 from einsmith.frontend.elaborate import arithmetic
 from einsmith.frontend.elaborate.scope import Scope
 from einsmith.frontend.elaborate.values import Scalar, promote, truth, unify
-from einsmith.frontend.nodes import ONE, TRUE, UNBOUNDED, Expr, Var, product
+from einsmith.frontend.nodes import ONE, TRUE, UNBOUNDED, Expr, Poly, Var, product
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,20 @@ class Range:
         return self.origin + self.axis.value
 
 
+def _length(start: Expr, stop: Expr) -> Expr:
+    difference, most = stop - start, UNBOUNDED.bounds[1]
+    if difference.reads_memory and isinstance(difference, Poly) and difference.bounds == I64.range:
+        # Data can put the two so far apart that their difference wraps.
+        farthest = build.minimum(start, I64.range[1] - most) + most
+        difference = build.minimum(build.maximum(stop, start), farthest) - start
+    return build.maximum(difference, 0)
+
+
 def bounded(name: str, start: Expr, stop: Expr, scope: Scope) -> Range:
     outer = start.free | stop.free
     if start.reads_memory or stop.reads_memory or any(i.extent is UNBOUNDED for i in outer):
         axis = Var(name, UNBOUNDED)
-        length = build.minimum(build.maximum(stop - start, 0), UNBOUNDED.bounds[1])
+        length = build.minimum(_length(start, stop), UNBOUNDED.bounds[1])
         return Range(axis, start, start, stop, axis < length)
     width = algebra.extremes(stop - start, outer)[1]
     lowest, highest = algebra.extremes(start, outer)[0], algebra.extremes(stop, outer)[1]
@@ -72,8 +81,8 @@ def reduce(kind: str, ranges: list[Range], body: Scalar) -> Scalar:
             extreme = over(kind, body.stored(body.dtype))
             return Scalar(build.cast(extreme, body.dtype.computed), body.dtype, body.weak)
         case "mean":
-            independent = all((r.stop - r.start).free.isdisjoint(axes) for r in ranges)
-            lengths = (build.maximum(r.stop - r.start, 0) for r in ranges)
+            lengths = [_length(r.start, r.stop) for r in ranges]
+            independent = all(length.free.isdisjoint(axes) for length in lengths)
             number = product(lengths) if independent else over("sum", ONE)
             return arithmetic.compute(
                 lambda e: over("sum", e) / build.cast(number, e.dtype),

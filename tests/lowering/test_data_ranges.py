@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from support import close, normal, op
 
+import einsmith as es
+
 TERMS = {
     "where(k < 10, w[1], w[k % 16])": lambda i, k, n: np.where(k < 10, 1, k % 16),
     "w[k - 9] ?? w[k % 8]": lambda i, k, n: np.where((k >= 9) & (k - 9 < n), k - 9, k % 8),
@@ -61,3 +63,32 @@ def test_the_gradient_of_a_scattered_maximum_goes_to_the_first(on):
     x, expected = np.zeros((70_000, 3)), np.zeros((70_000, 3))
     x[5, 1], x[5, 2], x[40_000, 0], x[5 + 2**16, 1], expected[5, 1] = 7, 7, 7, 7, 1
     close(f.vjp(x, np.full(70_000, 3))[1](1.0)["x"], expected)
+
+
+LEAST, MOST = -(2**63), 2**63 - 1
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("y[i] = sum[k in lo[i]..hi[i]](x[k])", [0, 0, 0, 3]),
+        ("y[i] = mean[k in lo[i]..hi[i]](x[k])", [np.nan, np.nan, np.nan, 1.5]),
+        ("let y: T[M]\ny[i] += x[k] for i < M, k in lo[i]..hi[i]", [0, 0, 0, 3]),
+    ],
+)
+def test_a_range_is_empty_however_far_its_end_is_before_its_start(on, body, expected):
+    f = on(op(f"op f(x: T[N], lo: i64[M], hi: i64[M]) -> y {{ {body} }}"))
+    y = f(np.arange(4.0), [1, MOST, MOST, 1], [LEAST, -5, LEAST, 3])
+    np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda-sim"])
+def test_a_range_too_long_to_count_is_not_taken_for_empty(backend):
+    f = op("op f(x: T[N], lo: i64[], hi: i64[]) -> y { y = sum[k in lo..hi](x[k]) }").on(backend)
+    with pytest.raises(es.BoundsError):
+        f(np.ones(4), -2, MOST)
+
+
+def test_a_short_range_at_the_end_of_the_integers(on):
+    f = on(op("op f(lo: i64[M], hi: i64[M]) -> y { y[i] = sum[k in lo[i]..hi[i]](1.0) }"))
+    np.testing.assert_array_equal(f([MOST - 3, LEAST], [MOST, LEAST + 2]), [3, 2])
