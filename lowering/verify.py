@@ -55,6 +55,6 @@ def _check(body: Iterable[loops.Statement], bound: set[Var], assigned: set[Local
 
 
 def _ends(extent: Expr) -> bool:
-    return extent.reads_memory or (
-        extent.bounds[0] < _ENDLESS and UNBOUNDED not in rewrite.walk(extent)
-    )
+    """All that is left of a read of an empty tensor is its check."""
+    from_data = extent.reads_memory or extent.fallible
+    return from_data or (extent.bounds[0] < _ENDLESS and UNBOUNDED not in rewrite.walk(extent))
