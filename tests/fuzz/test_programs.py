@@ -43,7 +43,7 @@ class Expected:
         y, pull = self.f.vjp(*inputs, **attributes)
         self.outputs = several(y)
         self.seeds = [
-            normal(*y.shape, dtype=y.dtype) if y.dtype.kind != "i" else None for y in self.outputs
+            None if y.dtype.kind in "iu" else normal(*y.shape, dtype=y.dtype) for y in self.outputs
         ]
         self.gradients = pull(*self.seeds)
         self.rounding, self.noise = 1e-9, 0
@@ -62,7 +62,7 @@ class Expected:
 
     def check(self, found, expected, times=1):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-        if found.dtype.kind == "i":
+        if found.dtype.kind in "iu":
             np.testing.assert_array_equal(found, expected)
             return
         room = self.noise + self.rounding * max(1, abs(wide(expected)).max(initial=0))
