@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from einsmith.frontend import rewrite
 from einsmith.frontend.dtypes import BOOL, I64
-from einsmith.frontend.nodes import UNBOUNDED, Expr, Read, Var
+from einsmith.frontend.nodes import UNBOUNDED, Expr, Poly, Read, Var
 from einsmith.frontend.verify import InvalidProgramError, expect
 from einsmith.lowering import loops
 from einsmith.lowering.loops import Assign, Collective, For, If, Kernel, Lane, Local, Store, lane_of
@@ -56,5 +56,7 @@ def _check(body: Iterable[loops.Statement], bound: set[Var], assigned: set[Local
 
 def _ends(extent: Expr) -> bool:
     """All that is left of a read of an empty tensor is its check."""
-    from_data = extent.reads_memory or extent.fallible
-    return from_data or (extent.bounds[0] < _ENDLESS and UNBOUNDED not in rewrite.walk(extent))
+    if extent.reads_memory or extent.fallible:
+        return True
+    is_cut = any(isinstance(e, Poly) and UNBOUNDED in e.args for e in rewrite.walk(extent))
+    return extent.bounds[0] < _ENDLESS and not is_cut

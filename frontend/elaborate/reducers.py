@@ -13,6 +13,9 @@ from einsmith.frontend.elaborate.scope import Scope
 from einsmith.frontend.elaborate.values import Scalar, promote, truth, unify
 from einsmith.frontend.nodes import ONE, TRUE, UNBOUNDED, Expr, Poly, Var, product
 
+_WIDEST = 2**30
+"""Of a rectangle around ends that vary. An end that is just some `i32` makes a wider one."""
+
 
 @dataclass(frozen=True)
 class Range:
@@ -34,19 +37,33 @@ class Range:
 
 def _length(start: Expr, stop: Expr) -> Expr:
     difference, most = stop - start, UNBOUNDED.bounds[1]
-    if difference.reads_memory and isinstance(difference, Poly) and difference.bounds == I64.range:
-        # Data can put the two so far apart that their difference wraps.
+    may_wrap = isinstance(difference, Poly) and difference.bounds == I64.range
+    if may_wrap and _fits_no_rectangle(start, stop):
+        # The two may be so far apart that their difference wraps.
         farthest = build.minimum(start, I64.range[1] - most) + most
         difference = build.minimum(build.maximum(stop, start), farthest) - start
     return build.maximum(difference, 0)
 
 
-def bounded(name: str, start: Expr, stop: Expr, scope: Scope) -> Range:
+def _fits_no_rectangle(start: Expr, stop: Expr) -> bool:
+    """An end is data, or the algebra knows no more of it than its type, as of `1 << i`."""
     outer = start.free | stop.free
     if start.reads_memory or stop.reads_memory or any(i.extent is UNBOUNDED for i in outer):
+        return True
+    ends = (*algebra.extremes(start, outer), *algebra.extremes(stop, outer))
+    widest = algebra.extremes(stop - start, outer)[1]
+    return bool(outer) and (
+        any(abs(rewrite.hint(end)) >= UNBOUNDED.bounds[1] for end in ends)
+        or rewrite.hint(widest) >= _WIDEST
+    )
+
+
+def bounded(name: str, start: Expr, stop: Expr, scope: Scope) -> Range:
+    if _fits_no_rectangle(start, stop):
         axis = Var(name, UNBOUNDED)
         length = build.minimum(_length(start, stop), UNBOUNDED.bounds[1])
         return Range(axis, start, start, stop, axis < length)
+    outer = start.free | stop.free
     width = algebra.extremes(stop - start, outer)[1]
     lowest, highest = algebra.extremes(start, outer)[0], algebra.extremes(stop, outer)[1]
     # A narrow band slides with its start; a triangle keeps the index as a plain subscript.

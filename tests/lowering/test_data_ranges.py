@@ -92,3 +92,24 @@ def test_a_range_too_long_to_count_is_not_taken_for_empty(backend):
 def test_a_short_range_at_the_end_of_the_integers(on):
     f = on(op("op f(lo: i64[M], hi: i64[M]) -> y { y[i] = sum[k in lo[i]..hi[i]](1.0) }"))
     np.testing.assert_array_equal(f([MOST - 3, LEAST], [MOST, LEAST + 2]), [3, 2])
+
+
+@pytest.mark.parametrize(
+    ("over", "window"),
+    [
+        ("i64(i * 2.5)..i64(ceil((i + 1) * 2.5))", lambda i: (int(i * 2.5), -(-(i + 1) * 5 // 2))),
+        ("i64(sqrt(i))..N", lambda i: (int(i**0.5), 10)),
+        ("(1 << i)..N", lambda i: (1 << i, 10)),
+        ("0..2 ** i", lambda i: (0, 2**i)),
+        ("2 * (i ^ 1)..minimum(4 * (9 >> i), N)", lambda i: (2 * (i ^ 1), 4 * (9 >> i))),
+        ("1..i32(i * 1.5)", lambda i: (1, int(i * 1.5))),
+        ("i64(i * 1.5)..i64(i * 1.5) + 3", lambda i: (int(i * 1.5), int(i * 1.5) + 3)),
+    ],
+)
+def test_a_range_whose_ends_the_algebra_cannot_bound(on, over, window):
+    f = on(op(f"op f(x: T[N]) -> y {{ y[i < 4] = sum[k in {over}](x[k]) }}"))
+    x, seed = normal(10), normal(4)
+    inside = np.array([[k in range(*window(i)) for k in range(10)] for i in range(4)])
+    y, pull = f.vjp(x)
+    close(y, inside @ x)
+    close(pull(seed)["x"], seed @ inside)
