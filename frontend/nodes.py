@@ -284,7 +284,7 @@ TRUE: Expr = const(True, BOOL)
 FALSE: Expr = const(False, BOOL)
 
 UNBOUNDED = Param("unbounded", I64, 64, (2**48, 2**48))
-"""The extent of an index whose range only the data can tell. A guard always limits it.
+"""The extent of an index whose range is known only at run time. A guard always limits it.
 
 No pass may cut or split such an index, or move it outside one that its guard reads.
 """

@@ -55,8 +55,5 @@ def _check(body: Iterable[loops.Statement], bound: set[Var], assigned: set[Local
 
 
 def _ends(extent: Expr) -> bool:
-    """All that is left of a read of an empty tensor is its check."""
-    if extent.reads_memory or extent.fallible:
-        return True
     is_cut = any(isinstance(e, Poly) and UNBOUNDED in e.args for e in rewrite.walk(extent))
-    return extent.bounds[0] < _ENDLESS and not is_cut
+    return extent.reads_memory or (extent.bounds[0] < _ENDLESS and not is_cut)

@@ -35,40 +35,42 @@ class Range:
         return self.origin + self.axis.value
 
 
-def _length(start: Expr, stop: Expr) -> Expr:
+def _length(axis: Var, start: Expr, stop: Expr) -> Expr:
     difference, most = stop - start, UNBOUNDED.bounds[1]
     may_wrap = isinstance(difference, Poly) and difference.bounds == I64.range
-    if may_wrap and _fits_no_rectangle(start, stop):
+    if may_wrap and axis.extent is UNBOUNDED:
         # The two may be so far apart that their difference wraps.
         farthest = build.minimum(start, I64.range[1] - most) + most
         difference = build.minimum(build.maximum(stop, start), farthest) - start
     return build.maximum(difference, 0)
 
 
-def _fits_no_rectangle(start: Expr, stop: Expr) -> bool:
-    """An end is data, or the algebra knows no more of it than its type, as of `1 << i`."""
+def _rectangle(start: Expr, stop: Expr) -> tuple[Expr, Expr] | None:
+    """An origin and an extent that cover the range.
+
+    There are none if an end is data, or the algebra knows only its type, as of `1 << i`.
+    """
     outer = start.free | stop.free
     if start.reads_memory or stop.reads_memory or any(i.extent is UNBOUNDED for i in outer):
-        return True
-    ends = (*algebra.extremes(start, outer), *algebra.extremes(stop, outer))
-    widest = algebra.extremes(stop - start, outer)[1]
-    return bool(outer) and (
-        any(abs(rewrite.hint(end)) >= UNBOUNDED.bounds[1] for end in ends)
-        or rewrite.hint(widest) >= _WIDEST
-    )
+        return None
+    width = algebra.extremes(stop - start, outer)[1]
+    starts, stops = algebra.extremes(start, outer), algebra.extremes(stop, outer)
+    farthest = max(abs(rewrite.hint(end)) for end in (*starts, *stops))
+    if outer and (farthest >= UNBOUNDED.bounds[1] or rewrite.hint(width) >= _WIDEST):
+        return None
+    lowest, highest = starts[0], stops[1]
+    # A narrow band slides with its start; a triangle keeps the index as a plain subscript.
+    slides = 2 * rewrite.hint(width) <= rewrite.hint(highest - lowest)
+    return (start, width) if slides else (lowest, highest - lowest)
 
 
 def bounded(name: str, start: Expr, stop: Expr, scope: Scope) -> Range:
-    if _fits_no_rectangle(start, stop):
+    rectangle = _rectangle(start, stop)
+    if rectangle is None:
         axis = Var(name, UNBOUNDED)
-        length = build.minimum(_length(start, stop), UNBOUNDED.bounds[1])
+        length = build.minimum(_length(axis, start, stop), UNBOUNDED.bounds[1])
         return Range(axis, start, start, stop, axis < length)
-    outer = start.free | stop.free
-    width = algebra.extremes(stop - start, outer)[1]
-    lowest, highest = algebra.extremes(start, outer)[0], algebra.extremes(stop, outer)[1]
-    # A narrow band slides with its start; a triangle keeps the index as a plain subscript.
-    slides = 2 * rewrite.hint(width) <= rewrite.hint(highest - lowest)
-    origin, extent = (start, width) if slides else (lowest, highest - lowest)
+    origin, extent = rectangle
     axis = Var(name, scope.sizes.extent(extent))
     index = origin + axis.value
     return Range(axis, origin, start, stop, (index >= start) & (index < stop))
@@ -98,7 +100,7 @@ def reduce(kind: str, ranges: list[Range], body: Scalar) -> Scalar:
             extreme = over(kind, body.stored(body.dtype))
             return Scalar(build.cast(extreme, body.dtype.computed), body.dtype, body.weak)
         case "mean":
-            lengths = [_length(r.start, r.stop) for r in ranges]
+            lengths = [_length(r.axis, r.start, r.stop) for r in ranges]
             independent = all(length.free.isdisjoint(axes) for length in lengths)
             number = product(lengths) if independent else over("sum", ONE)
             return arithmetic.compute(
