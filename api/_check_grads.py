@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from einsmith._arguments import Attribute, element_type
 from einsmith._definition import cotangent_names
+from einsmith._dispatch.arguments import Attribute, element_type
 from einsmith._op import Op
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.dsl.diagnostics import Error, ShapeError
@@ -46,7 +46,7 @@ def check_grads(
     """
     if order < 1:
         raise ValueError(f"the order must be at least 1, not {order}")
-    check_bound(op, *op._binder.bind(inputs, attributes), order, wrt)
+    check_bound(op, *op._dispatcher.binder.bind(inputs, attributes), order, wrt)
 
 
 def check_bound(
@@ -56,19 +56,21 @@ def check_bound(
     order: int,
     wrt: str | Sequence[str] | None,
 ) -> None:
-    if op._backend is None and any(isinstance(array, DeviceArray) for array in given.values()):
+    if op._dispatcher.backend is None and any(
+        isinstance(array, DeviceArray) for array in given.values()
+    ):
         op = op.on("cuda")
-    fixed = {*dtypes.BY_NAME, *op._binder.attributes}
+    fixed = {*dtypes.BY_NAME, *op._dispatcher.binder.attributes}
     arrays = {
         name: np.asarray(array, np.float64)
-        if element_type(array).is_float and op._binder.elements.get(name) not in fixed
+        if element_type(array).is_float and op._dispatcher.binder.elements.get(name) not in fixed
         else np.asarray(array)
         for name, array in given.items()
     }
     keywords = {k: v.name if isinstance(v, DType) else v for k, v in attributes.items()}
     random = np.random.default_rng(0)
     for level in range(1, order + 1):
-        plan, _ = op._plan((), {**arrays, **keywords})
+        plan, _ = op._dispatcher.plan((), {**arrays, **keywords})
         names = plan.wrt(wrt)
         if not names or not any(dtype.is_float for dtype in plan.output_types):
             missing = "output" if names else "input"
@@ -76,7 +78,7 @@ def check_bound(
         check = _Check(op, arrays, keywords, names, random)
         for name in names:
             check.along(name, level)
-        extra = cotangent_names(op._definition, plan.floats)
+        extra = cotangent_names(op._dispatcher.definition, plan.floats)
         op, wrt = op.grad(names), None
         arrays = {**arrays, **{k: c for k, c in zip(extra, check.cotangents) if c is not None}}
 
@@ -134,7 +136,7 @@ class _Check:
             attempts.append((np.nan_to_num(error, nan=np.inf), derived.sum(), measured.sum()))
         _, derived, measured = min(attempts)
         which = "gradient" if level == 1 else f"gradient of order {level}"
-        source = self.op._definition.source
+        source = self.op._dispatcher.definition.source
         raise GradientError(
             f"the {which} of `{source.name}` by `{name}` does not match finite differences",
             source.span,

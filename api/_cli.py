@@ -13,9 +13,9 @@ import numpy as np
 import typer
 
 from einsmith import _cli_values as values
-from einsmith._arguments import element_type
 from einsmith._check_grads import check_bound
 from einsmith._cli_call import module, parse
+from einsmith._dispatch.arguments import element_type
 from einsmith._settings import get_num_threads
 from einsmith.backends.state import MOST_THREADS
 from einsmith.dsl.diagnostics import Error, count
@@ -94,7 +94,7 @@ def list_ops(file: File) -> None:
     """Show the signature and the docstring of each op."""
     ops = module(file)
     for name in ops:
-        syntax = ops[name]._definition.source.syntax
+        syntax = ops[name]._dispatcher.definition.source.syntax
         print(f"{syntax.signature}\n{textwrap.indent(syntax.doc, '    ')}".rstrip())
 
 
@@ -165,7 +165,10 @@ def gradcheck(
         file, op, arguments, archive=inputs, grad=grad, seed=seed, backend=backend, threads=threads
     )
     check_bound(
-        call.op, *call.op._binder.bind((), call.inputs | call.attributes), order, call.wrt or None
+        call.op,
+        *call.op._dispatcher.binder.bind((), call.inputs | call.attributes),
+        order,
+        call.wrt or None,
     )
     print(f"{op}: ok, the gradients match finite differences to order {order}")
 

@@ -34,7 +34,7 @@ class Call:
 
     def run(self) -> dict[str, Array]:
         """The outputs, then the gradients."""
-        names = self.op._definition.outputs(())
+        names = self.op._dispatcher.definition.outputs(())
         if not self.wrt:
             return _named(names, self.op(**self.inputs, **self.attributes))
         result, pull = self.op.vjp(wrt=self.wrt, **self.inputs, **self.attributes)
@@ -44,9 +44,9 @@ class Call:
     def lower(self) -> Lowered:
         if not self.wrt:
             return self.op.lower(**self.inputs, **self.attributes)
-        plan, _ = self.op._plan((), self.inputs | self.attributes)
+        plan, _ = self.op._dispatcher.plan((), self.inputs | self.attributes)
         back, outputs = self.op.grad(self.wrt), plan.variant.program.outputs
-        names = cotangent_names(self.op._definition, ())
+        names = cotangent_names(self.op._dispatcher.definition, ())
         seeds = {
             name: np.empty(plan.shape(y), y.dtype.numpy)
             for name, y in zip(names, outputs)
@@ -73,8 +73,10 @@ def parse(
     op = module(file)[name].on(backend)
     if threads:
         set_num_threads(threads)
-    binder, inputs = op._binder, op._definition.inputs(())
-    cotangents = {f"d_{y}": y for y in op._definition.outputs(()) if f"d_{y}" not in inputs}
+    binder, inputs = op._dispatcher.binder, op._dispatcher.definition.inputs(())
+    cotangents = {
+        f"d_{y}": y for y in op._dispatcher.definition.outputs(()) if f"d_{y}" not in inputs
+    }
     given: dict[str, Any] = values.archive(archive, [*inputs, *cotangents]) if archive else {}
     seen = set()
     for argument in arguments or ():

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith._arguments import element_type
+from einsmith._dispatch.arguments import element_type
 from einsmith.dsl.diagnostics import Error, suggest
 from einsmith.frontend import dtypes
 from einsmith.frontend.builtins import CONSTANTS

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from einsmith import _bridges
-from einsmith._arguments import as_array, element_type
+from einsmith import _frameworks
+from einsmith._dispatch.arguments import as_array, element_type
 from einsmith._module import compile
 from einsmith._op import Op
 from einsmith.backends.state import STATE
@@ -28,7 +28,7 @@ _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
 def einsum(subscripts: str, /, *operands: Any, out: Any = None) -> Any:
     """Like `numpy.einsum`, compiled, with the operands contracted in a cheap order."""
     span = Span(Source("<einsum>", subscripts), 0, len(subscripts))
-    bridge = _bridges.find(*operands)
+    bridge = _frameworks.find(*operands)
     arrays = [
         as_array(f"operand {n}", bridge.stand_in(x) if bridge and bridge.owns(x) else x, span)
         for n, x in enumerate(operands)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith._arguments import as_array
+from einsmith._dispatch.arguments import as_array
 from einsmith.backends.cuda import arrays
 from einsmith.backends.cuda.arrays import DeviceArray
 

@@ -6,20 +6,17 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from einsmith._definition import Written
+from einsmith._definition.units import restored_unit, standard_unit
+from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._op import Op
-from einsmith.backends import cache
 from einsmith.backends.state import STATE
-from einsmith.dsl import grammar
-from einsmith.dsl.diagnostics import CompileError, Source, suggest
+from einsmith.dsl.diagnostics import CompileError, suggest
 from einsmith.frontend.check import check
-from einsmith.frontend.units import Library, Loader, Sources, Unit
-
-grammar.keep = lambda key, make: cache.cached((cache.own_version(), *key), make)[0]
+from einsmith.frontend.units import Loader, Sources, Unit
 
 
 class UnknownOpError(CompileError, AttributeError, KeyError):
@@ -43,7 +40,8 @@ class Module:
                 raise UnknownOpError(f"{self.__name} has no op `{name}`", note=note)
             with STATE.compiling():
                 unit = self.__unit()
-                self.__ops.setdefault(name, Op(Written(self, unit, unit.operator(name))))
+                written = Written(self, unit, unit.operator(name))
+                self.__ops.setdefault(name, Op(Dispatcher(written)))
         return self.__ops[name]
 
     def __getattr__(self, name: str) -> Op:
@@ -70,16 +68,6 @@ class Module:
         return "std" if self is std else (_restore, (self.__name, self.__unit().sources))
 
 
-@functools.cache
-@STATE.compiling()
-def standard_unit() -> Unit:
-    files = sorted(resources.files("einsmith.stdlib_ops").iterdir(), key=lambda file: file.name)
-    sources = [
-        Source(f"std/{f.name}", f.read_text("utf-8")) for f in files if f.name.endswith(".ein")
-    ]
-    return Library(sources)
-
-
 std = Module("std", standard_unit)
 
 
@@ -100,6 +88,5 @@ def compile(source: str) -> Module:
 @functools.lru_cache(maxsize=64)
 def _restore(name: str, sources: Sources) -> Module:
     """Cached, so that a worker that is sent one op many times compiles it once."""
-    with STATE.compiling():
-        unit = Loader(standard_unit, check).from_sources(sources)
+    unit = restored_unit(sources)
     return Module(name, lambda: unit)

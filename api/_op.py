@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from einsmith import _bridges, backends
-from einsmith._arguments import Binder
-from einsmith._definition import Definition, Gradient
-from einsmith._destinations import Destinations, by_name
-from einsmith._plan import Plan
-from einsmith._pull import Pull
-from einsmith._variants import Variants
-from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
+from einsmith import _frameworks, backends
+from einsmith._definition import Definition, Gradient, Step
+from einsmith._dispatch.dispatcher import Dispatcher
+from einsmith._dispatch.pull import Pull
+from einsmith._signature import signature
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import BackendError, ShapeError, count
 from einsmith.frontend.job import Job
 
-_MOST_PLANS = 1024
-_NATIVE = frozenset([np.ndarray])
-_SIMPLE = frozenset([int, float, bool, str, tuple, type(None)])
+_NUMPY = frozenset([np.ndarray])
 
 
 class Lowered:
@@ -51,14 +46,10 @@ class Op:
 
     __module__ = "einsmith"
 
-    def __init__(self, definition: Definition, backend: str | None = None) -> None:
-        """Without a backend, it runs where its inputs are."""
-        self._definition, self._backend = definition, backend
-        with STATE.compiling():
-            self._binder = Binder(definition)
-        self._variants = Variants(definition)
-        self._plans: dict[Hashable, Plan] = {}
-        self._related: dict[Hashable, Op] = {}
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher, definition = dispatcher, dispatcher.definition
+        self._related: dict[Dispatcher, Op] = {dispatcher: self}
+        self.__signature__ = signature(dispatcher.binder)
         self.__name__ = definition.name
         self.__doc__ = (
             f"{definition.source.syntax.signature}\n\n{definition.source.syntax.doc}".strip()
@@ -66,25 +57,19 @@ class Op:
 
     def __call__(self, /, *inputs: Any, out: Any = None, **attributes: Any) -> Any:
         """Run the op. Several outputs come as a named tuple."""
-        if attributes or not _NATIVE.issuperset(map(type, inputs)):
-            if bridge := _bridges.find(*inputs, *attributes.values()):
-                return bridge.call(self, inputs, attributes, out)
-        plan, arrays = self._plan(inputs, attributes)
-        if out is None:
-            outputs = plan.call.allocate()
-            plan.call.launch((*arrays, *outputs))
-            return plan.result(outputs)
-        targets = self._destinations(plan, out, arrays)
-        return plan.result(targets.deliver(targets.run(plan.call)))
+        if attributes or not _NUMPY.issuperset(map(type, inputs)):
+            if bridge := _frameworks.find(*inputs, *attributes.values()):
+                return bridge.call(self._dispatcher, inputs, attributes, out)
+        return self._dispatcher.run(inputs, attributes, out)
 
     def vjp(
         self, /, *inputs: Any, wrt: str | Sequence[str] | None = None, **attributes: Any
     ) -> tuple[Any, Callable[..., dict[str, Any]]]:
         """Run the op, and give its outputs and the function that pulls cotangents back."""
-        if bridge := _bridges.find(*inputs, *attributes.values()):
-            outputs, pull = _bridges.through(bridge, self.vjp, *inputs, wrt=wrt, **attributes)
-            return outputs, functools.partial(_bridges.through, bridge, pull)
-        plan, arrays = self._plan(inputs, attributes)
+        if bridge := _frameworks.find(*inputs, *attributes.values()):
+            outputs, pull = bridge.through(self.vjp, *inputs, wrt=wrt, **attributes)
+            return outputs, functools.partial(bridge.through, pull)
+        plan, arrays = self._dispatcher.plan(inputs, attributes)
         names = plan.wrt(wrt)
         kernel = plan.forward(names)
         saved = kernel.allocate()
@@ -95,18 +80,16 @@ class Op:
         self, inputs: Sequence[Any], tangents: Sequence[Any], /, **attributes: Any
     ) -> tuple[Any, Any]:
         """The outputs and their tangents. A tangent that is None or left out is zero."""
-        span = self._definition.source.span
+        span = self._dispatcher.definition.source.span
         if not isinstance(inputs, tuple | list) or not isinstance(tangents, tuple | list):
             raise ShapeError("`jvp` takes a tuple of inputs and a tuple of tangents", span)
-        if bridge := _bridges.find(*inputs, *tangents):
-            both: tuple[Any, Any] = _bridges.through(
-                bridge, self.jvp, inputs, tangents, **attributes
-            )
+        if bridge := _frameworks.find(*inputs, *tangents):
+            both: tuple[Any, Any] = bridge.through(self.jvp, inputs, tangents, **attributes)
             return both
         if len(tangents) > len(inputs):
             raise ShapeError(f"{len(tangents)} tangents for {count(len(inputs), 'input')}", span)
-        plan, arrays = self._plan(tuple(inputs), attributes)
-        names = self._definition.inputs(plan.floats)
+        plan, arrays = self._dispatcher.plan(tuple(inputs), attributes)
+        names = self._dispatcher.definition.inputs(plan.floats)
         given = {name: tangent for name, tangent in zip(names, tangents) if tangent is not None}
         wrt, tensors = plan.wrt(list(given)), plan.variant.tensors
         shapes = {name: array.shape for name, array in zip(tensors, arrays)}
@@ -126,80 +109,43 @@ class Op:
         names = (
             None if wrt is None else tuple(dict.fromkeys([wrt] if isinstance(wrt, str) else wrt))
         )
-        if names not in self._related:
-            self._related[names] = Op(Gradient(self._definition, names), self._backend)
-        return self._related[names]
+        return self._relative(self._dispatcher.derive(Gradient.kind, names))
 
     def on(self, backend: str) -> Op:
         """This op on the backend "cpu", "cuda", "cuda-sim" or "reference"."""
-        backends.find(backend)
-        if backend != self._backend and backend not in self._related:
-            self._related[backend] = other = Op(self._definition, backend)
-            other._variants = self._variants
-        return self._related.get(backend, self)
+        return self._relative(self._dispatcher.on(backend))
 
     def lower(self, /, *inputs: Any, **attributes: Any) -> Lowered:
         """What the compiler makes of the op for arguments like these."""
-        if bridge := _bridges.find(*inputs, *attributes.values()):
-            lowered: Lowered = _bridges.through(bridge, self.lower, *inputs, **attributes)
+        if bridge := _frameworks.find(*inputs, *attributes.values()):
+            lowered: Lowered = bridge.through(self.lower, *inputs, **attributes)
             return lowered
-        plan, _ = self._plan(inputs, attributes)
+        plan, _ = self._dispatcher.plan(inputs, attributes)
         return Lowered(plan.backend, plan.job(plan.variant.program))
 
     def __repr__(self) -> str:
-        return f"<einsmith op {self.__name__}{f' on {self._backend}' if self._backend else ''}>"
+        backend = self._dispatcher.backend
+        return f"<einsmith op {self.__name__}{f' on {backend}' if backend else ''}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._definition, self._backend)
+        definition = self._dispatcher.definition
+        source = definition.source
+        return _rebuild, (source.module, source.name, definition.steps, self._dispatcher.backend)
 
-    def _plan(
-        self, inputs: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> tuple[Plan, Sequence[AnyArray]]:
-        """The plan for a call, and its arrays. A call like an earlier one costs one lookup."""
-        key: list[Hashable] | None = None
-        if _SIMPLE.issuperset(map(type, keywords.values())):
-            key = [repr(keywords) if keywords else ""]
-            for a in inputs:
-                if type(a) is np.ndarray and a.flags.aligned:
-                    key += (a.dtype, a.shape, a.strides)
-                elif type(a) is DeviceArray:
-                    key += (a.dtype, a.shape, a.strides, a._device)
-                else:
-                    key = None
-                    break
-        if key and (plan := self._plans.get(tuple(key))):
-            return plan, inputs
-        named, attributes = self._binder.bind(inputs, keywords)
-        device = next((a._device for a in named.values() if isinstance(a, DeviceArray)), None)
-        backend = self._backend or ("cuda" if device else "cpu")
-        if device and backend != "cuda":
-            device, named = None, {name: np.asarray(array) for name, array in named.items()}
-        exact = (
-            device,
-            repr(attributes),
-            *((k, a.dtype, a.shape, a.strides) for k, a in named.items()),
-        )
-        if (plan := self._plans.get((exact,))) is None:
-            with STATE.compiling(self._binder.span):
-                plan = Plan(
-                    self._definition, backend, device, *self._variants.find(named, attributes)
-                )
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            self._plans[(exact,)] = plan
-        arrays = [plan.readable(f"`{name}`", array) for name, array in named.items()]
-        if key and len(arrays) == len(inputs) and all(a is b for a, b in zip(arrays, inputs)):
-            self._plans[tuple(key)] = plan
-        return plan, arrays
+    def _relative(self, dispatcher: Dispatcher) -> Op:
+        if dispatcher not in self._related:
+            self._related.setdefault(dispatcher, Op(dispatcher))
+        return self._related[dispatcher]
 
-    def _destinations(self, plan: Plan, out: Any, arrays: Sequence[AnyArray]) -> Destinations:
-        out = tuple(out) if isinstance(out, list) else out
-        outs = by_name("`out`", out, plan.output_names, plan.span)
-        return Destinations(outs, plan.output_names, arrays, plan)
+
+def _rebuild(module: Any, name: str, steps: Iterable[Step], backend: str | None) -> Op:
+    """Pickles name this function."""
+    op: Op = module[name]
+    for step in steps:
+        op = op._relative(op._dispatcher.derive(*step))
+    return op.on(backend) if backend else op
 
 
 def _restore(definition: Definition, backend: str | None) -> Op:
-    if isinstance(definition, Gradient):
-        return _restore(definition.base, backend).grad(definition.wrt)
-    op: Op = definition.source.module[definition.name]
-    return op.on(backend) if backend else op
+    """Older pickles, which hold a definition, name this function."""
+    return _rebuild(definition.source.module, definition.source.name, definition.steps, backend)

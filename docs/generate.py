@@ -3,7 +3,8 @@
 from itertools import groupby
 from pathlib import Path
 
-from einsmith._module import standard_unit, std
+from einsmith._definition.units import standard_unit
+from einsmith._module import std
 
 PAGE = Path(__file__).with_name("stdlib.md")
 INTRODUCTION = """# The standard library

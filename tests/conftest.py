@@ -5,10 +5,9 @@ import random
 import zlib
 
 import pytest
-from support import assemble
+from support import afresh, assemble
 
-from einsmith import _plan
-from einsmith._op import Op
+from einsmith._dispatch import plan
 from einsmith.backends.cpu import backend
 from einsmith.backends.cuda import emulator, nvvm
 from einsmith.frontend.verify import verify
@@ -117,7 +116,7 @@ def scramble(patch, seed):
     target = Cpu(vector_bytes, registers, *caches, threads, streams)
     host = dataclasses.replace(backend.host(), target=target)
     patch.setattr(tiling.Tiler, "best", best)
-    patch.setattr(_plan, "stored", lambda definition, variant, key, make: make())
+    patch.setattr(plan, "stored", lambda definition, variant, key, make: make())
     patch.setattr(backend, "host", lambda: host)
     gpu = dataclasses.replace(
         emulator.TYPICAL, processors=rng.choice([1, 3]), block_bytes=rng.choice([64, 48 << 10])
@@ -134,7 +133,7 @@ def scrambled(monkeypatch):
 
     def start(seed, backend="cpu"):
         scramble(monkeypatch, seed)
-        return lambda op: Op(op._definition, backend)
+        return lambda op: afresh(op, backend)
 
     return start
 

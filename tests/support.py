@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import einsmith as es
+from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._op import Op
 from einsmith.backends.cpu.backend import split
 from einsmith.frontend.autodiff.reverse import reverse
@@ -90,20 +91,20 @@ def gradients(op, *inputs, seed=1.0, **attributes):
     return op.vjp(*inputs, **attributes)[1](seed)
 
 
-def afresh(op):
+def afresh(op, backend=None):
     """`op` with no memory of the sizes that other tests have given it."""
-    return Op(op._definition, op._backend)
+    return Op(Dispatcher(op._dispatcher.definition, backend or op._dispatcher.backend))
 
 
 def kernel(op, *inputs, **attributes):
     """The loop IR of a plain call, for `TARGET`."""
-    plan, _ = afresh(op)._plan(inputs, attributes)
+    plan, _ = afresh(op)._dispatcher.plan(inputs, attributes)
     return lower.lower(plan.job(plan.variant.program), TARGET)
 
 
 def jobs(op, *inputs, wrt=None, **attributes):
     """The forward and the backward pass."""
-    plan, _ = afresh(op)._plan(inputs, attributes)
+    plan, _ = afresh(op)._dispatcher.plan(inputs, attributes)
     primal = plan.variant.program
     both = split(
         primal, reverse(primal, [plan.variant.tensors[n] for n in plan.wrt(wrt)], plan.span)

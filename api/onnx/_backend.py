@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx.backend.base import BackendRep, namedtupledict
 
-from einsmith._arguments import as_array
+from einsmith._dispatch.arguments import as_array
 from einsmith._gpu import to_gpu
 from einsmith.dsl.diagnostics import BackendError, CompileError, ShapeError, count, suggest
 from einsmith.onnx._graph import Translation, flattened

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from einsmith._definition import cotangent_names
-from einsmith._plan import Names, Plan
+from einsmith._dispatch.plan import Names, Plan
 from einsmith.backends.cuda.arrays import AnyArray
 from einsmith.torch._tensors import owns, run, view
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guarding_hint_or_throw
 
 from einsmith import _bridges
-from einsmith._variants import symbolic
+from einsmith._dispatch.variants import symbolic
 from einsmith.frontend import rewrite
 from einsmith.frontend.nodes import Apply, Expr, Param, Poly
 from einsmith.torch._tensors import numpy_type, torch_type

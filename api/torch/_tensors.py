@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from einsmith import _bridges
-from einsmith._plan import Kernel, Plan
+from einsmith._dispatch.plan import Kernel, Plan
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.dsl.diagnostics import ShapeError
 from einsmith.frontend import dtypes

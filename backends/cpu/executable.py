@@ -10,10 +10,11 @@ from einsmith.backends import Launch
 from einsmith.backends.cpu import jit
 from einsmith.backends.cpu.runtime import runtime
 from einsmith.backends.llvm.failures import Failure, Sites
+from einsmith.dsl.diagnostics import BackendError
 from einsmith.frontend.nodes import Number
 
-DONE, OUT_OF_RANGE, OUT_OF_MEMORY = range(3)
-"""What a kernel returns."""
+DONE, OUT_OF_RANGE, OUT_OF_MEMORY, WRONG_ARGUMENTS = range(4)
+"""What a kernel returns, or the entry in front of it."""
 
 
 class Executable:
@@ -24,17 +25,19 @@ class Executable:
         self._entry = self._engine.get_function_address("run")
 
     def record(self, values: Sequence[Number]) -> bytes:
-        """What `einsmith_call` takes. It is valid for as long as this object lives."""
+        """What `einsmith_run` takes. It is valid for as long as this object lives."""
         return struct.pack(f"q{self.layout}", self._entry, *values)
 
     def __call__(self, values: Sequence[Number]) -> Launch:
-        return self._runtime.launcher(self.record(values), self._fail)
+        return self._runtime.launcher(self.record(values), self.fail)
 
     def error(self, status: int, failure: int) -> Exception:
         """`failure` is the address of the record that the kernel filled."""
         if status == OUT_OF_MEMORY:
             return MemoryError("not enough memory for the op's temporaries")
+        if status == WRONG_ARGUMENTS:
+            return BackendError("these tensors are not those that the kernel was compiled for")
         return self.sites.error(*Failure.from_address(failure))
 
-    def _fail(self, status: int, failure: int) -> NoReturn:
+    def fail(self, status: int, failure: int) -> NoReturn:
         raise self.error(status, failure)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import llvmlite
@@ -14,7 +15,7 @@ from einsmith.backends.cpu.host import host
 from einsmith.backends.llvm.maths import LIBM
 from einsmith.backends.state import STATE
 
-_C_FUNCTIONS = ("malloc", "free", "memset", "memcpy", "memmove", "sched_yield")
+_C_FUNCTIONS = ("memset", "memcpy", "memmove", "sched_yield")
 _ROUNDINGS = ("floor", "ceil", "rint", "fma")
 
 # Whichever thread drops the last reference to an LLVM object takes this lock to free it.
@@ -79,3 +80,16 @@ def load(code: bytes) -> Any:
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
+
+
+def load_for_good(text: Callable[[], str], *symbols: str) -> list[int]:
+    """The addresses of `symbols` in a module of the runtime.
+
+    They name it in the cache, so its text may depend on nothing but the compiler's own files.
+    Other threads may run its code until the process ends, so it outlives the interpreter.
+    """
+    code, _ = cached((*identity(), *symbols), lambda: _machine().emit_object(_optimized(text())))
+    engine = load(code)
+    addresses = [engine.get_global_value_address(symbol) for symbol in symbols]
+    engine.detach()
+    return addresses

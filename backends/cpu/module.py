@@ -1,6 +1,7 @@
 """A kernel as an LLVM module: a function for each step, and `run`, which calls them in order.
 
-`run(arrays, parameters, failure, threads)` gives a status. No symbol carries a user's name.
+`run(arrays, parameters, failure, caller, threads)` gives a status. Its threads and its memory come
+from the `Caller`. No symbol carries a user's name.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from llvmlite import ir
 
 from einsmith.backends.cpu import memory
 from einsmith.backends.cpu.executable import DONE, OUT_OF_MEMORY, OUT_OF_RANGE
+from einsmith.backends.cpu.runtime import Caller
 from einsmith.backends.llvm.address import Address, Combine
 from einsmith.backends.llvm.code import I8, I64, Code, Value, memory_type
 from einsmith.backends.llvm.expressions import Expressions
@@ -114,16 +116,27 @@ class KernelModule:
 
     def _run(self, tasks: Sequence[Any]) -> None:
         kernel = self._kernel
-        function = self._function("run", I64, _BYTES.as_pointer(), _WORDS, _WORDS, I64)
-        arrays, parameters, failure, threads = function.args
+        function = self._function("run", I64, _BYTES.as_pointer(), _WORDS, _WORDS, _BYTES, I64)
+        arrays, parameters, failure, caller, threads = function.args
         code = Code(function)
         b, emit = code.b, self._emitter(code, parameters, failure, {})
-        allocation = temporaries = _BYTES(None)
+
+        def ask(service: Any, result: Any, *arguments: Value) -> Value:
+            signature = ir.FunctionType(result, [argument.type for argument in arguments])
+            field = b.gep(caller, [I64(service.offset)])
+            return b.call(b.load(b.bitcast(field, signature.as_pointer().as_pointer())), arguments)
+
+        def finish(status: int) -> None:
+            if kernel.offsets:
+                ask(Caller.free, ir.VoidType(), allocation)
+            b.ret(I64(status))
+
+        temporaries = _BYTES(None)
         if kernel.offsets:
             size = b.add(
                 emit(kernel.shared_bytes + ALIGNMENT), b.mul(threads, emit(kernel.private_bytes))
             )
-            allocation = code.call("malloc", _BYTES, size)
+            allocation = ask(Caller.allocate, _BYTES, size)
             with b.if_then(b.icmp_unsigned("==", allocation, _BYTES(None))):
                 b.ret(I64(OUT_OF_MEMORY))
             temporaries = b.gep(
@@ -134,12 +147,9 @@ class KernelModule:
             fields = b.insert_value(fields, field, n)
         b.store(fields, context)
         for step, task in zip(kernel.steps, tasks):
-            code.call(
-                "einsmith_parallel", ir.VoidType(), task, context, emit(step.task.extent), threads
-            )
+            count = emit(step.task.extent)
+            ask(Caller.parallel, ir.VoidType(), caller, task, context, count, threads)
             if self.sites:
                 with b.if_then(b.icmp_unsigned("!=", b.load(failure), I64(0))):
-                    code.call("free", ir.VoidType(), allocation)
-                    b.ret(I64(OUT_OF_RANGE))
-        code.call("free", ir.VoidType(), allocation)
-        b.ret(I64(DONE))
+                    finish(OUT_OF_RANGE)
+        finish(DONE)

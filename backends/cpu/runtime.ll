@@ -1,18 +1,19 @@
-; The thread pool, and the way from Python into a kernel. runtime.py fills in the $names.
+; The thread pool, and the way into a kernel. runtime.py fills in the $names, and describes `Caller`.
 ;
 ; Each worker has a state: 0 spinning, 1 offered the job, 2 working, 3 asleep on its lock.
 ; The caller offers the job to the workers and starts on it. Tasks are taken from one counter,
 ; so a worker that wakes late finds none left, and the caller never waits for one to wake.
 
 %worker = type { i64, ptr, [112 x i8] }
+; A task function, its context, the number of tasks, and the next one to take.
+%job = type { ptr, ptr, i64, [13 x i64], i64 }
 
 @workers = global [$most_threads x %worker] zeroinitializer, align 128
 @busy = global i64 0, align 128
 @patience = internal global i64 0, align 128
 @threads = global i64 0, align 128
 @two_words = internal constant [3 x i8] c"LL\00"
-@job = internal global { ptr, ptr, i64 } zeroinitializer, align 128
-@next_task = internal global i64 0, align 128
+@job = internal global %job zeroinitializer, align 128
 
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
@@ -21,6 +22,8 @@ declare ptr @PyTuple_GetItem(ptr, i64)
 declare ptr @PyBytes_AsString(ptr)
 declare ptr @PyObject_CallNoArgs(ptr)
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
+declare i32 @PyContextVar_Get(ptr, ptr, ptr)
+declare ptr @PyLong_AsVoidPtr(ptr)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare void @Py_IncRef(ptr)
@@ -28,14 +31,28 @@ declare void @Py_DecRef(ptr)
 declare i32 @sched_yield()
 $declarations
 
-define internal void @take_tasks(i64 %thread) {
+define internal void @post(ptr %job, ptr %task, ptr %context, i64 %count) {
+  %context.field = getelementptr %job, ptr %job, i64 0, i32 1
+  %count.field = getelementptr %job, ptr %job, i64 0, i32 2
+  %next = getelementptr %job, ptr %job, i64 0, i32 4
+  store ptr %task, ptr %job
+  store ptr %context, ptr %context.field
+  store i64 %count, ptr %count.field
+  store atomic i64 0, ptr %next monotonic, align 8
+  ret void
+}
+
+define internal void @take_tasks(ptr %job, i64 %thread) {
 entry:
-  %task = load ptr, ptr @job
-  %context = load ptr, ptr getelementptr (i64, ptr @job, i64 1)
-  %count = load i64, ptr getelementptr (i64, ptr @job, i64 2)
+  %context.field = getelementptr %job, ptr %job, i64 0, i32 1
+  %count.field = getelementptr %job, ptr %job, i64 0, i32 2
+  %next = getelementptr %job, ptr %job, i64 0, i32 4
+  %task = load ptr, ptr %job
+  %context = load ptr, ptr %context.field
+  %count = load i64, ptr %count.field
   br label %take
 take:
-  %n = atomicrmw add ptr @next_task, i64 1 monotonic
+  %n = atomicrmw add ptr %next, i64 1 monotonic
   %left = icmp slt i64 %n, %count
   br i1 %left, label %run, label %done
 run:
@@ -76,7 +93,7 @@ accept:
   %claimed = extractvalue { i64, i1 } %claim, 1
   br i1 %claimed, label %run, label %wait
 run:
-  call void @take_tasks(i64 %thread)
+  call void @take_tasks(ptr @job, i64 %thread)
   store atomic i64 0, ptr %state release, align 8
   br label %spin
 wait:
@@ -95,7 +112,7 @@ sleep:
 }
 
 ; If another caller has the pool, this one runs its tasks alone, with the same results.
-define void @einsmith_parallel(ptr %task, ptr %context, i64 %count, i64 %threads) {
+define void @on_own_threads(ptr %caller, ptr %task, ptr %context, i64 %count, i64 %threads) {
 entry:
   %team = call i64 @llvm.smin.i64(i64 %count, i64 %threads)
   %several = icmp sgt i64 %team, 1
@@ -113,10 +130,7 @@ alone.run:
   %n.next = add i64 %n, 1
   br label %alone
 post:
-  store ptr %task, ptr @job
-  store ptr %context, ptr getelementptr (i64, ptr @job, i64 1)
-  store i64 %count, ptr getelementptr (i64, ptr @job, i64 2)
-  store atomic i64 0, ptr @next_task monotonic, align 8
+  call void @post(ptr @job, ptr %task, ptr %context, i64 %count)
   br label %offer
 offer:
   %w = phi i64 [1, %post], [%w.next, %offered]
@@ -134,7 +148,7 @@ offered:
   %offering = icmp slt i64 %w.next, %team
   br i1 %offering, label %offer, label %join
 join:
-  call void @take_tasks(i64 0)
+  call void @take_tasks(ptr @job, i64 0)
   br label %withdraw
 withdraw:
   %v = phi i64 [1, %join], [%v, %wait], [%v.next, %joined]
@@ -159,30 +173,78 @@ done:
   ret void
 }
 
+; Zero until `start_threads` has run in this process.
+define i64 @own_threads(ptr %caller) {
+  %started = load volatile i64, ptr @threads
+  ret i64 %started
+}
+
+define internal i64 @threads_of(ptr %caller) {
+  %field = getelementptr i8, ptr %caller, i64 $threads_offset
+  %count = load ptr, ptr %field
+  %threads = call i64 %count(ptr %caller)
+  ret i64 %threads
+}
+
+; What the members `first` up to `last` of a framework's team do. The thread gets its mode back.
+define internal void @member(i64 %first, i64 %last, ptr %job) {
+  %mode = call i64 @flush_subnormals()
+  call void @take_tasks(ptr %job, i64 %first)
+  ; Stores that went past the caches are not ordered by the framework's own barrier.
+  fence seq_cst
+  call void @set_float_mode(i64 %mode)
+  ret void
+}
+
+; Runs the tasks on a framework's threads, through the caller's `team`.
+define void @on_a_team(ptr %caller, ptr %task, ptr %context, i64 %count, i64 %threads) {
+entry:
+  %job = alloca %job, align 128
+  %size = call i64 @llvm.smin.i64(i64 %count, i64 %threads)
+  %several = icmp sgt i64 %size, 1
+  br i1 %several, label %share, label %alone
+share:
+  call void @post(ptr %job, ptr %task, ptr %context, i64 %count)
+  %field = getelementptr i8, ptr %caller, i64 $team_offset
+  %team = load ptr, ptr %field
+  call void %team(ptr %caller, i64 %size, ptr @member, ptr %job)
+  ret void
+alone:
+  call void @on_own_threads(ptr %caller, ptr %task, ptr %context, i64 %count, i64 1)
+  ret void
+}
+
 ; A record is the address of a kernel, and then its parameters. `failure` has room for three words.
-define i64 @einsmith_call(ptr %record, ptr %pointers, ptr %failure) {
+define i64 @einsmith_run(ptr %record, ptr %pointers, ptr %caller, ptr %failure) {
   store i64 0, ptr %failure
   %kernel = load ptr, ptr %record
   %parameters = getelementptr i64, ptr %record, i64 1
-  %started = load volatile i64, ptr @threads
-  %threads = call i64 @llvm.smax.i64(i64 %started, i64 1)
+  %offered = call i64 @threads_of(ptr %caller)
+  %threads = call i64 @llvm.smax.i64(i64 %offered, i64 1)
   %mode = call i64 @flush_subnormals()
   store atomic i64 $spins_in_a_call, ptr @patience monotonic, align 8
-  %status = call i64 %kernel(ptr %pointers, ptr %parameters, ptr %failure, i64 %threads)
+  %status = call i64 %kernel(ptr %pointers, ptr %parameters, ptr %failure, ptr %caller, i64 %threads)
   store atomic i64 $spins_between_calls, ptr @patience monotonic, align 8
   call void @set_float_mode(i64 %mode)
   ret i64 %status
 }
 
 ; A built-in function of Python, which takes a tuple of NumPy arrays. Its `self` is a tuple of a
-; record as bytes, a function that starts the threads, and one that raises the error for a status.
+; record as bytes, a function that starts the threads, one that raises the error for a status, and
+; the context variable that holds the address of the caller.
 define ptr @launch(ptr %self, ptr %tuple) {
 entry:
   %failure = alloca [3 x i64]
   %count = call i64 @PyTuple_Size(ptr %tuple)
   %pointers = alloca ptr, i64 %count
-  %started = load volatile i64, ptr @threads
-  %stale = icmp eq i64 %started, 0
+  %found = alloca ptr
+  %variable = call ptr @PyTuple_GetItem(ptr %self, i64 3)
+  call i32 @PyContextVar_Get(ptr %variable, ptr null, ptr %found)
+  %address = load ptr, ptr %found
+  %caller = call ptr @PyLong_AsVoidPtr(ptr %address)
+  call void @Py_DecRef(ptr %address)
+  %threads = call i64 @threads_of(ptr %caller)
+  %stale = icmp eq i64 %threads, 0
   br i1 %stale, label %start, label %unwrap
 start:
   %starter = call ptr @PyTuple_GetItem(ptr %self, i64 1)
@@ -204,7 +266,7 @@ run:
   %bytes = call ptr @PyTuple_GetItem(ptr %self, i64 0)
   %record = call ptr @PyBytes_AsString(ptr %bytes)
   %python = call ptr @PyEval_SaveThread()
-  %status = call i64 @einsmith_call(ptr %record, ptr %pointers, ptr %failure)
+  %status = call i64 @einsmith_run(ptr %record, ptr %pointers, ptr %caller, ptr %failure)
   call void @PyEval_RestoreThread(ptr %python)
   %fine = icmp eq i64 %status, 0
   br i1 %fine, label %done, label %fail

@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import ctypes
 import functools
 import os
 import re
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import resources
 from typing import NoReturn
 
 from llvmlite import binding
 
 from einsmith.backends import Launch
-from einsmith.backends.cpu import jit
+from einsmith.backends.cpu import cpython, jit
 from einsmith.backends.cpu.host import host
 from einsmith.backends.state import MOST_THREADS, STATE
 
-_ONE_ARGUMENT = 8
-"""CPython's `METH_O`."""
+_SYMBOLS = (
+    "einsmith_run",
+    "launch",
+    "work",
+    "on_a_team",
+    "on_own_threads",
+    "own_threads",
+    "workers",
+    "busy",
+    "threads",
+)
 _WORKER_WORDS = 16
 _SPINS_IN_A_CALL = 8192
 _SPINS = 1000
@@ -64,6 +75,25 @@ define internal void @set_float_mode(i64 %mode) {
 }
 
 
+class Caller(ctypes.Structure):
+    """What a kernel gets from whoever calls it: threads, and memory for its temporaries.
+
+    `threads(caller)` gives how many threads a kernel may use.
+    `parallel(caller, task, context, count, threads)` calls `task(context, n, thread)` for each `n`
+    below `count`, and gives tasks that run at the same time different numbers below `threads`.
+    `allocate` and `free` are as `malloc` and `free` in C.
+
+    A framework need only supply `team(caller, size, member, job)`, for `Runtime.borrowing`. It must
+    call `member(n, n + 1, job)` for `n` = 0, and may do so for any other `n` below `size`, each once
+    and on any thread. It returns when those calls have. `state` is for the framework's own use.
+    """
+
+    _fields_ = tuple(
+        (name, ctypes.c_void_p)
+        for name in ("threads", "parallel", "allocate", "free", "team", "state")
+    )
+
+
 def source(x86: bool) -> str:
     template = resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")
     return string.Template(template).safe_substitute(
@@ -71,51 +101,47 @@ def source(x86: bool) -> str:
         most_threads=MOST_THREADS,
         spins_in_a_call=_SPINS_IN_A_CALL,
         spins_between_calls=_SPINS,
+        threads_offset=Caller.threads.offset,
+        team_offset=Caller.team.offset,
         object_bytes=object.__basicsize__,
-    )
-
-
-class _Method(ctypes.Structure):
-    """CPython's `PyMethodDef`."""
-
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
     )
 
 
 class Runtime:
     def __init__(self) -> None:
-        pointer, word, python = ctypes.c_void_p, ctypes.c_int64, ctypes.pythonapi
+        pointer, word, libc = ctypes.c_void_p, ctypes.c_int64, ctypes.CDLL(None)
         text = source(host().x86)
-        for name in re.findall(r"declare \w+ @(Py\w+)", text):
-            binding.add_symbol(name, ctypes.cast(python[name], pointer).value)
-        engine = jit.load(jit.object_code(text)[0])
-        for name in ("einsmith_parallel", "einsmith_call"):
-            binding.add_symbol(name, engine.get_function_address(name))
-        self._work, launch = map(engine.get_function_address, ("work", "launch"))
-        workers, busy, threads = map(
-            engine.get_global_value_address, ("workers", "busy", "threads")
-        )
-        self._workers = (word * (MOST_THREADS * _WORKER_WORDS)).from_address(workers)
-        self._busy, self._threads = word.from_address(busy), word.from_address(threads)
-        # Workers run this code until the process ends, so it must outlive the interpreter.
-        engine.detach()
-        self._method = _Method(b"launch", launch, _ONE_ARGUMENT, None)
-        python.Py_IncRef(ctypes.py_object(self._method))
-        signature = ctypes.PYFUNCTYPE(ctypes.py_object, pointer, ctypes.py_object, pointer)
-        self._new_function = signature(("PyCFunction_NewEx", python))
+        cpython.link(re.findall(r"declare \w+ @(Py\w+)", text))
+        find = dict(zip(_SYMBOLS, jit.load_for_good(lambda: text, *_SYMBOLS)))
+        binding.add_symbol("einsmith_run", find["einsmith_run"])
+        self._work, self._on_a_team = find["work"], find["on_a_team"]
+        memory = (ctypes.cast(function, pointer) for function in (libc.malloc, libc.free))
+        self.caller = Caller(find["own_threads"], find["on_own_threads"], *memory)
+        """The one for calls on NumPy arrays, which has the pool's threads."""
+        self._current = contextvars.ContextVar("caller", default=ctypes.addressof(self.caller))
+        self._workers = (word * (MOST_THREADS * _WORKER_WORDS)).from_address(find["workers"])
+        self._busy, self._threads = (word.from_address(find[name]) for name in ("busy", "threads"))
+        self._launch = cpython.Builtin(b"launch", find["launch"], cpython.ONE_ARGUMENT)
         self._started = 1
         STATE.threads_changed = self.start_threads
         os.register_at_fork(after_in_child=self._reset)
 
     def launcher(self, record: bytes, fail: Callable[[int, int], NoReturn]) -> Launch:
-        """A built-in function, which costs a microsecond less to call than one from ctypes."""
-        own = record, self.start_threads, fail
-        function: Launch = self._new_function(ctypes.addressof(self._method), own, None)
-        return function
+        launch: Launch = self._launch.bound((record, self.start_threads, fail, self._current))
+        return launch
+
+    def borrowing(self, threads: int, team: int) -> Caller:
+        """A caller with a framework's threads, from the addresses of those two functions."""
+        return Caller(threads, self._on_a_team, self.caller.allocate, self.caller.free, team)
+
+    @contextlib.contextmanager
+    def called_by(self, caller: Caller) -> Iterator[None]:
+        """Launches within this use `caller`."""
+        token = self._current.set(ctypes.addressof(caller))
+        try:
+            yield
+        finally:
+            self._current.reset(token)
 
     def start_threads(self) -> None:
         with STATE.lock:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from einsmith.backends.cuda import dlpack
+from einsmith.backends.dlpack import CUDA, CUDA_MANAGED
 from einsmith.frontend import dtypes
 from einsmith.frontend.semantics import Array
 
@@ -71,7 +72,7 @@ class DeviceArray:
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA, self._device.ordinal
+        return CUDA, self._device.ordinal
 
     def __dlpack__(
         self,
@@ -159,7 +160,7 @@ def borrowed(value: Any) -> DeviceArray | None:
     if isinstance(value, DeviceArray):
         return value
     kind, ordinal = value.__dlpack_device__() if hasattr(value, "__dlpack__") else (None, 0)
-    if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED, None):
+    if kind not in (CUDA, CUDA_MANAGED, None):
         return None
     if kind is None and not hasattr(value, "__cuda_array_interface__"):
         return None

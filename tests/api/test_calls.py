@@ -1,10 +1,11 @@
 """Arguments, results and recompiling."""
 
+import inspect
 import pickle
 
 import numpy as np
 import pytest
-from support import TOUR, close, elementwise, normal, op, same
+from support import ROOT, TOUR, close, elementwise, normal, op, same
 
 import einsmith as es
 
@@ -191,6 +192,26 @@ def test_write_and_add_share_a_kernel():
     out, before = pull(X), kernels()
     pull(X, out=out, req={"x": "add"})
     assert kernels() == before
+
+
+def test_pickles_of_the_first_release_load():
+    stored = pickle.loads((ROOT / "tests/api/released/491a15e.pickle").read_bytes())
+    assert stored["op"] is stored["module"].f and stored["softmax"] is stored["std"].softmax
+    assert stored["outputs"].y.tolist() == [1, 4] and stored["outputs"].total == 3
+    close(stored["op"](W).y, W * W)
+    close(stored["gradient"](W, W, 1.0), 2 * W * W + 1)
+    close(stored["second"](W, W, 1.0, W).d_x, 2 * W * W)
+    assert "reference" in repr(stored["gradient"])
+
+
+def test_the_signature_is_that_of_the_source():
+    f = op('op f(x: T[N], w?: T[N]; k: int, axes = (0, -1), mode = "a", t = f32) -> y { y = x }')
+    assert (
+        str(inspect.signature(f)) == "(x, w=None, *, k, axes=(0, -1), mode='a', t='f32', out=None)"
+    )
+    assert list(inspect.signature(f.grad()).parameters)[:3] == ["x", "w", "d_y"]
+    reserved = op("op f(class: T[], x: T[]; lambda = 0.5) -> y { y = class * x * lambda }")
+    assert str(inspect.signature(reserved)) == "(class_, /, x, *, out=None, **others)"
 
 
 def test_ops_results_and_errors_pickle(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from support import close, normal, op, python
 
 import einsmith as es
-from einsmith import _plan
+from einsmith._dispatch import plan
 from einsmith.backends import cache
 from einsmith.backends.cpu import jit
 
@@ -142,5 +142,5 @@ def test_eight_processes_race_on_a_cold_cache():
 def test_a_stored_forward_pass_that_saved_other_things(monkeypatch):
     x = normal(3, 5)
     op(SOURCE).vjp(x)
-    monkeypatch.setattr(_plan, "digest", lambda program: "another")
+    monkeypatch.setattr(plan, "digest", lambda program: "another")
     close(op(SOURCE).vjp(x)[1](1.0)["x"], 2 * x.sum(1, keepdims=True) + 0 * x)

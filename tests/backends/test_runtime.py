@@ -18,7 +18,7 @@ from support import close, integers, jobs, normal, op, python, same
 from workloads import STANDARD
 
 import einsmith as es
-from einsmith._plan import Plan
+from einsmith._dispatch.plan import Plan
 from einsmith.backends.cpu import jit, runtime
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import KernelModule

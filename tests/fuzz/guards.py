@@ -8,11 +8,10 @@ import ctypes
 
 import numpy as np
 import pytest
-from llvmlite import binding
 from support import fenced
 
-from einsmith import _plan
-from einsmith.backends.cpu import jit
+from einsmith._dispatch import plan
+from einsmith.backends.cpu.runtime import runtime
 from einsmith.backends.cuda import emulator
 from einsmith.lowering.memory import ALIGNMENT
 
@@ -33,14 +32,8 @@ def _allocating(at_end):
     return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(malloc)
 
 
-# Kernels keep the addresses of these.
 _MALLOC = {at_end: _allocating(at_end) for at_end in (False, True)}
 _FREE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda address: _temporaries.pop(address, None))
-
-
-def _link(malloc, free):
-    for name, function in (("malloc", malloc), ("free", free)):
-        binding.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
 
 
 @contextlib.contextmanager
@@ -53,13 +46,9 @@ def guarded(at_end):
     def device_memory(memory, size):
         memory._data = _poisoned(size, emulator._ALIGNMENT, at_end)
 
-    jit._machine()
-    process = ctypes.CDLL(None)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_plan, "allocator", allocator)
+        patch.setattr(plan, "allocator", allocator)
         patch.setattr(emulator._Memory, "__init__", device_memory)
-        _link(_MALLOC[at_end], _FREE)
-        try:
-            yield
-        finally:
-            _link(process.malloc, process.free)
+        for service, function in (("allocate", _MALLOC[at_end]), ("free", _FREE)):
+            patch.setattr(runtime().caller, service, ctypes.cast(function, ctypes.c_void_p).value)
+        yield

@@ -117,7 +117,7 @@ def work(plan):
 def attempt(source, name, inputs, attributes, backend):
     f = es.compile(source)[name].on(backend)
     # A valid program may well ask for years of work.
-    if work(f._plan(tuple(inputs), attributes)[0]) < 1e6:
+    if work(f._dispatcher.plan(tuple(inputs), attributes)[0]) < 1e6:
         outputs, pull = f.vjp(*inputs, **attributes)
         pull(*[1.0] * (len(outputs) if isinstance(outputs, tuple) else 1))
 

@@ -10,9 +10,8 @@ from guards import guarded
 from hypothesis import strategies as st
 from programs import Program
 from pytest import MonkeyPatch
-from support import fenced, normal, op
+from support import afresh, fenced, normal, op
 
-from einsmith._op import Op
 from einsmith.backends.cpu import jit
 
 PROGRAMS_IN_A_BATCH = 10
@@ -131,9 +130,9 @@ def check(program, seed, gpu):
                 scramble(patch, seed)
             if backend == "cuda-sim" and seed % 4:
                 patch.setattr(jit, "object_code", unoptimized)
-            compiled = Op(f._definition, backend)
+            compiled = afresh(f, backend)
             for earlier, settings in calls[:2] * generic:
-                compiled._plan(tuple(earlier), settings)
+                compiled._dispatcher.plan(tuple(earlier), settings)
             hypothesis.note(f"{backend}, {np.dtype(dtype)}, generic: {generic}")
             check_backend(compiled, Expected(f, *calls[2 * generic]), at_end, has_ties)
 

@@ -3,7 +3,7 @@ import pytest
 from support import close, normal, same
 
 import einsmith as es
-from einsmith._module import standard_unit
+from einsmith._definition.units import standard_unit
 from einsmith.frontend.check import check
 
 

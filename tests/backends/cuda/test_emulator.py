@@ -5,10 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 from llvmlite import ir
-from support import TOUR, normal
+from support import TOUR, afresh, normal
 
 import einsmith as es
-from einsmith._op import Op
 from einsmith.backends.cuda import module
 from einsmith.backends.llvm.code import I1, I8, I64
 from einsmith.lowering import loops
@@ -16,7 +15,7 @@ from einsmith.lowering.gpu import crew
 
 
 def in_both_orders(monkeypatch):
-    x, softmax = normal(2, 3000), Op(TOUR.softmax._definition, "cuda-sim")
+    x, softmax = normal(2, 3000), afresh(TOUR.softmax, "cuda-sim")
     expected = np.exp(x) / np.exp(x).sum(1, keepdims=True)
     for order in ("forward", "reversed"):
         monkeypatch.setenv("EINSMITH_SIM_ORDER", order)

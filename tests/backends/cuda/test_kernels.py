@@ -3,10 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import TOUR, close, integers, normal, op, same
+from support import TOUR, afresh, close, integers, normal, op, same
 
 import einsmith as es
-from einsmith._op import Op
 from einsmith.backends.cuda import module
 
 BF16 = ml_dtypes.bfloat16
@@ -23,7 +22,7 @@ _OPS = {}
 
 def cached(op, backend, case):
     """Each case is specialised for its own sizes, and compiled once for both orders."""
-    return _OPS.setdefault((op.__name__, case), Op(op._definition, backend))
+    return _OPS.setdefault((op.__name__, case), afresh(op, backend))
 
 
 @pytest.mark.sampled(2)

@@ -8,15 +8,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 import workloads
-from support import TOUR, assemble, elementwise, jobs, shaped
+from support import TOUR, afresh, assemble, elementwise, jobs, shaped
 
 import einsmith as es
-from einsmith._op import Op
 from einsmith.backends.cuda import backend, nvvm
 
 
 def ptx(op, *inputs, arch="sm_90", **attributes):
-    return Op(op._definition, "cuda").lower(*inputs, **attributes).text("ptx", arch)
+    return afresh(op, "cuda").lower(*inputs, **attributes).text("ptx", arch)
 
 
 class Untouched:
@@ -37,7 +36,7 @@ def test_the_workloads_assemble_without_spills(name, arch):
     workload = workloads.GPU[name]
     written = (es.std if workload.op.startswith("std.") else TOUR)[workload.kind]
     inputs = [workload._typed(make(Untouched())) for make in workload.makers]
-    for job in jobs(Op(written._definition), *inputs, **workload.attributes):
+    for job in jobs(afresh(written), *inputs, **workload.attributes):
         report = assemble(backend.stages(job, arch)["ptx"](), arch)
         assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
 
@@ -73,7 +72,7 @@ def test_a_scan_is_one_launch():
 @pytest.mark.parametrize(("size", "wide"), [(1 << 20, False), (1 << 33, True)])
 def test_offsets_are_64_bits_where_they_must_be(size, wide):
     x = np.lib.stride_tricks.as_strided(np.zeros(1, np.uint8), [size], [1])
-    text = Op(elementwise("x")._definition, "cuda").lower(x).text("llvm")
+    text = afresh(elementwise("x"), "cuda").lower(x).text("llvm")
     assert bool(re.search(r"mul i64", text)) == wide
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from einsmith._destinations import Destinations, by_name
-from einsmith._plan import Names, Plan
+from einsmith._dispatch.destinations import Destinations, by_name
+from einsmith._dispatch.outputs import Names
+from einsmith._dispatch.plan import Plan
 from einsmith.backends.cuda.arrays import AnyArray
 from einsmith.dsl.diagnostics import ShapeError, count
 

@@ -5,23 +5,23 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from einsmith import _bridges, _xla
-from einsmith._arguments import as_array
 from einsmith._definition import cotangent_names
-from einsmith._plan import Kernel, Names, Plan, result
+from einsmith._dispatch import bridges
+from einsmith._dispatch.arguments import as_array
+from einsmith._dispatch.dispatcher import Dispatcher
+from einsmith._dispatch.outputs import Names, result
+from einsmith._dispatch.plan import Kernel, Plan
 from einsmith.backends.cuda.arrays import AnyArray
 from einsmith.dsl.diagnostics import BackendError, ShapeError
 from einsmith.frontend.semantics import Array
-
-if TYPE_CHECKING:
-    from einsmith._op import Op
+from einsmith.jax import _xla
 
 
 def owns(value: Any) -> bool:
@@ -29,7 +29,7 @@ def owns(value: Any) -> bool:
 
 
 def stand_in(value: Any) -> Array:
-    return _bridges.unread(value.shape, np.dtype(value.dtype))
+    return bridges.unread(value.shape, np.dtype(value.dtype))
 
 
 def view(value: Any) -> AnyArray:
@@ -43,25 +43,30 @@ def adopt(array: AnyArray) -> Any:
     return jnp.asarray(array) if isinstance(array, np.ndarray) else jnp.from_dlpack(array)
 
 
+through = bridges.Views(owns, view, adopt).through
+
+
 def _on_host(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer) or all(d.platform == "cpu" for d in value.devices())
 
 
-def call(op: Op, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any) -> Any:
-    from einsmith import _jax
-
+def call(op: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any) -> Any:
     if out is not None:
         raise ShapeError("JAX arrays do not change, so there can be no `out`")
-    arrays, others, outputs = _bridges.by_name(_jax, op, inputs, keywords)
-    if op._backend not in (None, "cpu") or not all(map(_on_host, arrays.values())):
-        return _bridges.through(_jax, op, *inputs, **keywords)
+    given, _, outputs = bridges.by_name(
+        op, inputs, keywords, lambda x: stand_in(x) if owns(x) else x
+    )
+    arrays = {name: value for name, value in given.items() if owns(value)}
+    others = {name: value for name, value in given.items() if name not in arrays}
+    if op.backend not in (None, "cpu") or not all(map(_on_host, arrays.values())):
+        return through(op.run, tuple(inputs), dict(keywords))
     found = _apply(_Call(op, tuple(arrays), others), *arrays.values())
     return result(tuple(outputs), found)
 
 
 @dataclass(frozen=True, eq=False)
 class _Call:
-    op: Op
+    op: Dispatcher
     names: Names
     """Of the arguments that are JAX's."""
     others: Mapping[str, Any]
@@ -73,7 +78,7 @@ class _Call:
             k: np.asarray(v, order="C") if isinstance(v, np.ndarray) else v
             for k, v in self.others.items()
         }
-        plan, found = self.op._plan((), others | {k: stand_in(v) for k, v in own.items()})
+        plan, found = self.op.plan((), others | {k: stand_in(v) for k, v in own.items()})
         inputs = zip(plan.variant.tensors, found)
         return plan, [own[name] if name in own else _constant(array) for name, array in inputs]
 
@@ -81,8 +86,8 @@ class _Call:
         self, arrays: Sequence[Any], wrt: Names, seeds: Sequence[Any]
     ) -> tuple[_Call, list[Any]]:
         """The call of the gradient, and its arrays. `seeds` has a cotangent for each output."""
-        op, floats = self.op.grad(wrt), self.plan(arrays)[0].floats
-        names = cotangent_names(self.op._definition, floats)
+        op, floats = self.op.derive("grad", tuple(wrt)), self.plan(arrays)[0].floats
+        names = cotangent_names(self.op.definition, floats)
         given = {name: seed for name, seed in zip(names, seeds) if _is_given(seed)}
         return _Call(op, (*self.names, *given), self.others), [*arrays, *given.values()]
 

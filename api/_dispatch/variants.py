@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from einsmith._arguments import Attribute, dtype_of, element_type
 from einsmith._definition import Definition
+from einsmith._dispatch.arguments import Attribute, dtype_of, element_type
 from einsmith.backends.cuda.arrays import AnyArray, is_row_major
 from einsmith.frontend import rewrite
 from einsmith.frontend.dtypes import F64, I64

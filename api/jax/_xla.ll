@@ -1,7 +1,7 @@
 ; A handler for XLA's foreign function interface, laid out as in its c_api.h.
 ;
 ; Its one attribute is the address of a function that describes a failure, followed by a record for
-; `einsmith_call`.
+; `einsmith_run`.
 
 %list = type { i64, ptr, i64, ptr, ptr }
 %frame = type { i64, ptr, ptr, ptr, i32, %list, %list, { i64, ptr, i64, ptr, ptr, ptr } }
@@ -12,7 +12,8 @@
 %buffer = type { i64, ptr, i32, ptr }
 %error = type { i64, ptr, ptr, i32 }
 
-declare i64 @einsmith_call(ptr, ptr, ptr)
+declare i64 @einsmith_run(ptr, ptr, ptr, ptr)
+@einsmith_caller = external global i64
 
 define internal ptr @append(ptr %to, %list %list) {
 entry:
@@ -72,7 +73,7 @@ run:
   %value = load ptr, ptr %value.field
   %own = load ptr, ptr %value
   %record = getelementptr ptr, ptr %own, i64 1
-  %status = call i64 @einsmith_call(ptr %record, ptr %pointers, ptr %failure)
+  %status = call i64 @einsmith_run(ptr %record, ptr %pointers, ptr @einsmith_caller, ptr %failure)
   %fine = icmp eq i64 %status, 0
   br i1 %fine, label %done, label %fail
 done:

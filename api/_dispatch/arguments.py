@@ -98,7 +98,7 @@ class Binder:
         arrays: dict[str, AnyArray] = {}
         names: list[str] = []
         # Which cotangents a gradient takes depends on which of the inputs before them are floats.
-        while names != (names := self.definition.inputs(_floats(arrays))):
+        while names != (names := self.definition.inputs(float_names(arrays))):
             given = dict(zip(names, args)) | {k: keywords[k] for k in names if k in keywords}
             arrays = self._arrays(
                 {k: given[k] for k in names if given.get(k) is not None}, attributes
@@ -108,7 +108,7 @@ class Binder:
 
     def floats(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[str]:
         """The inputs that a call gives as floats."""
-        return _floats(self.bind(args, keywords)[0])
+        return float_names(self.bind(args, keywords)[0])
 
     def _check_names(self, names: list[str], positional: int, keywords: Mapping[str, Any]) -> None:
         op = self.definition.name
@@ -160,7 +160,7 @@ class Binder:
         return float(number) if self.kinds[name] == "float" and type(number) is int else number
 
 
-def _floats(arrays: Mapping[str, AnyArray]) -> list[str]:
+def float_names(arrays: Mapping[str, AnyArray]) -> list[str]:
     return [name for name, array in arrays.items() if element_type(array).is_float]
 
 

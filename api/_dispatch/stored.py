@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from einsmith._definition import Definition, identity
-from einsmith._variants import Variant
+from einsmith._dispatch.variants import Variant
 from einsmith.backends import Executable, cache
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import Source, Span
@@ -28,7 +28,7 @@ class Compiled:
     digest: str
     """Of its program."""
     kept: Sequence[bool]
-    """For each output of a forward pass, whether the backward pass reads it."""
+    """For a forward pass, as in `Training`."""
 
 
 def digest(program: Program) -> str:

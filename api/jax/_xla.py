@@ -13,8 +13,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from llvmlite import binding
 
-from einsmith._plan import Kernel
+from einsmith._dispatch.plan import Kernel
 from einsmith.backends.cpu import jit
 from einsmith.backends.cpu.executable import Executable
 from einsmith.backends.cpu.runtime import runtime
@@ -28,8 +29,8 @@ _messages: collections.deque[Any] = collections.deque(maxlen=256)
 
 @functools.cache
 def _register() -> None:
-    runtime()
-    text = resources.files("einsmith").joinpath("_xla.ll").read_text("utf-8")
+    binding.add_symbol("einsmith_caller", ctypes.addressof(runtime().caller))
+    text = resources.files(__package__).joinpath("_xla.ll").read_text("utf-8")
     engine = jit.load(jit.object_code(text)[0])
     handler = ctypes.CFUNCTYPE(None)(engine.get_function_address("handler"))
     engine.detach()

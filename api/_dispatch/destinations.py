@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from einsmith._arguments import element_type
-from einsmith._plan import Kernel, Plan
+from einsmith._dispatch.arguments import element_type
+from einsmith._dispatch.plan import Kernel, Plan
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray, borrowed, is_row_major, may_overlap
 from einsmith.dsl.diagnostics import ShapeError, Span, count, suggest
 

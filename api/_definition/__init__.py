@@ -1,0 +1,35 @@
+"""What an op computes: what its source says, or a transform of another op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from einsmith._definition.base import Arguments, Definition, Step, Written, identity
+from einsmith._definition.gradient import Gradient, Tangent, cotangent_names, differentiable
+
+__all__ = [
+    "Arguments",
+    "Definition",
+    "Gradient",
+    "Step",
+    "Tangent",
+    "Written",
+    "cotangent_names",
+    "derive",
+    "differentiable",
+    "identity",
+]
+
+_TRANSFORMS: dict[str, Callable[..., Definition]] = {t.kind: t for t in (Gradient, Tangent)}
+
+
+def derive(definition: Definition, step: Step) -> Definition:
+    kind, *options = step
+    return _TRANSFORMS[kind](definition, *options)
+
+
+def _written(module: Any, name: str) -> Definition:
+    """Older pickles name this function, and `Gradient` in this module."""
+    definition: Definition = module[name]._dispatcher.definition
+    return definition

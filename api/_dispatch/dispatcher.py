@@ -1,0 +1,99 @@
+"""Finds the plan for each call of one op on one backend."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from einsmith import backends
+from einsmith._definition import Definition, Step, derive
+from einsmith._dispatch.arguments import Binder
+from einsmith._dispatch.destinations import Destinations, by_name
+from einsmith._dispatch.plan import Plan
+from einsmith._dispatch.variants import Variants
+from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
+from einsmith.backends.state import STATE
+
+MOST_PLANS = 1024
+_SIMPLE = frozenset([int, float, bool, str, tuple, type(None)])
+
+
+class Dispatcher:
+    """What stands behind an `Op`. The bridges to the frameworks work on this."""
+
+    def __init__(self, definition: Definition, backend: str | None = None) -> None:
+        """Without a backend, the op runs where its inputs are."""
+        self.definition, self.backend = definition, backend
+        with STATE.compiling():
+            self.binder = Binder(definition)
+        self._variants = Variants(definition)
+        self._plans: dict[Hashable, Plan] = {}
+        self._related: dict[Step | str, Dispatcher] = {}
+
+    def derive(self, *step: Any) -> Dispatcher:
+        """The dispatcher of a transform of this op, such as `derive("grad", ("x",))`."""
+        if step not in self._related:
+            self._related.setdefault(step, Dispatcher(derive(self.definition, step), self.backend))
+        return self._related[step]
+
+    def on(self, backend: str) -> Dispatcher:
+        backends.find(backend)
+        if backend != self.backend and backend not in self._related:
+            other = Dispatcher(self.definition, backend)
+            other._variants = self._variants
+            self._related.setdefault(backend, other)
+        return self._related.get(backend, self)
+
+    def run(self, inputs: tuple[Any, ...], keywords: dict[str, Any], out: Any = None) -> Any:
+        """Calls the op on arrays that belong to no framework."""
+        plan, arrays = self.plan(inputs, keywords)
+        if out is None:
+            outputs = plan.call.allocate()
+            plan.call.launch((*arrays, *outputs))
+            return plan.result(outputs)
+        out = tuple(out) if isinstance(out, list) else out
+        outs = by_name("`out`", out, plan.output_names, plan.span)
+        targets = Destinations(outs, plan.output_names, arrays, plan)
+        return plan.result(targets.deliver(targets.run(plan.call)))
+
+    def plan(
+        self, inputs: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[Plan, Sequence[AnyArray]]:
+        """The plan for a call, and its arrays. A call like an earlier one costs one lookup."""
+        key: list[Hashable] | None = None
+        if _SIMPLE.issuperset(map(type, keywords.values())):
+            key = [repr(keywords) if keywords else ""]
+            for a in inputs:
+                if type(a) is np.ndarray and a.flags.aligned:
+                    key += (a.dtype, a.shape, a.strides)
+                elif type(a) is DeviceArray:
+                    key += (a.dtype, a.shape, a.strides, a._device)
+                else:
+                    key = None
+                    break
+        if key and (plan := self._plans.get(tuple(key))):
+            return plan, inputs
+        named, attributes = self.binder.bind(inputs, keywords)
+        device = next((a._device for a in named.values() if isinstance(a, DeviceArray)), None)
+        backend = self.backend or ("cuda" if device else "cpu")
+        if device and backend != "cuda":
+            device, named = None, {name: np.asarray(array) for name, array in named.items()}
+        exact = (
+            device,
+            repr(attributes),
+            *((k, a.dtype, a.shape, a.strides) for k, a in named.items()),
+        )
+        if (plan := self._plans.get((exact,))) is None:
+            with STATE.compiling(self.binder.span):
+                plan = Plan(
+                    self.definition, backend, device, *self._variants.find(named, attributes)
+                )
+            if len(self._plans) >= MOST_PLANS:
+                self._plans.clear()
+            self._plans[(exact,)] = plan
+        arrays = [plan.readable(f"`{name}`", array) for name, array in named.items()]
+        if key and len(arrays) == len(inputs) and all(a is b for a, b in zip(arrays, inputs)):
+            self._plans[tuple(key)] = plan
+        return plan, arrays

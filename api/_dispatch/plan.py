@@ -1,0 +1,194 @@
+"""The kernels for one exact set of argument types, each compiled when it is first needed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from einsmith import backends
+from einsmith._definition import Definition, differentiable
+from einsmith._dispatch.arguments import like
+from einsmith._dispatch.outputs import Names, result
+from einsmith._dispatch.residuals import Training, training
+from einsmith._dispatch.stored import Compiled, digest, stored
+from einsmith._dispatch.variants import Variant
+from einsmith.backends import Launch
+from einsmith.backends.cpu.arrays import allocator
+from einsmith.backends.cuda import arrays
+from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
+from einsmith.backends.cuda.device import Device
+from einsmith.backends.state import STATE
+from einsmith.dsl.diagnostics import ShapeError, TooLargeError
+from einsmith.frontend import program as ir
+from einsmith.frontend import rewrite
+from einsmith.frontend.autodiff.forward import forward
+from einsmith.frontend.autodiff.reverse import reverse
+from einsmith.frontend.dtypes import BOOL, DType
+from einsmith.frontend.job import Job, recomputing
+from einsmith.frontend.lazy import lazy
+from einsmith.frontend.nodes import Number, Param, Tensor
+
+_Lazy = Callable[[], ir.Program]
+_Kept = Callable[[], Sequence[bool]]
+_MOST_BYTES = 2**56
+"""Beyond any machine, and small enough that the offsets of temporaries cannot overflow."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    launch: Launch
+    outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
+    allocators: Sequence[Callable[[], AnyArray]]
+    compiled: Compiled
+    values: Sequence[Number]
+    """Of its parameters."""
+
+    def allocate(self) -> list[AnyArray]:
+        return [allocate() for allocate in self.allocators]
+
+
+class Plan:
+    def __init__(
+        self,
+        definition: Definition,
+        backend: str,
+        device: Device | None,
+        variant: Variant,
+        values: Mapping[Param, Number],
+    ) -> None:
+        """The results are on `device`, or else on the host."""
+        self.definition, self.backend, self.device = definition, backend, device
+        self.variant, self.values = variant, values
+        self.span = definition.source.span
+        self.floats = tuple(name for name, t in variant.tensors.items() if t.dtype.is_float)
+        self.output_names = tuple(definition.outputs(self.floats))
+        self.output_types: list[DType] = [tensor.dtype for tensor in variant.program.outputs]
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    def result(self, outputs: Sequence[Any]) -> Any:
+        return result(self.output_names, outputs)
+
+    def readable(self, name: str, array: AnyArray) -> AnyArray:
+        """`array`, or a copy on the host if the kernels cannot reach it."""
+        if not isinstance(array, DeviceArray) or array._device is self.device:
+            return array
+        if self.device is not None:
+            places = f"GPU {array._device.ordinal}, but the op runs on GPU {self.device.ordinal}"
+            raise ShapeError(f"{name} is on {places}", self.span)
+        return np.asarray(array)
+
+    def seed(self, name: str, value: Any, shape: tuple[int, ...], dtype: DType) -> AnyArray:
+        """A tangent or a cotangent."""
+        return self.readable(name, like(name, value, shape, dtype, self.span))
+
+    def wrt(self, names: str | Sequence[str] | None) -> Names:
+        if names is None:
+            return self.floats
+        unique = dict.fromkeys([names] if isinstance(names, str) else names)
+        return differentiable(self.definition, unique, self.variant.tensors)
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        shape = tuple(int(rewrite.evaluate(n, self.values)) for n in tensor.shape)
+        if math.prod(n for n in shape if n) * tensor.dtype.size > _MOST_BYTES:
+            raise TooLargeError(f"`{tensor.name}` would be too large: {list(shape)}", self.span)
+        return shape
+
+    def job(self, program: ir.Program, adds: bool = False) -> Job:
+        flags = {t: Param(f"add {t.name}", BOOL, False) for t in program.outputs if adds}
+        parameters = (*self.variant.parameters, *flags.values())
+        return Job(program, parameters, self.variant.strides, flags)
+
+    @lazy
+    def call(self) -> Kernel:
+        return self._kernel("call", lambda: self.variant.program)
+
+    def forward(self, wrt: Names) -> Kernel:
+        """Like `call`, with more outputs for `backward`."""
+        both = functools.partial(self.training, wrt)
+        return self._kernel(
+            ("forward", wrt), lambda: both().passes.forward, (), lambda: both().kept
+        )
+
+    def backward(
+        self, wrt: Names, wanted: Names, given: Sequence[bool], adds: Sequence[bool]
+    ) -> Kernel:
+        """The gradients by `wanted`, from the cotangents that are `given`, of float outputs."""
+
+        ran = self.forward(wrt).compiled
+
+        def program() -> ir.Program:
+            passes = self.training(wrt).passes
+            whole = (
+                passes.backward if digest(passes.forward) == ran.digest else self._alone(wrt, ran)
+            )
+            cotangents = whole.inputs[len(whole.inputs) - len(given) :]
+            absent = [tensor for tensor, present in zip(cotangents, given) if not present]
+            return ir.Program(
+                tuple(tensor for tensor in whole.inputs if tensor not in absent),
+                (*(ir.zeros(tensor, self.span) for tensor in absent), *whole.body),
+                tuple(whole.outputs[wrt.index(name)] for name in wanted),
+            )
+
+        return self._kernel(
+            ("backward", wrt, wanted, tuple(given), ran.digest), program, tuple(adds)
+        )
+
+    def _alone(self, wrt: Names, ran: Compiled) -> ir.Program:
+        """For a forward pass from another process, which may have chosen to save other things."""
+        primal = self.variant.program
+        joint = reverse(primal, [self.variant.tensors[name] for name in wrt], self.span)
+        return recomputing(primal, joint, ran.outputs)
+
+    def tangent(self, wrt: Names) -> Kernel:
+        tensors = [self.variant.tensors[name] for name in wrt]
+        return self._kernel(
+            ("tangent", wrt), lambda: forward(self.variant.program, tensors, self.span)
+        )
+
+    def training(self, wrt: Names) -> Training:
+        def make() -> Training:
+            tensors = [self.variant.tensors[name] for name in wrt]
+            return training(self.variant.program, tensors, self.backend, self.span)
+
+        return self.variant.derived((self.backend, "training", wrt), make)
+
+    def _kernel(
+        self, key: Hashable, program: _Lazy, adds: tuple[bool, ...] = (), kept: _Kept = tuple
+    ) -> Kernel:
+        if kernel := self._kernels.get((key, adds)):
+            return kernel
+        with STATE.compiling(self.span):
+            own = self.variant.derived(
+                (self.backend, key), lambda: self._compiled(key, program, adds, kept)
+            )
+            for tensor in own.temporaries:
+                self.shape(tensor)
+            outputs = [(self.shape(tensor), tensor.dtype.numpy) for tensor in own.outputs]
+            values = [*(self.values[p] for p in self.variant.parameters), *adds]
+            allocators = [self._allocator(*output) for output in outputs]
+            kernel = Kernel(own.executable(values), outputs, allocators, own, values)
+            return self._kernels.setdefault((key, adds), kernel)
+
+    def _allocator(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], AnyArray]:
+        if self.device is None:
+            return allocator(shape, dtype)
+        return functools.partial(arrays.empty, self.device, shape, dtype)
+
+    def _compiled(
+        self, key: Hashable, program: _Lazy, adds: Sequence[bool], kept: _Kept
+    ) -> Compiled:
+        def make() -> Compiled:
+            job = self.job(program(), bool(adds))
+            tensors = {stage.tensor.shape: stage.tensor for stage in ir.stages(job.program.body)}
+            for tensor in tensors.values():
+                self.shape(tensor)
+            executable = backends.find(self.backend).build(job)
+            outputs, own = job.program.outputs, digest(job.program)
+            return Compiled(executable, outputs, [*tensors.values()], own, kept())
+
+        return stored(self.definition, self.variant, key, make) if self.backend == "cpu" else make()

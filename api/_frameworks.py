@@ -1,0 +1,39 @@
+"""Finds the bridge for a call's arrays. No bridge is imported before its framework."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from einsmith._dispatch.dispatcher import Dispatcher
+from einsmith.frontend.semantics import Array
+
+
+class Bridge(Protocol):
+    def owns(self, value: Any) -> bool: ...
+
+    def stand_in(self, value: Any) -> Array:
+        """An array without memory that has the shape and type of one of the framework's."""
+
+    def through(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        """Calls a function of NumPy or device arrays, outside the framework's differentiation."""
+
+    def call(
+        self, dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any
+    ) -> Any:
+        """Runs an op as one of the framework's own."""
+
+
+def find(*values: Any) -> Bridge | None:
+    """`torch.compile` traces this."""
+    for value in values:
+        if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+            from einsmith.torch import _bridge as torch_bridge
+
+            return torch_bridge
+        if "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array):
+            from einsmith.jax import _bridge as jax_bridge
+
+            return jax_bridge
+    return None

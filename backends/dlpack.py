@@ -1,0 +1,36 @@
+"""DLPack's description of a tensor, as in its header `dlpack.h`."""
+
+from __future__ import annotations
+
+import ctypes
+
+CPU, CUDA, CUDA_MANAGED = 1, 2, 13
+_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+
+
+class DLTensor(ctypes.Structure):
+    """Its strides count elements. Where they are null, it is row-major."""
+
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("offset", ctypes.c_uint64),
+    )
+
+
+def type_code(name: str) -> int:
+    """For NumPy's name of a type."""
+    return _CODES[name.rstrip("0123456789")]
+
+
+def capsule_pointer(capsule: object, name: bytes) -> int:
+    signature = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
+    address: int = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    return address
