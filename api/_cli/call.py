@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith import _cli_values as values
+from einsmith._cli import values
 from einsmith._definition import cotangent_names
 from einsmith._module import Module, load, std
 from einsmith._op import Lowered, Op

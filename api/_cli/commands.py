@@ -12,10 +12,10 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from einsmith import _cli_values as values
+from einsmith._arguments import element_type
 from einsmith._check_grads import check_bound
-from einsmith._cli_call import module, parse
-from einsmith._dispatch.arguments import element_type
+from einsmith._cli import values
+from einsmith._cli.call import module, parse
 from einsmith._settings import get_num_threads
 from einsmith.backends.state import MOST_THREADS
 from einsmith.dsl.diagnostics import Error, count

@@ -1,0 +1,5 @@
+"""The `einsmith` command."""
+
+from einsmith._cli.commands import main
+
+__all__ = ["main"]
