@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith._cli import values
+from einsmith._cli import reading, values
 from einsmith._definition import cotangent_names
 from einsmith._module import Module, load, std
 from einsmith._op import Lowered, Op
@@ -31,6 +31,14 @@ class Call:
     cotangents: dict[str, Any]
     """By the name of the output."""
     wrt: tuple[str, ...]
+
+    def result_names(self) -> list[str]:
+        """The keys of what `run` gives."""
+        outputs = self.op._definition.outputs(())
+        gradients = [f"d_{name}" for name in dict.fromkeys(self.wrt)]
+        for name in set(outputs) & set(gradients):
+            raise Error(f"`{name}` would name both an output and a gradient", note="rename one")
+        return [*outputs, *gradients]
 
     def run(self) -> dict[str, Array]:
         """The outputs, then the gradients."""
@@ -73,11 +81,9 @@ def parse(
     op = module(file)[name].on(backend)
     if threads:
         set_num_threads(threads)
-    binder, inputs = op._dispatcher.binder, op._dispatcher.definition.inputs(())
-    cotangents = {
-        f"d_{y}": y for y in op._dispatcher.definition.outputs(()) if f"d_{y}" not in inputs
-    }
-    given: dict[str, Any] = values.archive(archive, [*inputs, *cotangents]) if archive else {}
+    binder, inputs = op._binder, op._definition.inputs(())
+    cotangents = {f"d_{y}": y for y in op._definition.outputs(()) if f"d_{y}" not in inputs}
+    given: dict[str, Any] = reading.archive(archive, [*inputs, *cotangents]) if archive else {}
     seen = set()
     for argument in arguments or ():
         key, equals, text = argument.partition("=")

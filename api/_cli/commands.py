@@ -1,6 +1,5 @@
-"""The `einsmith` command."""
+"""The subcommands of `einsmith`, and their options."""
 
-import io
 import statistics
 import sys
 import textwrap
@@ -14,8 +13,9 @@ import typer
 
 from einsmith._arguments import element_type
 from einsmith._check_grads import check_bound
-from einsmith._cli import values
 from einsmith._cli.call import module, parse
+from einsmith._cli.printing import checked_standard_output
+from einsmith._cli.writing import Output
 from einsmith._settings import get_num_threads
 from einsmith.backends.state import MOST_THREADS
 from einsmith.dsl.diagnostics import Error, count
@@ -58,7 +58,13 @@ def run(
     arguments: Arguments = None,
     inputs: Inputs = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="An .npz file for the results.")
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="An .npz file for the results, or an .npy for one.",
+        ),
     ] = None,
     grad: Grad = None,
     seed: Seed = 0,
@@ -69,10 +75,13 @@ def run(
     call = parse(
         file, op, arguments, archive=inputs, grad=grad, seed=seed, backend=backend, threads=threads
     )
+    names = call.result_names()
+    destination = None if output is None else Output(output, names)
     results = call.run()
-    if output:
-        values.save(output, results)
-    _show(results, elements=output is None)
+    if destination:
+        destination.save(results)
+    if not (destination and destination.is_standard_output):
+        _show(results, elements=destination is None)
 
 
 def _show(results: Mapping[str, Array], elements: bool) -> None:
@@ -174,10 +183,9 @@ def gradcheck(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="einsmith")
+        with checked_standard_output():
+            app(prog_name="einsmith")
     except Error as error:
         sys.exit(str(error))
     except MemoryError as error:

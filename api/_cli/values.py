@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import ast
-import os
 import re
-import tempfile
-import zipfile
-from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from einsmith._dispatch.arguments import element_type
+from einsmith._cli import reading
 from einsmith.dsl.diagnostics import Error, suggest
 from einsmith.frontend import dtypes
 from einsmith.frontend.builtins import CONSTANTS
@@ -21,7 +17,6 @@ from einsmith.frontend.semantics import Array
 
 _TYPE = re.compile(r"\s*(\w+)\s*\[([^\]]*)\]\s*(?:<\s*(\d+)\s*)?")
 _DEFAULT_LIMIT = 10
-_UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile)
 
 
 class _Constants(ast.NodeTransformer):
@@ -47,11 +42,8 @@ def attribute(text: str, kind: str | None) -> Any:
 
 
 def tensor(name: str, text: str, seed: int) -> Any:
-    if text.lower().endswith(".npy"):
-        array = _load(Path(text))
-        if not isinstance(array, np.ndarray):
-            raise Error(f"{text} holds several arrays", note=f"pass it as `-i {text}`")
-        return array
+    if text.lower().endswith((".npy", ".npz")):
+        return reading.array(Path(text))
     if match := _TYPE.fullmatch(text):
         return _random(name, match, np.random.default_rng([seed, *name.encode()]))
     try:
@@ -78,47 +70,3 @@ def _random(name: str, match: re.Match[str], random: np.random.Generator) -> Arr
         return np.asarray(random.integers(0, high, shape, dtype.numpy))
     except ValueError:
         raise Error(f"`{name}` would be too large: [{sizes}]") from None
-
-
-def _load(path: Path) -> Any:
-    try:
-        return np.load(path)
-    except _UNREADABLE as error:
-        reason = getattr(error, "strerror", None) or "it is not a NumPy file of numbers"
-        raise Error(f"cannot read {path}: {reason}") from None
-
-
-def archive(path: Path, names: Collection[str]) -> dict[str, Array]:
-    """Those of `names` that an .npz file has."""
-    loaded = _load(path)
-    if isinstance(loaded, np.ndarray):
-        raise Error(f"{path} holds one array, without a name", note=f"pass it as `NAME={path}`")
-    try:
-        with loaded:
-            return {name: loaded[name] for name in names if name in loaded}
-    except _UNREADABLE as error:
-        raise Error(f"cannot read {path}: {error}") from None
-
-
-def save(path: Path, arrays: Mapping[str, Array]) -> None:
-    """An .npz file, or one array to an .npy. A file that is there stays whole if this fails."""
-    # NumPy's format has no bf16, and f32 holds every value of it.
-    arrays = {
-        k: a.astype(np.float32) if element_type(a) is dtypes.BF16 else a for k, a in arrays.items()
-    }
-    if path.suffix == ".npy" and len(arrays) > 1:
-        raise Error(f"{path} can hold only one of {', '.join(arrays)}", note="name an .npz file")
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name or "draft")
-            if path.suffix == ".npy":
-                np.save(draft, next(iter(arrays.values())))
-            else:
-                # Not `np.savez`, which takes an output called `file` for its own argument.
-                with zipfile.ZipFile(draft, "w") as zipped:
-                    for name, array in arrays.items():
-                        with zipped.open(f"{name}.npy", "w", force_zip64=True) as file:
-                            np.save(file, array)
-            os.replace(draft, path)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None

@@ -23,6 +23,7 @@ def einsmith(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ops.ein").write_text(SOURCE)
     (tmp_path / "bad.ein").write_text("op f(x: T[N]) -> y { y[i] = x[i] + }")
+    (tmp_path / "clash.ein").write_text("op f(x: T[]) -> d_x { d_x = 2 * x }")
     (tmp_path / "text.npy").write_text("1, 2, 3")
     np.save("x.npy", normal(2, 4))
     np.savez("data.npz", w=normal(3, 4), d_file=normal(2, 3), other=np.zeros(1))
@@ -93,6 +94,10 @@ def test_the_other_commands(einsmith, line, words):
         ("run ops.ein dense x=absent.npy", "cannot read absent.npy"),
         ("run ops.ein dense x=text.npy", "not a NumPy file"),
         ("run ops.ein dense -i x.npy", "without a name"),
+        ("run ops.ein dense x=data.npz", "-i data.npz"),
+        ("run clash.ein f x=1.0 --grad x", "both an output and a gradient"),
+        ("gradcheck std tanh x=f32[0]", "cannot be checked"),
+        ("gradcheck std tanh x=[nan]", "cannot be checked"),
         ("run ops.ein dense x=f33[2]", "did you mean `f32`"),
         ("run ops.ein dense x=f32[-2]", "whole numbers"),
         ("run ops.ein dense x=f32[99999999999,99999999999]", "too large"),
@@ -121,17 +126,6 @@ def test_a_pickle_is_never_loaded(einsmith, tmp_path):
 
     np.save("objects.npy", np.array([Marks()]))
     assert einsmith("run std exp x=objects.npy")[0] and not (tmp_path / "marked").exists()
-
-
-def test_an_output_that_cannot_be_finished_leaves_the_old_one(einsmith, tmp_path, monkeypatch):
-    def half(path, array):
-        path.write_bytes(b"half")
-        raise OSError(28, "No space left on device")
-
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    monkeypatch.setattr(np, "save", half)
-    assert "No space left" in einsmith("run std exp x=x.npy -o x.npy")[1]
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_a_terminal_without_accents(tmp_path):
