@@ -6,6 +6,8 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
+from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,9 @@ from einsmith._op import Op
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import CompileError, suggest
 from einsmith.frontend.check import check
-from einsmith.frontend.units import Loader, Sources, Unit
+from einsmith.frontend.units import Library, Loader, Location, Sources, Unit
+
+grammar.keep = lambda key, make: cache.cached((cache.own_version(), *key), make)[0]
 
 
 class UnknownOpError(CompileError, AttributeError, KeyError):
@@ -71,11 +75,14 @@ class Module:
 std = Module("std", standard_unit)
 
 
-def load(path: str | os.PathLike[str]) -> Module:
-    """The ops in a `.ein` file."""
+def load(path: str | os.PathLike[str] | Traversable) -> Module:
+    """The ops in a `.ein` file, which may be one that `importlib.resources` finds in a package."""
+    if not isinstance(path, str | os.PathLike | Traversable):
+        raise TypeError(f"`load` takes a path or a `Traversable`, not {type(path).__name__}")
+    file = Location.of(Path(path) if isinstance(path, str | os.PathLike) else path)
     with STATE.compiling():
-        unit = Loader(standard_unit, check).from_file(Path(path))
-    return Module(os.fspath(path), lambda: unit)
+        unit = Loader(standard_unit, check).from_file(file)
+    return Module(file.name, lambda: unit)
 
 
 def compile(source: str) -> Module:

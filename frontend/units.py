@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
+import zipfile
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from pathlib import Path
+from importlib.resources.abc import Traversable
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from einsmith.dsl import syntax as s
@@ -121,43 +124,94 @@ class _OnDemand(UserDict[str, Any]):
         return self.data[name]
 
 
+class Location(NamedTuple):
+    """A source file, on the disk or among the resources of a package such as a zipped one."""
+
+    entry: Traversable
+    name: str
+    """What diagnostics call it."""
+
+    @staticmethod
+    def of(entry: Traversable) -> Location:
+        if isinstance(entry, zipfile.Path):
+            # `str` fails on an archive that is in memory.
+            return Location(entry, f"{entry.root.filename or '<archive>'}/{entry.at}")
+        return Location(entry, str(entry) if isinstance(entry, Path) else entry.name)
+
+    @property
+    def identity(self) -> Path | str:
+        """The same for the different paths to one file."""
+        return self.entry.resolve() if isinstance(self.entry, Path) else self.name
+
+    def beside(self, use: s.Use) -> Location:
+        """The file that a `use` in this one names."""
+        if posixpath.isabs(use.path):
+            return Location.of(Path(use.path))
+        # An archive does not resolve `..` itself, and not every `Traversable` has a parent.
+        entry: Any = self.entry
+        for index, part in enumerate(("..", *PurePosixPath(use.path).parts)):
+            if part != ".." or (index and isinstance(entry, Path)):
+                entry = entry / part
+            elif isinstance(entry, zipfile.Path) and not entry.at:
+                raise CompileError(f"cannot read {use.path}: it is outside the archive", use.span)
+            elif (entry := getattr(entry, "parent", None)) is None:
+                message = f"cannot read {use.path}: {self.name} has no `parent` to look for it in"
+                raise CompileError(message, use.span)
+        if isinstance(entry, Path):
+            return Location.of(entry)
+        return Location(entry, posixpath.normpath(f"{self.name}/../{use.path}"))
+
+    def read(self, span: Span | None) -> str:
+        try:
+            return self.entry.read_bytes().decode("utf-8")
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            message = f"{self.name}:{line} is not UTF-8 text"
+            raise CompileError(message, span, note="save the file as UTF-8") from None
+        # Each kind of archive has errors of its own, and `zipfile` gives no reason with these two.
+        except Exception as error:
+            reasons: dict[type, str] = {
+                FileNotFoundError: "No such file or directory",
+                IsADirectoryError: "Is a directory",
+            }
+            reason = getattr(error, "strerror", None) or reasons.get(type(error), error)
+            raise CompileError(f"cannot read {self.name}: {reason}", span) from None
+
+
 class Loader:
     """Reads a file and those that it uses, each once."""
 
     def __init__(self, std: Callable[[], Unit], check: Callable[[Unit], None]) -> None:
         self._std = std
         self._check = check
-        self._loaded: dict[Path, Unit] = {}
-        self._loading: list[Path] = []
+        self._loaded: dict[Path | str, Unit] = {}
+        self._loading: list[Path | str] = []
 
     def from_text(self, name: str, text: str, folder: Path) -> Unit:
-        text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-        unit = Unit([parse(Source(name, text))], self._std)
-        for alias, use in unit.uses.items():
-            unit.imports[alias] = self.from_file(folder / use.path, use.span)
-        self._check(unit)
-        return unit
+        """The paths in `use` start from `folder`."""
+        return self._link(Location(folder / "text", name), text)
 
     def from_sources(self, sources: Sources) -> Unit:
         unit = Unit([parse(Source(sources.name, sources.text))], self._std)
         unit.imports = {alias: self.from_sources(used) for alias, used in sources.imports}
         return unit
 
-    def from_file(self, path: Path, span: Span | None = None) -> Unit:
-        try:
-            text, key = path.read_text("utf-8"), path.resolve()
-        except UnicodeDecodeError as error:
-            line = error.object.count(b"\n", 0, error.start) + 1
-            message = f"{path}:{line} is not UTF-8 text"
-            raise CompileError(message, span, note="save the file as UTF-8") from None
-        except (OSError, ValueError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
-            raise CompileError(f"cannot read {path}: {reason}", span) from None
+    def from_file(self, file: Location, span: Span | None = None) -> Unit:
+        text, key = file.read(span), file.identity
         if key in self._loading:
-            cycle = " -> ".join(p.name for p in [*self._loading[self._loading.index(key) :], key])
-            raise CompileError(f"these files use each other: {cycle}", span)
+            cycle = [*self._loading[self._loading.index(key) :], key]
+            names = " -> ".join(map(posixpath.basename, cycle))
+            raise CompileError(f"these files use each other: {names}", span)
         if key not in self._loaded:
             self._loading.append(key)
-            self._loaded[key] = self.from_text(str(path), text, path.parent)
+            self._loaded[key] = self._link(file, text)
             self._loading.pop()
         return self._loaded[key]
+
+    def _link(self, file: Location, text: str) -> Unit:
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        unit = Unit([parse(Source(file.name, text))], self._std)
+        for alias, use in unit.uses.items():
+            unit.imports[alias] = self.from_file(file.beside(use), use.span)
+        self._check(unit)
+        return unit
