@@ -90,7 +90,7 @@ class Model(BackendRep):
             kept = self._translations[:_MOST_TRANSLATIONS]
             self._translations = [(shapes, translation), *kept]
         own = translation.values.arrays | {translation.given[k]: a for k, a in fed.items()}
-        own |= {seed: np.random.randint(2**62, size=()) for seed in translation.seeds}
+        own |= {seed: np.random.randint(2**62, size=()) for seed in translation.values.seeds}
         return translation, [own[value] for value in translation.inputs]
 
     def _fed(self, inputs: Any) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def _tensor(node: Node, array: Any) -> str:
         return literal(array.item())
     if array.dtype == np.int64 and array.ndim == 1 and 0 < array.size <= _MOST_WRITTEN_OUT:
         return f"{literal(array.tolist())}[i0]"
-    return node.translation.values.given("constant", array).at(node.i)
+    return node.values.given("constant", array).at(node.i)
 
 
 def _constant(node: Node) -> str:
@@ -58,8 +58,8 @@ def _draw(node: Node, function: str) -> str:
     """A node without a seed gets a new one at each run."""
     node.read |= {"dtype", "shape", "sample_size"}
     if (given := node.get("seed")) is None:
-        value = node.translation.values.given("seed", np.zeros((), np.int64))
-        node.translation.seeds.append(value)
+        value = node.values.given("seed", np.zeros((), np.int64))
+        node.values.seeds.append(value)
         seed = value.name
     else:
         seed = literal(struct.unpack("q", struct.pack("d", given))[0])

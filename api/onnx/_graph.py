@@ -13,7 +13,6 @@ from onnx import helper, numpy_helper
 
 from einsmith._module import compile
 from einsmith.dsl.diagnostics import ShapeError
-from einsmith.frontend.semantics import Array
 from einsmith.onnx import (
     _creation,
     _elementwise,
@@ -84,27 +83,15 @@ class Translation:
         """`arrays` has the graph's inputs and initializers."""
         self.values = Values()
         self.given = {name: self.values.given(name, array) for name, array in arrays.items()}
-        self.assumed: dict[str, Array] = {}
-        """Those of `arrays` whose values went into the source."""
-        self.seeds: list[Value] = []
-        """Inputs that take a new random integer at each run."""
         self._model, self._named = model, dict(self.given)
-        self._known: dict[Value, Array] = {}
         for proto in model.graph.node:
             self._translate(proto)
         outputs = [self._named[output.name] for output in model.graph.output]
         self.source, self.inputs = self.values.source(outputs)
         self.op = compile(self.source)["model"]
-
-    def evaluate(self, value: Value) -> Array:
-        if value not in self._known:
-            source, inputs = self.values.source([value])
-            arrays = [np.array(self.values.arrays[x]) for x in inputs]
-            op = compile(source)["model"].on("reference") if value.lines else None
-            self._known[value] = op(*arrays) if op else arrays[0]
-            copies = dict(zip(inputs, arrays))
-            self.assumed |= {name: copies[x] for name, x in self.given.items() if x in copies}
-        return self._known[value]
+        copies = self.values.assumed
+        self.assumed = {name: copies[x] for name, x in self.given.items() if x in copies}
+        """Those of `arrays` whose values went into the source."""
 
     def _translate(self, proto: Any) -> None:
         schema = onnx.defs.get_schema(proto.op_type, _operator_set(self._model))
@@ -115,7 +102,7 @@ class Translation:
         defaults = {
             k: a.default_value for k, a in schema.attributes.items() if a.default_value.type
         }
-        node = Node(self, proto, schema.since_version, inputs, outputs, defaults | written)
+        node = Node(self.values, proto, schema.since_version, inputs, outputs, defaults | written)
         if isinstance(expression := RULES[proto.op_type](node), str):
             node.give(0, expression)
         value = helper.get_attribute_value
@@ -134,7 +121,7 @@ class Translation:
                 code = helper.np_dtype_to_tensor_dtype(value.dtype.numpy)
                 types[name] = helper.make_tensor_type_proto(code, value.shape)
                 if _decides_shapes(proto.op_type, position, value):
-                    array = self.evaluate(value)
+                    array = self.values.evaluate(value)
                     # The inference for Pad reads only 64-bit axes.
                     wide = array.astype(np.int64) if proto.op_type == "Pad" else array
                     data[name] = numpy_helper.from_array(wide)

@@ -57,7 +57,7 @@ def _lstm(node: Node) -> None:
     outer, wide = (steps, directions, samples), 4 * units
     inflow = node.local("drive", (*outer, wide)).define(drive)
     h = node.local("h", (*outer, units))
-    gate, c = (node.translation.values.beside(h, hint) for hint in ("gate", "c"))
+    gate, c = (node.values.beside(h, hint) for hint in ("gate", "c"))
 
     def earlier(name: str, unit: str, time: str = "i0") -> str:
         first = first_h if name == h.name else first_c

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx
 
 from einsmith.frontend.dtypes import DType
-from einsmith.onnx._values import UnsupportedError, Value, indices
-
-if TYPE_CHECKING:
-    from einsmith.onnx._graph import Translation
+from einsmith.onnx._values import UnsupportedError, Value, Values, indices
 
 
 @dataclass
 class Node:
-    translation: Translation
+    values: Values
     proto: Any
     version: int
     """The operator set that last changed the operator."""
@@ -72,10 +69,10 @@ class Node:
     def numbers(self, position: int, attribute: str = "") -> Any:
         """The elements of an input that decides shapes, or the attribute that it once was."""
         value = self.optional(position)
-        return self.translation.evaluate(value).ravel().tolist() if value else self.get(attribute)
+        return self.values.evaluate(value).ravel().tolist() if value else self.get(attribute)
 
     def local(self, hint: str, shape: Sequence[int], dtype: DType | None = None) -> Value:
-        return self.translation.values.new(hint, dtype or self.x.dtype.computed, shape)
+        return self.values.new(hint, dtype or self.x.dtype.computed, shape)
 
     def refusal(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"the operator {self.proto.op_type} is not supported with {what}")

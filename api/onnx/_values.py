@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from einsmith._module import compile
 from einsmith.dsl.diagnostics import BackendError
 from einsmith.frontend import dtypes
 from einsmith.frontend.dtypes import DType
@@ -108,6 +109,11 @@ class Values:
         self._all: dict[str, Value] = {}
         self.arrays: dict[Value, Array] = {}
         """Of the inputs."""
+        self.seeds: list[Value] = []
+        """The inputs that take a new random integer at each run."""
+        self.assumed: dict[Value, Array] = {}
+        """Copies of the inputs whose elements `evaluate` has read."""
+        self._known: dict[Value, Array] = {}
 
     def new(self, hint: str, dtype: DType, shape: Sequence[int]) -> Value:
         name = f"v{len(self._all)}_{re.sub('[^A-Za-z0-9]+', '_', hint).strip('_')[-40:]}"
@@ -123,6 +129,16 @@ class Values:
         value = self.new(hint, dtypes.BY_NUMPY_NAME[array.dtype.name], array.shape)
         self.arrays[value] = array
         return value
+
+    def evaluate(self, value: Value) -> Array:
+        """The elements of a value that the translation depends on, such as a shape."""
+        if value not in self._known:
+            source, inputs = self.source([value])
+            arrays = [np.array(self.arrays[x]) for x in inputs]
+            op = compile(source)["model"].on("reference") if value.lines else None
+            self._known[value] = op(*arrays) if op else arrays[0]
+            self.assumed |= zip(inputs, arrays)
+        return self._known[value]
 
     def source(self, outputs: Sequence[Value]) -> tuple[str, list[Value]]:
         """The op `model` for `outputs`, and its inputs."""
