@@ -90,10 +90,10 @@ def _dropout(node: Node) -> str:
     if not any(node.numbers(2) or ()):
         node.give(1, "true")
         return x
-    ratio = f"f32({given.name if (given := node.optional(1)) else 0.5})"
-    kept = f"{_draw(node, 'uniform')} >= {ratio}"
+    ratio = given.name if (given := node.optional(1)) else 0.5
+    kept = f"{_draw(node, 'uniform')} >= f32({ratio})"
     node.give(1, kept)
-    return f"where({kept}, {x} / (1 - {ratio}), 0)"
+    return f"where({kept}, {x} / (1 - {node.x.dtype.computed}({ratio})), 0)"
 
 
 RULES: dict[str, Rule] = {

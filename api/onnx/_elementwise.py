@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 
 from einsmith.onnx._node import Node, Rule
-from einsmith.onnx._values import literal
+from einsmith.onnx._values import literal, quotient
+
+# exp(|x|) / 2, which is finite a little further than exp(|x|). From 20 on it is cosh(x) in `f64`.
+_HALF_EXP = f"({math.e / 2} * exp(abs({{0}}) - 1))"
 
 # `{0}` is an element of the first input, and `{alpha}` an attribute.
 _FORMULAS = {
@@ -24,7 +28,7 @@ _FORMULAS = {
     "BitwiseOr": "{0} | {1}",
     "BitwiseXor": "{0} ^ {1}",
     "Celu": "where({0} > 0, {0}, {alpha} * expm1({0} / {alpha}))",
-    "Cosh": "0.5 * (exp({0}) + exp(-{0}))",
+    "Cosh": "where(abs({0}) < 20, 0.5 * (exp({0}) + exp(-{0})), " + _HALF_EXP + ")",
     "Elu": "where({0} > 0, {0}, {alpha} * expm1({0}))",
     "Equal": "{0} == {1}",
     "Greater": "{0} > {1}",
@@ -42,12 +46,11 @@ _FORMULAS = {
     "Not": "not {0}",
     "Or": "{0} or {1}",
     "PRelu": "where({0} > 0, {0}, {1} * {0})",
-    "Pow": "{0} ** {1}",
     "Reciprocal": "1 / {0}",
     "Relu": "maximum({0}, 0)",
     "Selu": "{gamma} * where({0} > 0, {0}, {alpha} * expm1({0}))",
     "Shrink": "where({0} < -{lambd}, {0} + {bias}, where({0} > {lambd}, {0} - {bias}, 0))",
-    "Sinh": "0.5 * (expm1({0}) - expm1(-{0}))",
+    "Sinh": "where(abs({0}) < 20, 0.5 * (expm1({0}) - expm1(-{0})), sign({0}) * " + _HALF_EXP + ")",
     "Softplus": "logaddexp({0}, 0)",
     "Softsign": "{0} / (1 + abs({0}))",
     "Sub": "{0} - {1}",
@@ -64,14 +67,24 @@ def _elements(node: Node) -> list[str]:
 
 
 def _formula(text: str, node: Node) -> str:
-    attributes = {name: literal(node.get(name)) for name in re.findall(r"{([a-z_]+)}", text)}
+    attributes = {name: node.coefficient(name) for name in re.findall(r"{([a-z_]+)}", text)}
     return text.format(*_elements(node), **attributes)
 
 
 def _divide(node: Node) -> str:
-    """Integers round towards zero."""
-    whole = "{0} // {1} + ({0} % {1} != 0 and ({0} < 0) != ({1} < 0))"
-    return _formula("{0} / {1}" if node.x.dtype.is_float else whole, node)
+    return _formula("{0} / {1}" if node.x.dtype.is_float else quotient("{0}", "{1}"), node)
+
+
+def _power(node: Node) -> str:
+    """An integer that meets a float would be rounded to `f32`, and lose digits or its parity."""
+    base, exponent = (node[n].dtype.is_float for n in (0, 1))
+    wide = "f64({0}) ** f64({1})"
+    if base == exponent:
+        return _formula("{0} ** {1}", node)
+    if base:
+        return _formula(wide, node)
+    is_whole = "{1} == floor({1}) and 0 <= {1} < 64"
+    return _formula(f"where({is_whole}, {{0}} ** i64({{1}}), i64({wide}))", node)
 
 
 def _modulo(node: Node) -> str:
@@ -120,5 +133,6 @@ RULES: dict[str, Rule] = {
     "Mean": lambda node: f"({' + '.join(_elements(node))}) / {len(node.inputs)}",
     "Min": functools.partial(_fold, "minimum"),
     "Mod": _modulo,
+    "Pow": _power,
     "Sum": lambda node: " + ".join(_elements(node)),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,10 @@ from einsmith.dsl.diagnostics import ShapeError
 from einsmith.onnx import (
     _creation,
     _elementwise,
+    _functions,
     _indexing,
     _layers,
+    _legacy,
     _reductions,
     _shapes,
     _windows,
@@ -30,10 +32,10 @@ RULES: dict[str, Rule] = {
     for family in (_creation, _elementwise, _indexing, _layers, _reductions, _shapes, _windows)
     for name, rule in family.RULES.items()
 }
-EXPANDED = ("Attention", "MeanVarianceNormalization", "RotaryEmbedding", "SoftmaxCrossEntropyLoss")
+EXPANDED = ("Attention", "RotaryEmbedding", "SoftmaxCrossEntropyLoss")
 """These take the definitions that the standard gives in terms of other operators."""
 
-_OLDEST_SET, _NEWEST_SET = 7, 29
+_NEWEST_SET = 29
 _SHAPE_INPUTS = {
     **dict.fromkeys(["ConstantOfShape", "Range"], 0),
     **dict.fromkeys(["Expand", "OneHot", "Pad", "Reshape", "Slice", "Split", "Tile"], 1),
@@ -45,7 +47,7 @@ _LONGEST_SHAPE_INPUT = 1024
 
 def flattened(model: Any) -> Any:
     """`model` with only operators that have rules. It is refused if there is no such form."""
-    model = onnx.inliner.inline_local_functions(model) if model.functions else model
+    model = _functions.inlined(model)
     if any(node.op_type in EXPANDED for node in model.graph.node):
         typed, chosen = onnx.shape_inference.infer_shapes(model), [("", n) for n in EXPANDED]
         model = onnx.inliner.inline_selected_functions(typed, chosen, False, True)
@@ -53,12 +55,15 @@ def flattened(model: Any) -> Any:
     if missing := sorted(used - RULES.keys()):
         raise UnsupportedError(f"these operators are not supported: {', '.join(missing)}")
     version = _operator_set(model)
-    nearest = min(max(version, _OLDEST_SET), _NEWEST_SET)
+    nearest = min(version, _NEWEST_SET)
     for name in sorted(used):
         own, known = (onnx.defs.get_schema(name, v).since_version for v in (version, nearest))
         if own != known:
-            note = f"convert the model to one from {_OLDEST_SET} to {_NEWEST_SET}"
+            note = f"convert the model to operator set {_NEWEST_SET}"
             raise UnsupportedError(f"{name} is not supported in operator set {version}", note=note)
+    if version < _legacy.OLDEST_SET:
+        for node in model.graph.node:
+            _legacy.check(node, version)
     for value in (*model.graph.input, *model.graph.output):
         if (kind := value.type.WhichOneof("value")) != "tensor_type":
             raise UnsupportedError(f"`{value.name}` has a {kind}, and only tensors are supported")
@@ -94,9 +99,13 @@ class Translation:
         """Those of `arrays` whose values went into the source."""
 
     def _translate(self, proto: Any) -> None:
-        schema = onnx.defs.get_schema(proto.op_type, _operator_set(self._model))
+        version = _operator_set(self._model)
         inputs = [self._named[name] if name else None for name in proto.input]
-        types = self._infer(schema, proto)
+        if version < _legacy.OLDEST_SET:
+            proto, inputs = _legacy.upgraded(proto, version, inputs, self.values)
+            version = _legacy.OLDEST_SET
+        schema = onnx.defs.get_schema(proto.op_type, version)
+        types = self._infer(schema, proto, inputs, version)
         outputs = [self._output(proto, name, types) if name else None for name in proto.output]
         written = {attribute.name: attribute for attribute in proto.attribute}
         defaults = {
@@ -113,11 +122,13 @@ class Translation:
             if output and not output.lines:
                 raise node.refusal(f"output {position}")
 
-    def _infer(self, schema: Any, proto: Any) -> Any:
+    def _infer(self, schema: Any, proto: Any, inputs: Sequence[Value | None], version: int) -> Any:
+        if not schema.has_type_and_shape_inference_function:
+            # Versions such as GreaterOrEqual 12 are defined by a graph, and only later ones infer.
+            schema = onnx.defs.get_schema(proto.op_type)
         types, data = {}, {}
-        for position, name in enumerate(proto.input):
-            if name:
-                value = self._named[name]
+        for position, (name, value) in enumerate(zip(proto.input, inputs)):
+            if value:
                 code = helper.np_dtype_to_tensor_dtype(value.dtype.numpy)
                 types[name] = helper.make_tensor_type_proto(code, value.shape)
                 if _decides_shapes(proto.op_type, position, value):
@@ -127,7 +138,9 @@ class Translation:
                     data[name] = numpy_helper.from_array(wide)
         try:
             infer = onnx.shape_inference.infer_node_outputs
-            return infer(schema, proto, types, data, opset_imports=self._model.opset_import)
+            return infer(
+                schema, proto, types, data, opset_imports=[helper.make_opsetid("", version)]
+            )
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             message = f"the inputs of {proto.op_type} `{proto.name or proto.output[0]}` do not fit"
             raise ShapeError(message, note=str(error)) from None

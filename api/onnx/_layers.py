@@ -8,6 +8,15 @@ from einsmith._einsum import parse
 from einsmith.onnx._node import Node, Rule
 from einsmith.onnx._values import indices, literal, ranges, reduced
 
+_ACTIVATIONS = {
+    "relu": "maximum({0}, 0)",
+    "sigmoid": "sigmoid({0})",
+    "softplus": "logaddexp({0}, 0)",
+    "softsign": "({0}) / (1 + abs({0}))",
+    "tanh": "tanh({0})",
+}
+"""Those of an LSTM that take no parameters."""
+
 
 def _matmul(node: Node) -> str:
     a, b, batch = node[0], node[1], node.i
@@ -20,7 +29,9 @@ def _gemm(node: Node) -> str:
     *rows, column = node.i
     a = node[0].at([*rows[:-1], "k", *rows[-1:]] if node.get("transA") else [*rows, "k"])
     b = node[1].at([column, "k"] if node.get("transB") else ["k", column])
-    alpha, beta = ("" if (s := node.get(n)) == 1 else f"{literal(s)} * " for n in ("alpha", "beta"))
+    alpha, beta = (
+        "" if node.get(n) == 1 else f"{node.coefficient(n)} * " for n in ("alpha", "beta")
+    )
     given = node.optional(2)
     bias = f" + {beta}{given.spread(node.i)}" if given and node.get("beta") else ""
     return f"{alpha}sum[k]({a} * {b}){bias}"
@@ -35,6 +46,18 @@ def _einsum(node: Node) -> str:
     return reduced("sum", [f"{name} < {sizes[i]}" for i, name in summed.items()], product)
 
 
+def _activations(node: Node, directions: int) -> list[str]:
+    """The formulas for an LSTM's gates, for its candidate cell, and for its output."""
+    default = [b"Sigmoid", b"Tanh", b"Tanh"] * directions
+    names = [name.decode(errors="replace") for name in node.get("activations") or default]
+    if len(names) != len(default) or not all(name.lower() in _ACTIVATIONS for name in names):
+        raise node.refusal(f"activations = {names}")
+    node.read |= {"activation_alpha", "activation_beta"}
+    formulas = [_ACTIVATIONS[name.lower()] for name in names]
+    pairs = zip(formulas[:3], formulas[-3:])
+    return [f"({a})" if a == b else f"where(i1 == 0, {a}, {b})" for a, b in pairs]
+
+
 def _lstm(node: Node) -> None:
     """The indices are step, direction, sample and unit. Gates 0 to 2 are input, output, forget."""
     x, w, r, bias, lengths, first_h, first_c, peepholes = map(node.optional, range(8))
@@ -44,6 +67,7 @@ def _lstm(node: Node) -> None:
         "direction", {"forward": "false", "reverse": "true", "bidirectional": "i1 == 1"}
     )
     batch_first, (directions, _, units) = node.get("layout"), r.shape
+    on_gate, on_candidate, on_output = _activations(node, directions)
 
     def swapped(items: Sequence[object]) -> list[object]:
         return [items[1], items[0], *items[2:]] if batch_first else list(items)
@@ -68,16 +92,17 @@ def _lstm(node: Node) -> None:
 
     def opened(n: int, cell: str) -> str:
         peep = f" + {peepholes.at(['i1', f'{n * units} + i3'])} * {cell}" if peepholes else ""
-        return f"sigmoid({gate}[i0, i1, i2, {n * units} + i3]{peep})"
+        return on_gate.format(f"{gate}[i0, i1, i2, {n * units} + i3]{peep}")
 
-    fresh = f"tanh({gate}[i0, i1, i2, {3 * units} + i3])"
+    fresh = on_candidate.format(f"{gate}[i0, i1, i2, {3 * units} + i3]")
+    cell = f"{c}[{here}]"
     own = f"i0, i1 < {directions}, i2 < {samples}, i3 <"
     recurrent = f"sum[k < {units}]({earlier(h.name, 'k')} * {r.at(['i1', 'i3', 'k'])})"
     h.lines += [
         f"scan i0 < {steps} {{",
         f"    {gate}[{own} {wide}] = {inflow.name}[{here}] + {recurrent}",
         f"    {c}[{own} {units}] = {opened(2, old)} * {old} + {opened(0, old)} * {fresh}",
-        f"    {h.name}[{own} {units}] = {opened(1, f'{c}[{here}]')} * tanh({c}[{here}])",
+        f"    {h.name}[{own} {units}] = {opened(1, cell)} * {on_output.format(cell)}",
         "}",
     ]
     every = node.local("every", (*outer, units))

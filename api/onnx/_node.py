@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from einsmith.frontend.dtypes import DType
-from einsmith.onnx._values import UnsupportedError, Value, Values, indices
+from einsmith.onnx._values import UnsupportedError, Value, Values, indices, literal
 
 
 @dataclass
@@ -57,6 +57,14 @@ class Node:
             return default
         value = onnx.helper.get_attribute_value(self.attributes[name])
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def coefficient(self, name: str) -> str:
+        """A float attribute. Beside integers it avoids a plain float, which makes them `f32`."""
+        value = self.get(name)
+        if self.x.dtype.is_float:
+            return literal(value)
+        is_whole = value % 1 == 0 and abs(value) < 2**63
+        return literal(int(value)) if is_whole else f"f64({literal(value)})"
 
     def choice(self, name: str, options: Mapping[Any, Any], default: Any = None) -> Any:
         if (value := self.get(name, default)) not in options:

@@ -6,22 +6,20 @@ import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 
-from einsmith.frontend.dtypes import BOOL, I64
+from einsmith.dsl.diagnostics import ShapeError
+from einsmith.frontend.dtypes import BOOL, I64, U64
 from einsmith.onnx._node import Node, Rule
-from einsmith.onnx._values import Value, indices, literal, reduced, replaced
+from einsmith.onnx._norms import norm
+from einsmith.onnx._values import Value, indices, literal, quotient, reduced, replaced
 
-# The reducer, its body, and what is done to the result.
+# The reducer and its body.
 _REDUCTIONS = {
-    "ReduceL1": ("sum", "abs({})", "{}"),
-    "ReduceL2": ("sum", "{} ** 2", "sqrt({})"),
-    "ReduceLogSum": ("sum", "{}", "log({})"),
-    "ReduceLogSumExp": ("logsumexp", "{}", "{}"),
-    "ReduceMax": ("max", "{}", "{}"),
-    "ReduceMean": ("mean", "{}", "{}"),
-    "ReduceMin": ("min", "{}", "{}"),
-    "ReduceProd": ("prod", "{}", "{}"),
-    "ReduceSum": ("sum", "{}", "{}"),
-    "ReduceSumSquare": ("sum", "{} ** 2", "{}"),
+    "ReduceL1": ("sum", "abs({})"),
+    "ReduceMax": ("max", "{}"),
+    "ReduceMin": ("min", "{}"),
+    "ReduceProd": ("prod", "{}"),
+    "ReduceSum": ("sum", "{}"),
+    "ReduceSumSquare": ("sum", "{} ** 2"),
 }
 
 
@@ -34,12 +32,35 @@ def _over(shape: Sequence[int], axes: Collection[int], keep: bool) -> tuple[list
     return [f"r{a} < {shape[a]}" for a in sorted(axes)], subscripts
 
 
-def _reduce(reducer: str, body: str, result: str, node: Node) -> str:
-    x, every = node.x, not node.get("noop_with_empty_axes")
-    axes = {axis % x.rank for axis in node.numbers(1, "axes") or range(x.rank * every)}
-    bound, subscripts = _over(x.shape, axes, node.get("keepdims"))
-    reducer = {"max": "any", "min": "all"}[reducer] if x.dtype is BOOL else reducer
-    return result.format(reduced(reducer, bound, body.format(x.at(subscripts))))
+def _axes(node: Node) -> set[int]:
+    rank, every = node.x.rank, not node.get("noop_with_empty_axes")
+    return {axis % rank for axis in node.numbers(1, "axes") or range(rank * every)}
+
+
+def _reduce(reducer: str, body: str, node: Node) -> str:
+    bound, subscripts = _over(node.x.shape, _axes(node), node.get("keepdims"))
+    reducer = {"max": "any", "min": "all"}[reducer] if node.x.dtype is BOOL else reducer
+    return reduced(reducer, bound, body.format(node.x.at(subscripts)))
+
+
+def _reduce_as_floats(reducer: str, node: Node) -> str:
+    """Integers are taken as `f64`, as they would lose digits in the language's default, `f32`."""
+    return _reduce(reducer, "{}" if node.x.dtype.is_float else "f64({})", node)
+
+
+def _reduce_mean(node: Node) -> str:
+    if node.x.dtype.is_float:
+        return _reduce("mean", "{}", node)
+    total = node.local("total", node.y.shape, U64 if node.x.dtype is U64 else I64)
+    total.define(_reduce("sum", "{}", node))
+    return quotient(total.at(node.i), str(math.prod(node.x.shape[a] for a in _axes(node))))
+
+
+def _reduce_l2(node: Node) -> str:
+    if not node.x.dtype.is_float:
+        return f"sqrt({_reduce('sum', 'f64({}) ** 2', node)})"
+    bound, subscripts = _over(node.x.shape, _axes(node), node.get("keepdims"))
+    return norm(node, node.y.shape, bound, node.x.at(subscripts), 2).at(node.i)
 
 
 def _position(reducer: str, node: Node) -> str:
@@ -154,10 +175,22 @@ def _group_norm(node: Node) -> object:
     return node.y.call("group_norm", *node.inputs, num_groups=groups, eps=eps)
 
 
+def _standardize(node: Node) -> str:
+    """The standard's graph subtracts two mean squares, which cancel where the mean is large."""
+    x = node.x
+    axes = node.get("axes") or range(x.rank)
+    if not all(-x.rank <= axis < x.rank for axis in axes):
+        raise ShapeError(f"MeanVarianceNormalization of {x.type} cannot have the axes {axes}")
+    centre, variance = (m.spread(node.i) for m in _moments(node, x, {a % x.rank for a in axes}))
+    deviation = f"where({variance} == 0, 0, sqrt({variance}))"
+    return f"({x.at(node.i)} - {centre}) / ({deviation} + {literal(node.get('epsilon', 1e-9))})"
+
+
 def _lp_norm(node: Node) -> str:
-    body, root = node.choice("p", {1: ("abs({x})", "{}"), 2: ("{x} ** 2", "sqrt({})")})
-    total = _statistic(node, node.x, [node.axis()], "sum", body).spread(node.i)
-    return f"where({total} == 0, 0, {node.x.at(node.i)} / {root.format(total)})"
+    x, axis, p = node.x, node.axis(), node.choice("p", {1: 1, 2: 2})
+    bound, subscripts = _over(x.shape, [axis], keep=True)
+    length = norm(node, replaced(x.shape, axis, 1), bound, x.at(subscripts), p).spread(node.i)
+    return f"where({length} == 0, 0, {x.at(node.i)} / {length})"
 
 
 def _global_pool(reducer: str, node: Node) -> str:
@@ -178,6 +211,11 @@ RULES: dict[str, Rule] = {
     "LayerNormalization": _layer_norm,
     "LogSoftmax": functools.partial(_along_rows, _log_softmax),
     "LpNormalization": _lp_norm,
+    "MeanVarianceNormalization": _standardize,
     "RMSNormalization": _rms_norm,
+    "ReduceL2": _reduce_l2,
+    "ReduceLogSum": lambda node: f"log({_reduce_as_floats('sum', node)})",
+    "ReduceLogSumExp": functools.partial(_reduce_as_floats, "logsumexp"),
+    "ReduceMean": _reduce_mean,
     "Softmax": functools.partial(_along_rows, _softmax),
 }

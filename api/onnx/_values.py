@@ -64,6 +64,11 @@ def reduced(reducer: str, bound: Sequence[str], body: str) -> str:
     return f"{reducer}[{listed(bound)}]({body})" if bound else f"({body})"
 
 
+def quotient(a: str, b: str) -> str:
+    """The division of integers, which in ONNX rounds towards zero."""
+    return f"{a} // {b} + ({a} % {b} != 0 and ({a} < 0) != ({b} < 0))"
+
+
 @dataclass(eq=False)
 class Value:
     name: str

@@ -6,7 +6,10 @@ import math
 from collections.abc import Sequence
 
 from einsmith.onnx._node import Node, Rule
+from einsmith.onnx._norms import norm
 from einsmith.onnx._values import indices, listed, literal, ranges, reduced
+
+_SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
 class _Window:
@@ -19,7 +22,7 @@ class _Window:
         pads = node.get("pads") or [0] * 2 * count
         self.before, self.after = pads[:count], pads[count:]
         mode = node.get("auto_pad")
-        if mode in ("SAME_UPPER", "SAME_LOWER") or node.get("output_shape"):
+        if mode in _SAME or node.get("output_shape"):
             extra = node.get("output_padding") or [0] * count
             parts = zip(small, self.strides, self.shape, self.dilations, extra, large)
             totals = [max((o - 1) * s + (k - 1) * d + 1 + e - n, 0) for o, s, k, d, e, n in parts]
@@ -31,6 +34,12 @@ class _Window:
     def positions(self, offsets: Sequence[str]) -> list[str]:
         parts = enumerate(zip(self.strides, offsets, self.dilations, self.before), 2)
         return [f"{s} * i{axis} + {d} * {r} - {p}" for axis, (s, r, d, p) in parts]
+
+
+def _resize(node: Node, extents: Sequence[int]) -> None:
+    """Corrects the spatial sizes that ONNX's shape inference gave the outputs."""
+    for output in filter(None, node.outputs):
+        output.shape = (*output.shape[:2], *extents)
 
 
 def _convolve(node: Node) -> object:
@@ -46,6 +55,11 @@ def _convolve(node: Node) -> object:
 
 def _deconvolve(node: Node) -> str:
     node.read |= {"output_padding", "output_shape"}
+    if node.get("auto_pad") in _SAME and not node.get("output_shape"):
+        # ONNX's shape inference lets `output_padding` take a size beyond the one that is defined.
+        strides = node.get("strides") or [1] * (node.x.rank - 2)
+        parts = zip(node.y.shape[2:], node.x.shape[2:], strides)
+        _resize(node, [min(inferred, n * stride) for inferred, n, stride in parts])
     window = _Window(node, node.x.shape[2:], node.y.shape[2:])
     steps = {"stride": window.strides, "dilation": window.dilations, "groups": node.get("group")}
     whole = node.local("uncropped", ()).call("conv_transpose", node.x, node[1], **steps)
@@ -56,7 +70,12 @@ def _deconvolve(node: Node) -> str:
 
 def _pooling(node: Node) -> tuple[_Window, str]:
     """And the read of an element, which may be out of range."""
-    node.get("ceil_mode")
+    if node.get("ceil_mode"):
+        # No window starts in the far padding. Before operator set 22 the inference counts some.
+        count = node.x.rank - 2
+        strides, pads = node.get("strides") or [1] * count, node.get("pads") or [0] * count
+        parts = zip(node.y.shape[2:], node.x.shape[2:], pads, strides)
+        _resize(node, [min(o, (n + before - 1) // s + 1) for o, n, before, s in parts])
     window = _Window(node, node.y.shape[2:], node.x.shape[2:])
     return window, node.x.at(["i0", "i1", *window.positions(window.offsets)])
 
@@ -101,8 +120,9 @@ def _average_pool(node: Node) -> str:
 
 def _lp_pool(node: Node) -> str:
     (window, element), p = _pooling(node), node.get("p")
-    total = reduced("sum", window.ranges, f"abs({element} ?? 0) ** {literal(p)}")
-    return f"{total} ** (1 / {literal(p)})"
+    if p < 1:
+        raise node.refusal(f"p = {p}")
+    return norm(node, node.y.shape, window.ranges, f"{element} ?? 0", p).at(node.i)
 
 
 RULES: dict[str, Rule] = {
