@@ -1,0 +1,1 @@
+"""Transforms and analyses of the tensor IR that frameworks ask for, such as batching."""
