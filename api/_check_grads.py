@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith import _bridges
-from einsmith._arguments import Attribute, element_type
+from einsmith import _frameworks
 from einsmith._definition import cotangent_names
 from einsmith._dispatch.arguments import Attribute, element_type
 from einsmith._op import Op
@@ -59,10 +58,10 @@ def check_grads(
     """
     if order < 1:
         raise ValueError(f"the order must be at least 1, not {order}")
-    if bridge := _bridges.find(*inputs, *attributes.values()):
-        _bridges.through(bridge, check_grads, op, *inputs, order=order, wrt=wrt, **attributes)
+    if bridge := _frameworks.find(*inputs, *attributes.values()):
+        bridge.through(check_grads, op, *inputs, order=order, wrt=wrt, **attributes)
     else:
-        check_bound(op, *op._binder.bind(inputs, attributes), order, wrt)
+        check_bound(op, *op._dispatcher.binder.bind(inputs, attributes), order, wrt)
 
 
 def check_bound(
@@ -96,7 +95,7 @@ def check_bound(
         for name in names:
             for _ in range(_DIRECTIONS[check.precision] if arrays[name].size else 0):
                 check.along(name)
-        extra = cotangent_names(op._definition, plan.floats)
+        extra = cotangent_names(op._dispatcher.definition, plan.floats)
         op, wrt = op.grad(names), None
         arrays = {**arrays, **{k: c for k, c in zip(extra, check.cotangents) if c is not None}}
 
@@ -266,7 +265,7 @@ class _Check:
 
     def _failure(self, verdict: str, note: str) -> GradientError:
         which = "gradient" if self.level == 1 else f"gradient of order {self.level}"
-        source = self.op._definition.source
+        source = self.op._dispatcher.definition.source
         return GradientError(f"the {which} of `{source.name}` {verdict}", source.span, note=note)
 
 

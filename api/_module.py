@@ -6,7 +6,6 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,7 @@ from einsmith._op import Op
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import CompileError, suggest
 from einsmith.frontend.check import check
-from einsmith.frontend.units import Library, Loader, Location, Sources, Unit
-
-grammar.keep = lambda key, make: cache.cached((cache.own_version(), *key), make)[0]
+from einsmith.frontend.units import Loader, Location, Sources, Unit
 
 
 class UnknownOpError(CompileError, AttributeError, KeyError):

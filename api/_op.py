@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from einsmith import _frameworks, backends
-from einsmith._definition import Definition, Gradient, Step
+from einsmith._definition import Batched, Definition, Gradient, Step
 from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._dispatch.pull import Pull
 from einsmith._signature import signature
@@ -110,6 +111,20 @@ class Op:
             None if wrt is None else tuple(dict.fromkeys([wrt] if isinstance(wrt, str) else wrt))
         )
         return self._relative(self._dispatcher.derive(Gradient.kind, names))
+
+    def vmap(self, in_axes: int | Sequence[int | None] | None = 0) -> Op:
+        """This op on each example of a batch, as one kernel. Each output gets a leading axis.
+
+        `in_axes` is the batch axis of all inputs, or one for each input. With None, or beyond the
+        end of the tuple, an input has no batch axis and all examples share it.
+        """
+        axes: Any
+        if in_axes is None or isinstance(in_axes, Sequence):
+            given = enumerate(in_axes or ())
+            axes = tuple((n, operator.index(axis)) for n, axis in given if axis is not None)
+        else:
+            axes = operator.index(in_axes)
+        return self._relative(self._dispatcher.derive(Batched.kind, axes))
 
     def on(self, backend: str) -> Op:
         """This op on the backend "cpu", "cuda", "cuda-sim" or "reference"."""

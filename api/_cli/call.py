@@ -34,7 +34,7 @@ class Call:
 
     def result_names(self) -> list[str]:
         """The keys of what `run` gives."""
-        outputs = self.op._definition.outputs(())
+        outputs = self.op._dispatcher.definition.outputs(())
         gradients = [f"d_{name}" for name in dict.fromkeys(self.wrt)]
         for name in set(outputs) & set(gradients):
             raise Error(f"`{name}` would name both an output and a gradient", note="rename one")
@@ -81,8 +81,10 @@ def parse(
     op = module(file)[name].on(backend)
     if threads:
         set_num_threads(threads)
-    binder, inputs = op._binder, op._definition.inputs(())
-    cotangents = {f"d_{y}": y for y in op._definition.outputs(()) if f"d_{y}" not in inputs}
+    binder, inputs = op._dispatcher.binder, op._dispatcher.definition.inputs(())
+    cotangents = {
+        f"d_{y}": y for y in op._dispatcher.definition.outputs(()) if f"d_{y}" not in inputs
+    }
     given: dict[str, Any] = reading.archive(archive, [*inputs, *cotangents]) if archive else {}
     seen = set()
     for argument in arguments or ():

@@ -11,11 +11,11 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from einsmith._arguments import element_type
 from einsmith._check_grads import check_bound
 from einsmith._cli.call import module, parse
 from einsmith._cli.printing import checked_standard_output
 from einsmith._cli.writing import Output
+from einsmith._dispatch.arguments import element_type
 from einsmith._settings import get_num_threads
 from einsmith.backends.state import MOST_THREADS
 from einsmith.dsl.diagnostics import Error, count

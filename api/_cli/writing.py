@@ -19,7 +19,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from einsmith._arguments import element_type
+from einsmith._dispatch.arguments import element_type
 from einsmith.dsl.diagnostics import Error
 from einsmith.frontend import dtypes
 from einsmith.frontend.semantics import Array

@@ -6,12 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from einsmith._definition.base import Arguments, Definition, Step, Written, identity
+from einsmith._definition.batched import Batched
 from einsmith._definition.gradient import Gradient, Tangent, cotangent_names, differentiable
+from einsmith._definition.sharded import Sharded
 
 __all__ = [
     "Arguments",
+    "Batched",
     "Definition",
     "Gradient",
+    "Sharded",
     "Step",
     "Tangent",
     "Written",
@@ -21,7 +25,9 @@ __all__ = [
     "identity",
 ]
 
-_TRANSFORMS: dict[str, Callable[..., Definition]] = {t.kind: t for t in (Gradient, Tangent)}
+_TRANSFORMS: dict[str, Callable[..., Definition]] = {
+    t.kind: t for t in (Batched, Gradient, Sharded, Tangent)
+}
 
 
 def derive(definition: Definition, step: Step) -> Definition:

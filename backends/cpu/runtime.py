@@ -84,7 +84,7 @@ class Caller(ctypes.Structure):
     `allocate` and `free` are as `malloc` and `free` in C.
 
     A framework need only supply `team(caller, size, member, job)`, for `Runtime.borrowing`. It must
-    call `member(n, n + 1, job)` for `n` = 0, and may do so for any other `n` below `size`, each once
+    call `member(n, n + 1, job)` for some `n` below `size`, and may do so for the others, each once
     and on any thread. It returns when those calls have. `state` is for the framework's own use.
     """
 
@@ -118,7 +118,8 @@ class Runtime:
         memory = (ctypes.cast(function, pointer) for function in (libc.malloc, libc.free))
         self.caller = Caller(find["own_threads"], find["on_own_threads"], *memory)
         """The one for calls on NumPy arrays, which has the pool's threads."""
-        self._current = contextvars.ContextVar("caller", default=ctypes.addressof(self.caller))
+        address = ctypes.addressof(self.caller)
+        self._current = contextvars.ContextVar("caller", default=address)
         self._workers = (word * (MOST_THREADS * _WORKER_WORDS)).from_address(find["workers"])
         self._busy, self._threads = (word.from_address(find[name]) for name in ("busy", "threads"))
         self._launch = cpython.Builtin(b"launch", find["launch"], cpython.ONE_ARGUMENT)

@@ -1,14 +1,14 @@
 """A batched op against a Python loop over its examples."""
 
+import pickle
 import random
 
 import numpy as np
 import pytest
 from programs import Program
-from support import TOUR, close, integers, kernel, normal, op, passes, same, shaped
+from support import TOUR, afresh, close, integers, kernel, normal, op, passes, same, shaped
 
 import einsmith as es
-from einsmith._batched import Batched
 from einsmith._definition import identity
 from einsmith._op import Op
 from einsmith.frontend import program as ir
@@ -18,7 +18,7 @@ from einsmith.lowering.loops import For, If
 
 
 def vmap(f, backend="reference", **axes):
-    return Op(Batched(f._definition, tuple(axes.items())), backend)
+    return afresh(Op(f._dispatcher.derive("vmap", tuple(axes.items()))), backend)
 
 
 def several(results):
@@ -50,7 +50,7 @@ def check(f, batched, inputs, axes, size, attributes=None):
     arrays = stacked(inputs, axes, size)
     results, pull = batched.vjp(**arrays, **attributes)
     results = several(results)
-    verify(batched._plan((), arrays | attributes)[0].variant.program)
+    verify(batched._dispatcher.plan((), arrays | attributes)[0].variant.program)
     for found, one in zip(results, several(f(**inputs, **attributes)), strict=True):
         assert (found.shape, found.dtype) == ((size, *one.shape), one.dtype)
     seeds = [normal(*y.shape, seed=5) if y.dtype.kind == "f" else None for y in results]
@@ -74,7 +74,7 @@ def check(f, batched, inputs, axes, size, attributes=None):
 
 
 def named(f, *inputs):
-    return dict(zip(f._definition.inputs(()), inputs))
+    return dict(zip(f._dispatcher.definition.inputs(()), inputs))
 
 
 def three(*shape):
@@ -161,7 +161,7 @@ def test_one_kernel_serves_many_batch_sizes():
     inputs = named(f, normal(3), normal(4, 3), normal(4))
     for size in (9, 10, 11, 2):
         check(f, batched, inputs, axes, size)
-    (family,) = batched._variants._families.values()
+    (family,) = batched._dispatcher._variants._families.values()
     assert len(family.variants) == 2
     with pytest.raises(es.ShapeError, match="12 along axis 1 of `x` and 13 along axis 0 of `b`"):
         batched(normal(3, 12), normal(4, 3), normal(13, 4))
@@ -179,7 +179,7 @@ def test_what_the_examples_share_is_computed_once():
     }""")
     batched = vmap(f, x=0)
     check(f, batched, named(f, *three(5)[:2]), {"x": 0}, 3)
-    program = batched._plan((normal(3, 5), normal(5)), {})[0].variant.program
+    program = batched._dispatcher.plan((normal(3, 5), normal(5)), {})[0].variant.program
     (scan,) = (s for s in program.body if isinstance(s, ir.Scan))
     assert {s.tensor.name: len(s.tensor.shape) for s in scan.body} == {"a": 1, "b": 2, "c": 2}
 
@@ -204,7 +204,7 @@ def test_the_rule_of_a_shared_input_is_summed_over_the_examples(rule, rank):
     }}""")
     batched = vmap(f, x=0)
     check(f, batched, named(f, *three(5)[:2]), {"x": 0}, 3)
-    (rule,) = batched._plan((normal(3, 5), normal(5)), {})[0].variant.program.rules
+    (rule,) = batched._dispatcher.plan((normal(3, 5), normal(5)), {})[0].variant.program.rules
     assert len(rule.outputs[0].shape) == rank
 
 
@@ -296,7 +296,7 @@ def test_the_batch_axis_counts_towards_the_limit():
 def test_the_disk_cache_tells_batched_ops_apart():
     f, x = es.std.negative, normal(3, 3)
     ops = [f, vmap(f, x=0), vmap(f, x=1), vmap(f, x=0).grad(), vmap(f.grad(), x=0)]
-    assert len({identity(g._definition) for g in ops}) == len(ops)
+    assert len({identity(g._dispatcher.definition) for g in ops}) == len(ops)
     same(vmap(f, "cpu", x=0)(x), -x)
     same(vmap(f, "cpu", x=1)(x), -x.T)
 
@@ -337,3 +337,16 @@ def test_it_lowers_like_the_op_with_a_leading_index(f, axes, written, inputs):
         [kernel(g, *inputs), *passes(g, *inputs)] for g in (vmap(f, "cpu", **axes), written)
     )
     assert list(map(outline, found)) == list(map(outline, expected))
+
+
+def test_in_axes_is_for_all_inputs_or_for_each():
+    a, b = normal(4, 3, 2), normal(2, 5, 4)
+    dot = es.std.batch_dot
+    close(dot.vmap()(a, b.transpose(2, 0, 1)), np.einsum("nik,kjn->nij", a, b))
+    close(dot.vmap((0, -1))(a, b=b), np.einsum("nik,kjn->nij", a, b))
+    close(dot.vmap([None, 2])(a[0], b), np.einsum("ik,kjn->nij", a[0], b))
+    close(pickle.loads(pickle.dumps(dot.vmap((0, None))))(a, b[..., 0]), a @ b[..., 0])
+    assert dot.vmap((0, None)) is dot.vmap([0, None])
+    for axes, message in [(None, "no input"), ((0, 0, 0), "too long"), (3, "batch axis of `a`")]:
+        with pytest.raises(es.ShapeError, match=message):
+            dot.vmap(axes)(a, b)

@@ -5,7 +5,7 @@ import pytest
 from support import TOUR, afresh, op, shaped
 
 import einsmith as es
-from einsmith._variants import symbolic
+from einsmith._dispatch.variants import symbolic
 from einsmith.frontend import rewrite
 from einsmith.frontend.transforms.operations import contraction_flops
 
@@ -16,7 +16,7 @@ RNN = op("""op f(x: T[L, B, H], u: T[H, H]) -> h {
 
 
 def flops(f, *inputs, **attributes):
-    plan, _ = afresh(f)._plan(inputs, attributes)
+    plan, _ = afresh(f)._dispatcher.plan(inputs, attributes)
     return rewrite.evaluate(contraction_flops(plan.variant.program), plan.values)
 
 
@@ -71,7 +71,7 @@ CASES = {
 def test_ops_and_their_gradients(name):
     f, inputs, attributes, forward, backward = CASES[name]
     assert flops(f, *inputs, **attributes) == forward
-    plan, _ = afresh(f)._plan(tuple(inputs), attributes)
+    plan, _ = afresh(f)._dispatcher.plan(tuple(inputs), attributes)
     output = plan.variant.program.outputs[0]
     seed = {f"d_{output.name}": shaped(*plan.shape(output), dtype=output.dtype.numpy)}
     assert flops(f.grad(), *inputs, **seed, **attributes) == backward
@@ -108,5 +108,7 @@ def test_a_gradient_that_stays_a_scatter():
 
 def test_symbolic_sizes():
     arrays = {"x": np.empty((6, 5)), "w": np.empty((7, 5))}
-    program, _, (rows,) = symbolic(std.fully_connected._definition, arrays, {}, [("x", 0)])
+    program, _, (rows,) = symbolic(
+        std.fully_connected._dispatcher.definition, arrays, {}, [("x", 0)]
+    )
     assert contraction_flops(program) is 2 * 7 * 5 * rows

@@ -6,13 +6,12 @@ import random
 import numpy as np
 import pytest
 from programs import Program
-from support import TOUR, close, integers, normal, op, same
+from support import TOUR, afresh, close, integers, normal, op, same
 
 import einsmith as es
-from einsmith._batched import Batched
 from einsmith._definition import identity
+from einsmith._dispatch.partitioning import rules
 from einsmith._op import Op
-from einsmith._sharded import Sharded, rules
 from einsmith.frontend.nodes import const
 from einsmith.frontend.transforms.sharding import Split, shard, splits
 from einsmith.frontend.verify import verify
@@ -27,17 +26,17 @@ def named(f, *arrays):
     for n, array in enumerate(arrays):
         floats = [name for name, x in inputs.items() if x.dtype.kind == "f"]
         if array is not None:
-            inputs[f._definition.inputs(floats)[n]] = array
+            inputs[f._dispatcher.definition.inputs(floats)[n]] = array
     return inputs
 
 
 def rules_of(f, inputs, attributes):
-    return rules(f._definition, *f._binder.bind((), inputs | attributes))
+    return rules(f._dispatcher.definition, *f._dispatcher.binder.bind((), inputs | attributes))
 
 
 def sharded(f, inputs, cuts, backend="reference"):
     shapes = tuple((name, x.shape) for name, x in inputs.items())
-    return Op(Sharded(f._definition, shapes, tuple(cuts)), backend)
+    return afresh(Op(f._dispatcher.derive("shard", shapes, tuple(cuts))), backend)
 
 
 def described(rule):
@@ -336,7 +335,9 @@ def test_a_mesh_of_two_dimensions(name):
 
 @pytest.mark.parametrize("first", [0, 1, 3])
 def test_a_shard_can_be_cut_again(first):
-    program = Op(std.fully_connected._definition, "reference")._plan((X, W), {})[0].variant.program
+    program = (
+        afresh(std.fully_connected, "reference")._dispatcher.plan((X, W), {})[0].variant.program
+    )
     rows, inner, _ = splits(program)
     assert (rows, inner) == (Split((0, None), (0,)), Split((1, 1), ("partial",)))
     once = shard(program, inner, const(first))
@@ -361,7 +362,7 @@ def test_one_kernel_serves_shards_of_many_sizes():
     x = normal(42, 3)
     local = sharded(std.mean, {"x": x}, [("x", 0)], "cpu")
     close(sum(local(piece, axis=0) for piece in np.split(x, [9, 19, 30])), x.mean(0))
-    (family,) = local._variants._families.values()
+    (family,) = local._dispatcher._variants._families.values()
     assert len(family.variants) == 2
 
 
@@ -395,7 +396,7 @@ def test_it_composes_with_gradients_and_batching():
     parts = [gradient(X[at], W, d_y=seed[at]) for at in (slice(0, 1), slice(1, 4))]
     close(np.concatenate([part.d_x for part in parts]), seed @ W)
     close(sum(part.d_w for part in parts), seed.T @ X)
-    batched = Op(Batched(std.softmax._definition, (("x", 1),)), "reference")
+    batched = std.softmax.vmap(1).on("reference")
     (rule,) = rules_of(batched, {"x": X}, {})
     assert described(rule) == "1 > 0"
     check(batched, {"x": X}, {}, [rule])
@@ -403,7 +404,7 @@ def test_it_composes_with_gradients_and_batching():
 
 def test_the_disk_cache_tells_global_shapes_apart():
     ops = [sharded(std.mean, {"x": np.ones(n)}, [("x", 0)], "cpu") for n in (4, 8)]
-    assert identity(ops[0]._definition) != identity(ops[1]._definition)
+    assert identity(ops[0]._dispatcher.definition) != identity(ops[1]._dispatcher.definition)
     assert [f(np.ones(2)) for f in ops] == [0.5, 0.25]
 
 

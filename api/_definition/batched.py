@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from einsmith._definition import Arguments, Definition, Written
+from einsmith._definition.base import Arguments, Derived
 from einsmith.dsl.diagnostics import Error, ShapeError, add_note, count
 from einsmith.frontend import program as ir
 from einsmith.frontend.nodes import Expr, Tensor
@@ -17,29 +17,16 @@ _Places = Mapping[str, tuple[Tensor, int]]
 
 
 @dataclass(frozen=True, eq=False)
-class Batched:
+class Batched(Derived):
     """`base`, with one more axis on some inputs and a leading one on each output."""
 
-    base: Definition
-    axes: tuple[tuple[str, int], ...]
-    """Pairs of an input's name and its batch axis, which counts from the end if it is negative.
+    axes: int | tuple[tuple[str | int, int], ...]
+    """The batch axis of all inputs, or pairs of an input's name or position and its batch axis.
 
-    The name of an input that a call leaves out is ignored.
+    A negative axis counts from the end. An input that a call leaves out is ignored.
     """
 
-    @property
-    def source(self) -> Written:
-        return self.base.source
-
-    @property
-    def name(self) -> str:
-        return f"{self.base.name}.vmap"
-
-    def inputs(self, floats: Collection[str]) -> list[str]:
-        return self.base.inputs(floats)
-
-    def outputs(self, floats: Collection[str]) -> list[str]:
-        return self.base.outputs(floats)
+    kind = "vmap"
 
     def program(self, arguments: Arguments, sizes: Sizes) -> ir.Program:
         places = self._places(arguments, sizes)
@@ -58,8 +45,14 @@ class Batched:
         return batch(program, inputs, size, self.source.span)
 
     def _places(self, arguments: Arguments, sizes: Sizes) -> _Places:
-        places = {}
-        for name, axis in self.axes:
+        floats = [k for k, v in arguments.items() if isinstance(v, Tensor) and v.dtype.is_float]
+        inputs, places = self.inputs(floats), {}
+        axes = [(name, self.axes) for name in inputs] if isinstance(self.axes, int) else self.axes
+        for key, axis in axes:
+            if isinstance(key, int) and key >= len(inputs):
+                message = f"`in_axes` is too long for {count(len(inputs), 'input')}"
+                raise ShapeError(message, self.source.span)
+            name = inputs[key] if isinstance(key, int) else key
             if isinstance(tensor := arguments.get(name), Tensor):
                 rank = len(tensor.shape)
                 if not -rank <= axis < rank:

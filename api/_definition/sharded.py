@@ -1,14 +1,11 @@
-"""The definition of an op that does one device's part of another, and the ways to cut an op."""
+"""The definition of an op that does one device's part of another."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from einsmith._arguments import Attribute
-from einsmith._definition import Arguments, Definition, Written
-from einsmith._variants import Variants
-from einsmith.backends.cuda.arrays import AnyArray
+from einsmith._definition.base import Arguments, Derived
 from einsmith.dsl.diagnostics import ShapeError
 from einsmith.frontend import program as ir
 from einsmith.frontend.dtypes import I64
@@ -16,7 +13,6 @@ from einsmith.frontend.elaborate.values import Scalar, Value
 from einsmith.frontend.nodes import Expr, Tensor, const
 from einsmith.frontend.sizes import Sizes
 from einsmith.frontend.transforms.sharding import (
-    Placement,
     Split,
     shard_along,
     splits,
@@ -27,66 +23,16 @@ Cut = tuple[str, int]
 """Names a split by one of the axes that it cuts: the name of an input, and an axis from 0."""
 
 
-@dataclass(frozen=True)
-class Rule:
-    """A split, by name. `frontend.transforms.sharding` has the convention for gradients."""
-
-    cut: Cut
-    """The first axis that it cuts, which is what `Sharded` takes."""
-    inputs: Mapping[str, int | None]
-    """For each input that was given, the axis that is cut, or None if it is replicated."""
-    outputs: Mapping[str, Placement]
-    """Likewise, or "partial" if the devices' results must be summed."""
-    unread: frozenset[str]
-    """The inputs of which only the global shape matters. They need not be gathered, though they
-    are listed as replicated: `Sharded` takes any shard of them."""
-
-
-def rules(
-    definition: Definition, arrays: Mapping[str, AnyArray], attributes: Mapping[str, Attribute]
-) -> list[Rule]:
-    """The ways to cut a call. `arrays` have the global shapes, and their elements are not read.
-
-    Replicating everything is always valid, and is not listed.
-    """
-    variant, _ = Variants(definition).find(arrays, attributes)
-    outputs = definition.outputs([n for n, t in variant.tensors.items() if t.dtype.is_float])
-    names, tensors = list(variant.tensors), unread_inputs(variant.program)
-    unread = frozenset(name for name in names if variant.tensors[name] in tensors)
-    return [
-        Rule(
-            _cuts(split, names)[0],
-            dict(zip(names, split.inputs)),
-            dict(zip(outputs, split.outputs)),
-            unread,
-        )
-        for split in splits(variant.program)
-    ]
-
-
 @dataclass(frozen=True, eq=False)
-class Sharded:
+class Sharded(Derived):
     """`base` on one device. It takes that device's shards, which may have any size, even 0."""
 
-    base: Definition
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
     """Pairs of an input's name and its global shape."""
     cuts: tuple[Cut, ...]
     """One for each dimension of the mesh that cuts the op, in any order and with any repeats."""
 
-    @property
-    def source(self) -> Written:
-        return self.base.source
-
-    @property
-    def name(self) -> str:
-        return f"{self.base.name}.shard"
-
-    def inputs(self, floats: Collection[str]) -> list[str]:
-        return self.base.inputs(floats)
-
-    def outputs(self, floats: Collection[str]) -> list[str]:
-        return self.base.outputs(floats)
+    kind = "shard"
 
     def program(self, arguments: Arguments, sizes: Sizes) -> ir.Program:
         shards = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
@@ -96,7 +42,7 @@ class Sharded:
         }
         program = self.base.program({**arguments, **attributes, **wholes}, sizes)
         names = list(shards)
-        known = {cut: split for split in splits(program) for cut in _cuts(split, names)}
+        known = {cut: split for split in splits(program) for cut in cuts_of(split, names)}
         chosen: dict[Split, Expr] = {}
         for name, axis in self.cuts:
             if (name, axis) not in known:
@@ -134,7 +80,7 @@ class Sharded:
         return replace(shard, shape=tuple(map(const, shape)))
 
 
-def _cuts(split: Split, names: Sequence[str]) -> list[Cut]:
+def cuts_of(split: Split, names: Sequence[str]) -> list[Cut]:
     return [(name, axis) for name, axis in zip(names, split.inputs) if axis is not None]
 
 
