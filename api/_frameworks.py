@@ -37,3 +37,17 @@ def find(*values: Any) -> Bridge | None:
 
             return jax_bridge
     return None
+
+
+def is_dynamo_tracing() -> bool:
+    """Whether `torch.compile` is reading the calling code, rather than running it."""
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def make(owner: object, label: str, method: str, *arguments: Any) -> Any:
+    """Calls a method that makes an op. Dynamo cannot trace that, but it can read the op."""
+    if is_dynamo_tracing():
+        from einsmith.torch import _dynamo
+
+        return getattr(owner, _dynamo.store(label, method, *arguments))
+    return getattr(owner, method)(*arguments)

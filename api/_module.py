@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterator
 from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
+from einsmith import _frameworks
 from einsmith._definition import Written
 from einsmith._definition.units import restored_unit, standard_unit
 from einsmith._dispatch.dispatcher import Dispatcher
+from einsmith._dispatch.labels import new_label
 from einsmith._op import Op
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import CompileError, suggest
@@ -32,9 +33,14 @@ class Module:
     def __init__(self, name: str, unit: Callable[[], Unit]) -> None:
         self.__name = name
         self.__unit = unit
+        self.__label = new_label(self)
         self.__ops: dict[str, Op] = {}
 
     def __getitem__(self, name: str) -> Op:
+        op: Op = _frameworks.make(self, self.__label, "_Module__op", name)
+        return op
+
+    def __op(self, name: str) -> Op:
         if name not in self.__ops:
             if name not in self:
                 note = suggest(name, self) or f"its ops are: {', '.join(self) or 'none'}"
@@ -48,12 +54,9 @@ class Module:
     def __getattr__(self, name: str) -> Op:
         if name.startswith("__"):
             raise AttributeError(name)
-        if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
-            from einsmith.torch._compiled import look_up
-
-            look_up(self, name)
-            return self.__ops[name]
-        op = self.__dict__[name] = self[name]
+        op = self[name]
+        if not _frameworks.is_dynamo_tracing():
+            self.__dict__[name] = op
         return op
 
     def __iter__(self) -> Iterator[str]:

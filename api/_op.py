@@ -12,6 +12,7 @@ import numpy as np
 from einsmith import _frameworks, backends
 from einsmith._definition import Batched, Definition, Gradient, Step
 from einsmith._dispatch.dispatcher import Dispatcher
+from einsmith._dispatch.labels import new_label
 from einsmith._dispatch.pull import Pull
 from einsmith._signature import signature
 from einsmith.backends.state import STATE
@@ -50,6 +51,7 @@ class Op:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, definition = dispatcher, dispatcher.definition
         self._related: dict[Dispatcher, Op] = {dispatcher: self}
+        self._label = new_label(self)
         self.__signature__ = signature(dispatcher.binder)
         self.__name__ = definition.name
         self.__doc__ = (
@@ -58,6 +60,10 @@ class Op:
 
     def __call__(self, /, *inputs: Any, out: Any = None, **attributes: Any) -> Any:
         """Run the op. Several outputs come as a named tuple."""
+        if out is None and not _frameworks.is_dynamo_tracing():
+            shortcuts = self._dispatcher.shortcuts
+            if shortcuts and (result := shortcuts.run(inputs, attributes)) is not None:
+                return result
         if attributes or not _NUMPY.issuperset(map(type, inputs)):
             if bridge := _frameworks.find(*inputs, *attributes.values()):
                 return bridge.call(self._dispatcher, inputs, attributes, out)
@@ -110,7 +116,7 @@ class Op:
         names = (
             None if wrt is None else tuple(dict.fromkeys([wrt] if isinstance(wrt, str) else wrt))
         )
-        return self._relative(self._dispatcher.derive(Gradient.kind, names))
+        return self._relative("derive", Gradient.kind, names)
 
     def vmap(self, in_axes: int | Sequence[int | None] | None = 0) -> Op:
         """This op on each example of a batch, as one kernel. Each output gets a leading axis.
@@ -124,11 +130,11 @@ class Op:
             axes = tuple((n, operator.index(axis)) for n, axis in given if axis is not None)
         else:
             axes = operator.index(in_axes)
-        return self._relative(self._dispatcher.derive(Batched.kind, axes))
+        return self._relative("derive", Batched.kind, axes)
 
     def on(self, backend: str) -> Op:
         """This op on the backend "cpu", "cuda", "cuda-sim" or "reference"."""
-        return self._relative(self._dispatcher.on(backend))
+        return self._relative("on", backend)
 
     def lower(self, /, *inputs: Any, **attributes: Any) -> Lowered:
         """What the compiler makes of the op for arguments like these."""
@@ -147,7 +153,13 @@ class Op:
         source = definition.source
         return _rebuild, (source.module, source.name, definition.steps, self._dispatcher.backend)
 
-    def _relative(self, dispatcher: Dispatcher) -> Op:
+    def _relative(self, method: str, *arguments: Any) -> Op:
+        """The op for what that method of the dispatcher gives."""
+        op: Op = _frameworks.make(self, self._label, "_make_relative", method, *arguments)
+        return op
+
+    def _make_relative(self, method: str, *arguments: Any) -> Op:
+        dispatcher = getattr(self._dispatcher, method)(*arguments)
         if dispatcher not in self._related:
             self._related.setdefault(dispatcher, Op(dispatcher))
         return self._related[dispatcher]
@@ -157,7 +169,7 @@ def _rebuild(module: Any, name: str, steps: Iterable[Step], backend: str | None)
     """Pickles name this function."""
     op: Op = module[name]
     for step in steps:
-        op = op._relative(op._dispatcher.derive(*step))
+        op = op._relative("derive", *step)
     return op.on(backend) if backend else op
 
 

@@ -25,6 +25,18 @@ class DLTensor(ctypes.Structure):
     )
 
 
+class ExchangeAPI(ctypes.Structure):
+    """The table of C functions in a framework's `__dlpack_c_exchange_api__`.
+
+    `describe(object, tensor)` fills a `DLTensor` and gives 0, or else sets Python's exception.
+    """
+
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in ("version", "previous", "allocate", "export", "adopt", "describe", "stream")
+    )
+
+
 def type_code(name: str) -> int:
     """For NumPy's name of a type."""
     return _CODES[name.rstrip("0123456789")]

@@ -88,7 +88,7 @@ class Binder:
         self, args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> tuple[dict[str, AnyArray], dict[str, Attribute]]:
         """The inputs that were given, in the op's order, and the attributes."""
-        attributes = {k: self._attribute(k, v) for k, v in keywords.items() if k in self.attributes}
+        attributes = {k: self.attribute(k, v) for k, v in keywords.items() if k in self.attributes}
         for name, attribute in self.attributes.items():
             if attribute.default is None and name not in attributes:
                 note = f"pass it by keyword: `{name}=…`"
@@ -105,10 +105,6 @@ class Binder:
             )
         self._check_names(names, len(args), keywords)
         return arrays, attributes
-
-    def floats(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[str]:
-        """The inputs that a call gives as floats."""
-        return float_names(self.bind(args, keywords)[0])
 
     def _check_names(self, names: list[str], positional: int, keywords: Mapping[str, Any]) -> None:
         op = self.definition.name
@@ -145,7 +141,7 @@ class Binder:
             arrays[name] = adopt(name, given[name], dtype, self.span)
         return arrays
 
-    def _attribute(self, name: str, value: Any) -> Attribute:
+    def attribute(self, name: str, value: Any) -> Attribute:
         span = self.attributes[name].name.span
         if value is not None and (self.kinds[name] == "type" or isinstance(value, np.dtype | type)):
             return _type(name, value, span)

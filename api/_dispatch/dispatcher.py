@@ -11,6 +11,7 @@ from einsmith import backends
 from einsmith._definition import Definition, Step, derive
 from einsmith._dispatch.arguments import Binder
 from einsmith._dispatch.destinations import Destinations, by_name
+from einsmith._dispatch.labels import new_label
 from einsmith._dispatch.plan import Plan
 from einsmith._dispatch.variants import Variants
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
@@ -28,6 +29,9 @@ class Dispatcher:
         self.definition, self.backend = definition, backend
         with STATE.compiling():
             self.binder = Binder(definition)
+        self.label = new_label(self)
+        self.shortcuts: Any = None
+        """Once the op has met tensors, the table that takes such calls to their kernels natively."""
         self._variants = Variants(definition)
         self._plans: dict[Hashable, Plan] = {}
         self._related: dict[Step | str, Dispatcher] = {}

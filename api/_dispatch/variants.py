@@ -6,7 +6,7 @@ parameter, within bounds that keep the schedule tuned for about the right size.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -116,16 +116,29 @@ def symbolic(
     attributes: Mapping[str, Attribute],
     varying: Collection[tuple[str, int]],
 ) -> tuple[Program, Sizes, dict[Param, tuple[str, int]]]:
-    """The program in which some axes of the inputs, given by name and number, have any size."""
-    places = {f"{name}.size{axis}": (name, axis) for name, axis in varying}
-    named = list(_numbers(arrays, attributes))
-    slots = [
-        Param(name, I64, n, (2, 2**40)) if name in places and n >= 2 else const(n, dtype_of(n))
-        for name, n in named
-    ]
+    """The program in which some of a call's numbers may have any value.
+
+    Each is given as an input and an axis, or as an attribute and a position among its numbers. An
+    integer is then known to be at least 2. One that is less in this call stays a constant.
+    """
+    named, seen = list(_numbers(arrays, attributes)), Counter[str]()
+    axes = {f"{name}.size{k}": (name, k) for name, a in arrays.items() for k in range(len(a.shape))}
+    slots: list[Expr] = []
+    places = {}
+    for name, n in named:
+        place, greatest = (
+            (axes[name], 2**40) if name in axes else ((name, seen[name]), I64.range[1])
+        )
+        seen[name] += 1
+        if place in varying and (isinstance(n, float) or n >= 2):
+            bounds = None if isinstance(n, float) else (2, greatest)
+            places[parameter := Param(name, dtype_of(n), n, bounds)] = place
+            slots.append(parameter)
+        else:
+            slots.append(const(n, dtype_of(n)))
     sizes = Sizes({p: n for p, (_, n) in zip(slots, named) if isinstance(p, Param)})
     program = definition.program(_arguments(arrays, attributes, iter(slots))[0], sizes)
-    return program, sizes, {p: places[p.name] for p in slots if isinstance(p, Param)}
+    return program, sizes, places
 
 
 def _structure(arrays: Mapping[str, AnyArray], attributes: Mapping[str, Attribute]) -> Hashable:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from einsmith._einsum import parse
+from einsmith._subscripts import parse
 from einsmith.onnx._node import Node, Rule
 from einsmith.onnx._values import indices, literal, ranges, reduced
 

@@ -1,46 +1,131 @@
-"""The way from a call on tensors to autograd, or to the custom op where PyTorch is tracing."""
+"""The way from a call on tensors to its kernel, or to the custom op if anything is watching."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from einsmith import _bridges
-from einsmith.dsl.diagnostics import ShapeError
-from einsmith.torch import _compiled, _eager
-from einsmith.torch._tensors import adopt, owns, stand_in, view
+from einsmith._dispatch.destinations import by_name
+from einsmith._dispatch.dispatcher import Dispatcher
+from einsmith._dispatch.outputs import result
+from einsmith.backends.cpu.runtime import runtime
+from einsmith.dsl.diagnostics import BackendError, ShapeError
+from einsmith.torch import _autocast, _eager, _modes
+from einsmith.torch._arguments import Binding, as_tensor, binding, kind_of, sort
+from einsmith.torch._call import Call, split_numbers
+from einsmith.torch._distributed import apply_distributed, is_distributed
+from einsmith.torch._kernels import Run
+from einsmith.torch._native import native
+from einsmith.torch._tensors import VIEWS, has_memory, is_readable, owns, stand_in
 
-if TYPE_CHECKING:
-    from einsmith._op import Op
-
-__all__ = ["adopt", "call", "owns", "stand_in", "view"]
-
-_PLAIN = (Tensor, torch.nn.Parameter)
-
-
-def call(op: Op, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any) -> Any:
-    tensors = [value for value in (*inputs, *keywords.values()) if isinstance(value, Tensor)]
-    if out is not None:
-        return _into(op, inputs, keywords, out, tensors)
-    if torch.compiler.is_compiling() or any(type(t) not in _PLAIN or t.is_meta for t in tensors):
-        return _compiled.call(op, inputs, keywords)
-    return _eager.call(op, inputs, keywords)
+__all__ = ["call", "owns", "stand_in", "through"]
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _into(
-    op: Op, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any, tensors: list[Tensor]
+def call(
+    dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any
 ) -> Any:
-    from einsmith.torch import _bridge
+    if out is not None:
+        return _into(dispatcher, inputs, keywords, out)
+    if torch.compiler.is_dynamo_compiling():
+        from einsmith.torch import _dynamo
 
-    outs = (
-        out.values() if isinstance(out, dict) else out if isinstance(out, tuple | list) else [out]
+        return _dynamo.call(dispatcher, inputs, keywords)
+    values, named, attributes = sort(dispatcher, inputs, keywords)
+    template = json.dumps(split_numbers(tuple(attributes.items()))[0])
+    bound = binding(dispatcher, tuple(map(kind_of, values)), named, template)
+    own = Call(dispatcher, bound.names, attributes)
+    tensors = [as_tensor(dispatcher, k, values[n], t) for k, n, t in zip(*bound[:3])]
+    if is_distributed(tensors):
+        return result(bound.outputs, apply_distributed(own, tensors))
+    if not _are_plain(tensors) or _autocast.conflicts(own, tensors):
+        return result(bound.outputs, own(*tensors))
+    shortcuts = dispatcher.shortcuts or _eager.shortcuts(dispatcher.binder.attributes)
+    dispatcher.shortcuts = shortcuts
+    key = shortcuts.key(tuple(inputs), keywords)
+    if key is None:
+        # A call with a list or a NumPy array has no key, but the call on its tensors has.
+        canonical = dict(zip(bound.names, tensors)) | attributes
+        if (found := shortcuts.run((), canonical)) is not None:
+            return found
+        shortcuts.remember(shortcuts.key((), canonical), target := _eager.target(own, tensors))
+    else:
+        target = _eager.target(own, tensors)
+        shortcuts.remember(key, _as_passed(target, dispatcher, bound, values))
+    return target(*tensors)
+
+
+def _are_plain(tensors: Sequence[Tensor]) -> bool:
+    return not _modes.is_watched() and all(
+        type(t) in _modes.PLAIN_TYPES and has_memory(t) and is_readable(t) for t in tensors
     )
-    changed = list(filter(owns, outs))
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (*tensors, *changed)):
+
+
+def _as_passed(target: Run, dispatcher: Dispatcher, bound: Binding, values: Sequence[Any]) -> Run:
+    """`target`, for inputs that come in the caller's order and may be numbers."""
+    passed = [n for n, value in enumerate(values) if value is not None]
+    order = [passed.index(n) for n in bound.positions]
+    numbers = [k for k, n in enumerate(bound.positions) if not owns(values[n])]
+    if not numbers and order == sorted(order):
+        return target
+    last: dict[int, tuple[Any, Tensor]] = {}
+
+    def converting(*given: Any) -> Any:
+        tensors = [given[n] for n in order]
+        for k in numbers:
+            # A literal in the caller's source is the same object in every call.
+            if (known := last.get(k)) is None or known[0] is not tensors[k]:
+                with torch.inference_mode(False):
+                    tensor = as_tensor(dispatcher, bound.names[k], tensors[k], bound.types[k])
+                known = last[k] = tensors[k], tensor
+            tensors[k] = known[1]
+        return target(*tensors)
+
+    return converting
+
+
+def through(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        from einsmith.torch import _dynamo
+
+        return _dynamo.untraced(through, function, *args, **keywords)
+    if _modes.is_watched() and _is_recording():
+        note = "a graph can hold a call of an op, and of its `grad()`"
+        raise BackendError("this cannot be traced, as it runs outside PyTorch", note=note)
+    with runtime().called_by(native().caller):
+        return VIEWS.through(function, *args, **keywords)
+
+
+def _is_recording() -> bool:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return bool(torch.jit.is_tracing() or get_proxy_mode())
+
+
+def _into(
+    dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any
+) -> Any:
+    out = tuple(out) if isinstance(out, list) else out
+    outs = out.values() if isinstance(out, dict) else out if isinstance(out, tuple) else [out]
+    changed = [tensor for tensor in outs if owns(tensor)]
+    tensors = [value for value in (*inputs, *keywords.values(), *changed) if owns(value)]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise ShapeError("a call with `out` has no gradient", note="put it under `torch.no_grad()`")
-    torch.autograd.graph.increment_version(changed)
-    return _bridges.through(_bridge, op, *inputs, out=out, **keywords)
+    is_tensors = all(tensor is None or owns(tensor) for tensor in outs)
+    if not is_tensors or (not torch.compiler.is_dynamo_compiling() and _are_plain(tensors)):
+        torch.autograd.graph.increment_version(changed)
+        return through(dispatcher.run, tuple(inputs), dict(keywords), out)
+    found = call(dispatcher, inputs, keywords, None)
+    several, span = isinstance(found, tuple), dispatcher.binder.span
+    names = found._fields if several else dispatcher.definition.outputs(())
+    results = list(found) if several else [found]
+    for n, target in enumerate(by_name("`out`", out, names, span)):
+        if target is not None:
+            if (target.shape, target.dtype) != (results[n].shape, results[n].dtype):
+                wanted, given = (f"{t.dtype}{list(t.shape)}" for t in (results[n], target))
+                raise ShapeError(f"the `out` for `{names[n]}` must be {wanted}, not {given}", span)
+            results[n] = target.copy_(results[n])
+    return type(found)(*results) if several else results[0]

@@ -1,102 +1,79 @@
-"""Ops in autograd. The backward pass uses what the forward one saved."""
+"""Calls on plain tensors that nothing is watching. They go past PyTorch's dispatcher."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import functools
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from einsmith._definition import cotangent_names
-from einsmith._dispatch.plan import Names, Plan
-from einsmith.backends.cuda.arrays import AnyArray
-from einsmith.torch._tensors import owns, run, view
-
-if TYPE_CHECKING:
-    from einsmith._op import Op
-
-
-@dataclass(frozen=True)
-class _Call:
-    op: Op
-    plan: Plan
-    names: Names
-    """Of the arguments that are tensors."""
-    others: Mapping[str, Any]
-    constants: Mapping[str, AnyArray]
-    """The inputs among the others."""
+from einsmith._dispatch.outputs import result_type
+from einsmith.torch import _autograd, _modes
+from einsmith.torch._call import Call
+from einsmith.torch._kernels import Passes, Run, plain_call, plan_of
+from einsmith.torch._native import Shortcuts
+from einsmith.torch._tensors import is_readable
 
 
-def call(op: Op, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    plan, arrays = op._plan(
-        tuple(view(x) if owns(x) else x for x in inputs),
-        {name: view(x) if owns(x) else x for name, x in keywords.items()},
-    )
-    given = dict(zip(op._definition.inputs(plan.floats), inputs), **keywords)
-    tensors = {name: x for name, x in given.items() if owns(x) and name in plan.variant.tensors}
-    if not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors.values())):
-        return plan.result(run(plan, plan.call, arrays))
-    others = {name: value for name, value in given.items() if name not in tensors}
-    constants = {name: a for name, a in zip(plan.variant.tensors, arrays) if name not in tensors}
-    own = _Call(op, plan, tuple(tensors), others, constants)
-    return plan.result(_Function.apply(own, arrays, *tensors.values()))  # type: ignore[no-untyped-call]
+def shortcuts(attributes: Collection[str] = ()) -> Shortcuts:
+    return Shortcuts(attributes, _modes.WATCHERS, (torch.is_grad_enabled, _modes.is_profiling))
 
 
-class _Function(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, call: _Call, arrays: Sequence[AnyArray], *tensors: Tensor) -> Any:
-        plan = call.plan
-        wrt = tuple(
-            name for name, needed in zip(call.names, context.needs_input_grad[2:]) if needed
-        )
-        kernel = plan.forward(wrt)
-        outputs = run(plan, kernel, arrays)
-        context.call, context.wrt = call, wrt
-        context.layouts = [tensor.stride() for tensor in tensors]
-        # An output that is not saved may be changed in place, as by `relu_`.
-        context.save_for_backward(
-            *tensors, *(y for y, kept in zip(outputs, kernel.compiled.kept) if kept)
-        )
-        context.set_materialize_grads(False)
-        return tuple(outputs[: len(plan.output_names)])
+def target(call: Call, tensors: Sequence[Tensor]) -> Run:
+    """The function from tensors like these to what the op's caller gets."""
+    plan, name = plan_of(call, tensors), call.dispatcher.definition.name
+    several = len(plan.output_names) > 1
+    named = functools.partial(tuple.__new__, result_type(plan.output_names))
+    wrt = tuple(call.names[n] for n in _autograd.differentiated(tensors))
+    if not (torch.is_grad_enabled() and wrt and any(t.is_float for t in plan.output_types)):
+        pack: Run = named if several else operator.itemgetter(0)
+        return profiled(name, plain_call(plan, call.names, tensors, pack))
+    node = _Node(call, tensors, Passes(plan, call.names, wrt))
+    # `Function.apply` adds nothing to that of its base but support for `torch.func`.
+    base: Any = super(torch.autograd.Function, _autograd.function(name))
+    apply = functools.partial(base.apply, node)
+    return (lambda *given: named(apply(*given))) if several else apply
 
-    @staticmethod
-    def backward(context: Any, *seeds: Tensor | None) -> Any:
-        call, wrt, saved = context.call, context.wrt, context.saved_tensors
-        tensors = dict(zip(call.names, saved))
-        seeds = tuple(s if t.is_float else None for s, t in zip(seeds, call.plan.output_types))
+
+def profiled(name: str, run: Run) -> Run:
+    """`run`, which shows under the op's name if the profiler is on now."""
+    return torch.profiler.record_function(name)(run) if _modes.is_profiling() else run
+
+
+class _Node(_autograd.Node):
+    """Runs the kernels of one plan itself, unless the backward pass is watched or has a gradient."""
+
+    def __init__(self, call: Call, tensors: Sequence[Tensor], passes: Passes) -> None:
+        super().__init__(call, tensors, passes.kept, passes.forward(tensors))
+        self._passes, self._shortcuts = passes, shortcuts()
+        self._strides = {n: tensor.stride() for n, tensor in enumerate(tensors)}
+        self.shortcut = self._shortcuts.run  # type: ignore[assignment, method-assign]
+
+    def backward(self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Any:
+        given = [*saved, *(seed for seed in seeds if seed is not None)]
+        key = self._shortcuts.key((*saved, *seeds), {})
+        if key is None or torch.is_grad_enabled() or not all(map(is_readable, given)):
+            return super().backward(saved, seeds)
         # Hooks that move saved tensors may hand them back in another layout.
-        moved = [tensor.stride() for tensor in tensors.values()] != context.layouts
-        if torch.is_grad_enabled() or moved:
-            op = call.op.grad(wrt)
-            names = cotangent_names(call.op._definition, call.plan.floats)
-            found = op(**tensors, **call.others, **dict(zip(names, seeds)))
-            gradients = found if len(wrt) > 1 else [found]
-        else:
-            gradients = _first_order(call, wrt, tensors, saved[len(tensors) :], seeds)
-        return None, None, *map(dict(zip(wrt, gradients)).get, call.names)
+        if not all(
+            tensor.stride() == self._strides[n] if n in self._strides else tensor.is_contiguous()
+            for n, tensor in zip(self.kept, saved)
+        ):
+            return super().backward(saved, seeds)
+        run = with_row_major_seeds(self._passes, saved, seeds)
+        self._shortcuts.remember(key, run)
+        return run(*given)
 
 
-def _first_order(
-    call: _Call,
-    wrt: Names,
-    tensors: Mapping[str, Tensor],
-    saved: Sequence[Tensor],
-    seeds: Sequence[Tensor | None],
-) -> list[Tensor]:
-    plan, left = call.plan, iter(saved)
-    given = [seed is not None for seed, t in zip(seeds, plan.output_types) if t.is_float]
-    inputs = [
-        plan.readable(name, view(tensors[name])) if name in tensors else call.constants[name]
-        for name in plan.variant.tensors
-    ]
-    outputs = [
-        view(next(left).contiguous()) if kept else inputs[0]
-        for kept in plan.forward(wrt).compiled.kept
-    ]
-    cotangents = [view(seed.contiguous()) for seed in seeds if seed is not None]
-    return run(
-        plan, plan.backward(wrt, wrt, given, [False] * len(wrt)), [*inputs, *outputs, *cotangents]
-    )
+def with_row_major_seeds(
+    passes: Passes, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]
+) -> Run:
+    """`passes.backward` for seeds of these strides, such as the broadcast one of a sum."""
+    if all(seed is None or seed.is_contiguous() for seed in seeds):
+        return passes.backward(saved, seeds)
+    run = passes.backward(saved, [seed if seed is None else seed.contiguous() for seed in seeds])
+    count = len(saved)
+    return lambda *given: run(*given[:count], *map(Tensor.contiguous, given[count:]))

@@ -68,6 +68,8 @@ class SyncBatchNorm(torch.nn.BatchNorm1d):
         if mean is not None and variance is not None and self.num_batches_tracked is not None:
             seen = self.num_batches_tracked.add_(1)
             share = 1 / float(seen) if self.momentum is None else self.momentum
-            for running, new in zip((mean, variance), batch):
-                running.lerp_(new.detach().to(running.dtype), share)
+            # An empty batch has no mean, and one of a single element has no variance.
+            for least, running, new in zip((1, 2), (mean, variance), batch):
+                moved = running.lerp(new.detach().to(running.dtype), share)
+                running.copy_(torch.where(sums[0].detach() >= least, moved, running))
         return cast(Tensor, y)

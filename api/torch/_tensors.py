@@ -1,32 +1,33 @@
-"""Tensors as the arrays that kernels take, without copies."""
+"""Tensors as the arrays that plans take, without copies."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from einsmith import _bridges
-from einsmith._dispatch.plan import Kernel, Plan
+from einsmith._dispatch import bridges
+from einsmith.backends.cuda import dlpack
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
-from einsmith.dsl.diagnostics import ShapeError
+from einsmith.dsl.diagnostics import BackendError, ShapeError
 from einsmith.frontend import dtypes
 from einsmith.frontend.semantics import Array
+
+UNKNOWN_SIZE = 64
+"""What stands in for a size that depends on data, while PyTorch is tracing."""
 
 
 def owns(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
-def numpy_type(tensor: Tensor) -> np.dtype[Any]:
-    name = str(tensor.dtype).removeprefix("torch.")
-    if name not in dtypes.BY_NUMPY_NAME or tensor.layout is not torch.strided or tensor.is_nested:
+def element_type(dtype: torch.dtype) -> dtypes.DType:
+    if (name := str(dtype).removeprefix("torch.")) not in dtypes.BY_NUMPY_NAME:
         note = f"ops take dense tensors of {', '.join(dtypes.BY_NAME)}"
-        raise ShapeError(f"this tensor is {tensor.dtype}, {tensor.layout}", note=note)
-    return dtypes.BY_NUMPY_NAME[name].numpy
+        raise ShapeError(f"this tensor is {dtype}", note=note)
+    return dtypes.BY_NUMPY_NAME[name]
 
 
 def torch_type(dtype: np.dtype[Any]) -> torch.dtype:
@@ -34,40 +35,85 @@ def torch_type(dtype: np.dtype[Any]) -> torch.dtype:
     return found
 
 
+def check_dense(tensor: Tensor) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        note = f"ops take dense tensors of {', '.join(dtypes.BY_NAME)}"
+        raise ShapeError(f"this tensor is {kind}", note=note)
+
+
+def is_symbolic(number: Any) -> bool:
+    return isinstance(number, torch.SymInt | torch.SymFloat)
+
+
+def hint(number: Any, unknown: int = UNKNOWN_SIZE) -> Any:
+    """The value that a symbolic number has in the call that is being traced. It adds no guard."""
+    if not is_symbolic(number):
+        return number
+    return unknown if number.node.hint is None else number.node.hint
+
+
 def stand_in(value: Any) -> Array:
-    return _bridges.unread([n if isinstance(n, int) else 2 for n in value.shape], numpy_type(value))
+    check_dense(value)
+    return bridges.unread([int(hint(n)) for n in value.shape], element_type(value.dtype).numpy)
+
+
+def layout(tensor: Tensor) -> AnyArray:
+    """What a plan needs to know of a tensor. Only one on a GPU needs its memory for that."""
+    if tensor.is_cpu:
+        return bridges.unread(tensor.shape, element_type(tensor.dtype).numpy, tensor.stride())
+    return view(tensor)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """A tensor that a transform has wrapped has none, and nor has a meta or a fake one."""
+    try:
+        return tensor.untyped_storage().device.type != "meta" and tensor.data_ptr() >= 0
+    except RuntimeError:
+        return False
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether its memory holds its values. A lazy negation or a lazy zero is not readable."""
+    address = tensor.data_ptr()
+    lazy = tensor.is_neg() or (not address and tensor.numel())
+    return not lazy and address % tensor.element_size() == 0
+
+
+def readable(tensor: Tensor) -> Tensor:
+    return tensor if is_readable(tensor) else torch.empty_like(tensor).copy_(tensor.detach())
 
 
 def view(value: Any) -> AnyArray:
-    dtype, tensor = numpy_type(value), value.detach().resolve_neg()
+    check_dense(value)
+    if not (value.is_cpu or value.is_cuda):
+        raise ShapeError(f"this tensor is on `{value.device}`, and ops run on `cpu` or `cuda`")
+    if not has_memory(value):
+        note = "inside a transform or a tracer, just call the op"
+        raise BackendError("this needs the values of a tensor that is being traced", note=note)
+    dtype, tensor = element_type(value.dtype).numpy, readable(value)
+    shape, strides = tuple(tensor.shape), tuple(n * dtype.itemsize for n in tensor.stride())
     if tensor.is_cpu:
-        return np.from_dlpack(tensor.view(torch.int16) if dtype.itemsize == 2 else tensor).view(
-            dtype
-        )
-    if not tensor.is_cuda:
-        raise ShapeError(f"this tensor is on `{tensor.device}`, and ops run on `cpu` or `cuda`")
+        array: Array = dlpack.view(dlpack.Layout(tensor.data_ptr(), shape, strides, dtype), tensor)
+        if tensor is not value:
+            array.flags.writeable = False  # What is written to a copy would be lost.
+        return array.view(dtype)
     from einsmith.backends.cuda import driver
 
     # Kernels run on the default stream, which no other stream of PyTorch's waits for.
     stream = torch.cuda.current_stream(tensor.device)
     if foreign := stream != torch.cuda.default_stream(tensor.device):
         stream.synchronize()
-    strides = tuple(n * dtype.itemsize for n in tensor.stride())
     device = driver.device(tensor.device.index)
     return DeviceArray(
-        tuple(tensor.shape), dtype, strides, device, tensor.data_ptr(), tensor, foreign
+        shape, dtype, strides, device, tensor.data_ptr(), tensor, foreign, tensor is value
     )
 
 
 def adopt(array: AnyArray) -> Any:
     if isinstance(array, np.ndarray) and array.dtype.itemsize == 2:
         return torch.from_numpy(array.view(np.int16)).view(torch_type(array.dtype))
-    return torch.utils.dlpack.from_dlpack(array)
+    return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
 
 
-def run(plan: Plan, kernel: Kernel, arrays: Sequence[AnyArray]) -> list[Tensor]:
-    """The outputs come from PyTorch's allocator."""
-    device = "cpu" if plan.device is None else f"cuda:{plan.device.ordinal}"
-    outputs = [torch.empty(s, dtype=torch_type(t), device=device) for s, t in kernel.outputs]
-    kernel.launch((*arrays, *map(view, outputs)))
-    return outputs
+VIEWS = bridges.Views(owns, view, adopt)

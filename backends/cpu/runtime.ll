@@ -114,6 +114,7 @@ sleep:
 ; If another caller has the pool, this one runs its tasks alone, with the same results.
 define void @on_own_threads(ptr %caller, ptr %task, ptr %context, i64 %count, i64 %threads) {
 entry:
+  %mode = call i64 @flush_subnormals()
   %team = call i64 @llvm.smin.i64(i64 %count, i64 %threads)
   %several = icmp sgt i64 %team, 1
   br i1 %several, label %reserve, label %alone
@@ -170,6 +171,7 @@ release:
   store atomic i64 0, ptr @busy release, align 8
   br label %done
 done:
+  call void @set_float_mode(i64 %mode)
   ret void
 }
 
@@ -196,7 +198,8 @@ define internal void @member(i64 %first, i64 %last, ptr %job) {
   ret void
 }
 
-; Runs the tasks on a framework's threads, through the caller's `team`.
+; Runs the tasks on a framework's threads, through the caller's `team`. That must not be called with
+; subnormals flushed, as any thread that it starts would inherit the mode for good.
 define void @on_a_team(ptr %caller, ptr %task, ptr %context, i64 %count, i64 %threads) {
 entry:
   %job = alloca %job, align 128
@@ -221,11 +224,9 @@ define i64 @einsmith_run(ptr %record, ptr %pointers, ptr %caller, ptr %failure) 
   %parameters = getelementptr i64, ptr %record, i64 1
   %offered = call i64 @threads_of(ptr %caller)
   %threads = call i64 @llvm.smax.i64(i64 %offered, i64 1)
-  %mode = call i64 @flush_subnormals()
   store atomic i64 $spins_in_a_call, ptr @patience monotonic, align 8
   %status = call i64 %kernel(ptr %pointers, ptr %parameters, ptr %failure, ptr %caller, i64 %threads)
   store atomic i64 $spins_between_calls, ptr @patience monotonic, align 8
-  call void @set_float_mode(i64 %mode)
   ret i64 %status
 }
 

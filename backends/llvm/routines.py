@@ -101,6 +101,14 @@ class Routine(Code):
             found = self.b.call(self.b.inttoptr(function.value, signature.as_pointer()), values)
         return Word(self, self.resized(found, 64, signed=True))
 
+    def item(self, python_tuple: Word, n: Word | int) -> Word:
+        return self.invoke("PyTuple_GetItem", python_tuple, n)
+
+    @contextlib.contextmanager
+    def items(self, python_tuple: Word) -> Iterator[Word]:
+        with self.each(self.invoke("PyTuple_Size", python_tuple)) as n:
+            yield self.item(python_tuple, n)
+
     def give(self, result: Word | int) -> None:
         self.b.ret(self.word(result).value)
 

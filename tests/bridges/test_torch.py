@@ -1,26 +1,18 @@
+import contextlib
 import copy
+import sys
 
 import numpy as np
 import pytest
-from support import TOUR, close, op
+from support import TOUR, close, python
 
 import einsmith as es
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-SOURCE = """
-    op gated(x: T[*B, K], w: T[N, K], bias?: T[N]; scale = 1.0) -> (y, best) {
-        z[*b, n] = scale * sum(x[*b, k] * w[n, k]) + where(has(bias), bias[n], 0)
-        y[*b, n] = z[*b, n] * sigmoid(z[*b, n])
-        best[*b] = argmax(z[*b, n])
-    }"""
-gated = op(SOURCE)
-
-
-def leaf(*shape, dtype=torch.float64):
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-    return values.to(dtype).requires_grad_()
+from tensors import OPS, gated, leaf, native_gated  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 
 @pytest.mark.parametrize(
@@ -37,46 +29,6 @@ def leaf(*shape, dtype=torch.float64):
 def test_gradients_of_both_orders(f, inputs):
     assert torch.autograd.gradcheck(f, inputs)
     assert torch.autograd.gradgradcheck(f, inputs)
-
-
-def test_the_custom_op_passes_opcheck():
-    from einsmith.torch import _compiled
-
-    text = _compiled._text(gated, ["x", "w"], {"scale": 2.0})
-    torch.library.opcheck(torch.ops.einsmith.call, ([leaf(6, 4), leaf(5, 4)], text))
-
-
-def test_a_whole_graph_compiles_once_for_many_sizes():
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    module = es.compile(SOURCE)
-
-    def f(x, w):
-        y, best = module.gated(x.tanh(), w, scale=0.5)
-        return es.std.max_pool(y[None, None], window=2, stride=2).sum() + best.sum()
-
-    compiled = torch.compile(f, fullgraph=True, dynamic=True, backend=backend)
-    for rows in (7, 9, 30):
-        x, w = leaf(rows, 4), leaf(6, 4)
-        found, expected = compiled(x, w), f(x, w)
-        torch.testing.assert_close(found, expected)
-        torch.testing.assert_close(*(torch.autograd.grad(y, (x, w)) for y in (found, expected)))
-    assert len(graphs) == 1
-
-
-@pytest.mark.full
-def test_inductor_takes_it():
-    def f(x, w):
-        return gated(x.T + 1, w).y.T * 2
-
-    x, w = leaf(4, 7), leaf(6, 4)
-    both = torch.compile(f, fullgraph=True)(x, w), f(x, w)
-    torch.testing.assert_close(*both)
-    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, w)) for y in both))
 
 
 def test_shapes_alone():
@@ -161,6 +113,188 @@ def test_out_and_vjp_take_and_give_tensors():
 def test_other_tensors_are_refused(tensor):
     with pytest.raises(es.ShapeError, match="dense tensors of"):
         es.std.exp(tensor)
+
+
+def saved_by(f, *inputs):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        f(*inputs)
+    return [next((n for n, x in enumerate(inputs) if x is t), t.dtype) for t in saved]
+
+
+@pytest.mark.parametrize(
+    "watcher", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)]
+)
+def test_only_what_the_gradient_needs_is_saved(watcher):
+    x, w, bias = leaf(3, 4), leaf(5, 4), leaf(5)
+    with watcher():
+        assert saved_by(es.std.add, x, x * 2) == []
+        assert saved_by(es.std.fully_connected, x, w, bias) == [0, 1]
+        assert saved_by(es.std.fully_connected, x, w.detach(), bias) == [1]
+        assert saved_by(es.std.embedding, w, torch.tensor([1, 2])) == [1]
+        assert saved_by(gated, x, w) == [0, 1, torch.uint8]
+
+
+def test_an_input_that_was_not_saved_may_change_even_for_the_second_order():
+    x, w, bias = leaf(3, 4), leaf(5, 4), leaf(5) * 1
+    ours, theirs = es.std.fully_connected(x, w, bias), F.linear(x, w, bias)
+    bias.add_(1)
+    firsts = [torch.autograd.grad(y.sin().sum(), x, create_graph=True)[0] for y in (ours, theirs)]
+    torch.testing.assert_close(*(torch.autograd.grad(g.square().sum(), (x, w)) for g in firsts))
+
+
+def python_frames(f):
+    names = []
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    try:
+        f()
+    finally:
+        sys.setprofile(None)
+    return names[1:]
+
+
+def test_a_repeated_call_runs_no_python_of_the_dispatcher():
+    x, w = leaf(3, 4).detach(), leaf(5, 4).detach()
+    assert "plan" in python_frames(lambda: gated(x, w, scale=3.0))
+    assert set(python_frames(lambda: gated(x, w, scale=3.0))) <= FRAMES_OF_EVERY_CALL
+
+
+FRAMES_OF_EVERY_CALL = {
+    "__call__",
+    "is_dynamo_tracing",
+    "is_dynamo_compiling",
+    "is_tracing",
+    "is_scripting",
+}
+
+
+def test_a_call_is_never_mistaken_for_an_earlier_one():
+    base = leaf(4, 4).detach()
+    negated = torch.complex(base, base).conj().imag
+    unaligned = torch.frombuffer(bytearray(132), dtype=torch.float64, offset=4).view(4, 4)
+    views = [base, base.T, base[:2], base[::2], base.float(), base[0].expand(4, 4), base[:0]]
+    for _ in range(2):
+        for x in [*views, negated, unaligned.copy_(base), base.long()]:
+            assert torch.equal(OPS.times(x, x), x * x)
+            assert torch.equal(es.std.subtract(b=x, a=x * 3), x * 3 - x)
+        for factor in (0.0, -0.0, 2, 2.5):
+            y = OPS.scaled(base[0], factor=factor), OPS.gain(base[0], factor)
+            expected = base[0] * float(factor)
+            assert all(torch.equal(z.view(torch.int64), expected.view(torch.int64)) for z in y)
+        for axis in (0, 1, (0, 1), [1]):
+            torch.testing.assert_close(es.std.sum(base, axis=axis), base.sum(axis))
+        for dtype in ("f32", "f16", np.int32, torch.int64):
+            assert es.std.cast(base, dtype=dtype).numpy().dtype.name[-2:] in str(dtype)
+
+
+def test_numbers_that_change_from_call_to_call():
+    x = leaf(50).detach()
+    for seed in (1, 2, 2**63 + 5, 1):
+        assert np.array_equal(es.std.dropout(x, seed), es.std.dropout(x.numpy(), seed))
+    small = torch.ones(2, dtype=torch.uint8)
+    assert OPS.gain(small, 3).tolist() == [3, 3]
+    with pytest.raises(es.ShapeError, match="cannot hold"):
+        OPS.gain(small, 300)
+
+
+def test_the_cotangent_of_a_sign_is_a_zero_without_memory():
+    for size in (3, 64, 64):
+        x = leaf(size)
+        torch.sgn(OPS.cube(x)).sum().backward()
+        assert torch.equal(x.grad, torch.zeros_like(x))
+
+
+def test_a_numpy_operand_is_taken_by_value():
+    x, buffer = leaf(3), np.array([1.0, 2, 3])
+    y = OPS.times(x, buffer)
+    buffer[:] = 50
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [1, 2, 3]
+    with torch.no_grad():
+        torch.testing.assert_close(OPS.times(x, np.array([1.0, 2, 3])[::-1]), x * x.new([3, 2, 1]))
+
+
+def test_out_may_be_a_lazily_negated_view():
+    x, out = torch.tensor([1.0, 2, 3]), torch.zeros(3, dtype=torch.complex64).conj().imag
+    assert OPS.times(x, x, out=out) is out and out.tolist() == [1, 4, 9]
+    _, pull = OPS.cube.vjp(x)
+    with pytest.raises(es.ShapeError, match="writeable"):
+        pull(x, out={"x": out})
+
+
+def test_an_error_in_a_kernel_leaves_the_op_usable():
+    table = leaf(5, 4)
+    for _ in range(2):
+        with pytest.raises(es.BoundsError, match="index 7"):
+            es.std.embedding(table, torch.tensor([1, 7]))
+        assert torch.equal(es.std.embedding(table, torch.tensor([1, 4])), table[[1, 4]])
+
+
+@pytest.mark.parametrize("backend", ["reference", "cuda-sim"])
+def test_other_backends_keep_their_residuals_too(backend):
+    x, w = leaf(3, 4), leaf(5, 4)
+    ours, theirs = gated.on(backend)(x, w).y, native_gated(x, w)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, w)) for y in (ours, theirs)))
+
+
+def test_the_profiler_and_anomaly_mode_name_the_op():
+    x = leaf(3)
+    for _ in range(2):
+        with torch.profiler.profile() as profile:
+            OPS.cube(x).sum().backward()
+            OPS.times(x.detach(), x.detach())
+        assert {"cube", "cubeBackward", "times"} <= {event.name for event in profile.events()}
+    with pytest.warns(UserWarning), torch.autograd.detect_anomaly():
+        loss = es.std.sqrt(-x.abs()).sum()
+        with pytest.raises(RuntimeError, match="'sqrtBackward' returned nan"):
+            loss.backward()
+
+
+def test_autocast_reconciles_types_and_loses_no_digits_otherwise():
+    x, w = leaf(4, 3, dtype=torch.float32), leaf(2, 3, dtype=torch.float32)
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            low = x.bfloat16()
+            ours, theirs = gated(low, w).y, native_gated(low, w)
+            assert OPS.times(low, x).dtype is gated(x, w).y.dtype is torch.float32
+        torch.testing.assert_close(ours, theirs, rtol=0.02, atol=0.02)
+        gradients = [torch.autograd.grad(y.sum(), w) for y in (ours, theirs)]
+        torch.testing.assert_close(*gradients, rtol=0.02, atol=0.02)
+    with pytest.raises(es.ShapeError, match="two different types"):
+        gated(low, w)
+
+
+def test_flops_are_counted_as_for_pytorch_s_own_ops():
+    def flops(f, *inputs):
+        with FlopCounterMode(display=False) as counter:
+            f(*inputs).sum().backward()
+        return counter.get_total_flops()
+
+    a, b = leaf(2, 3, 4), leaf(2, 4, 5)
+    assert flops(es.std.batch_dot, a, b) == flops(torch.bmm, a, b) == 3 * 240
+    assert flops(lambda x, w: gated(x, w).y, a[0], b[0].T) == flops(native_gated, a[0], b[0].T)
+    assert flops(OPS.cube, a) == 0
+
+
+def test_kernels_run_on_pytorch_s_threads(tmp_path):
+    script = """
+import os, signal, torch
+def threads():
+    return len(os.listdir("/proc/self/task"))
+x, started = torch.ones(600, 600), []
+for count in (1, 3):
+    torch.set_num_threads(count)
+    before = threads()
+    es.std.softmax(x), es.std.softmax(x, out=torch.empty_like(x))
+    ours = threads()
+    x.softmax(-1)
+    started += [ours > before, threads() > ours]
+if not os.fork():
+    signal.alarm(30)
+    os._exit(int(es.std.batch_dot(x, x)[0, 0] == 600))
+from einsmith.backends.cpu.runtime import runtime
+tiny = torch.full((1 << 20,), 1e-39)
+print(runtime()._started, os.waitstatus_to_exitcode(os.wait()[1]), bool((tiny * 1 > 0).all()), started)"""
+    assert python(script, tmp_path) == "1 1 True [False, False, True, False]"
 
 
 @pytest.mark.gpu

@@ -1,0 +1,157 @@
+"""A plan's kernels as functions from real tensors to new ones, below autograd.
+
+A forward pass puts all its residuals into one more result, the workspace. A graph fixes the size of
+that when it is traced, but the kernel is chosen when it runs, perhaps in another process. So the
+workspace starts with a stamp that tells which forward pass filled it. A backward pass that does not
+find the stamp that it expects recomputes the residuals.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from einsmith._dispatch import bridges
+from einsmith._dispatch.outputs import Names
+from einsmith._dispatch.plan import Kernel, Plan
+from einsmith.backends.cpu.entry import Place, Record
+from einsmith.backends.cpu.executable import Executable
+from einsmith.backends.cuda.arrays import AnyArray
+from einsmith.lowering.memory import ALIGNMENT
+from einsmith.torch import _native
+from einsmith.torch._call import Call
+from einsmith.torch._tensors import layout, stand_in, torch_type, view
+
+Run = Callable[..., Any]
+_Type = tuple[tuple[int, ...], np.dtype[Any]]
+_STAMP_BYTES = 8
+
+
+def plan_of(call: Call, tensors: Sequence[Tensor], known: Collection[int] | None = None) -> Plan:
+    """Only the `known` tensors have values. The others count as row-major."""
+    arguments = dict(call.attributes)
+    for n, (name, tensor) in enumerate(zip(call.names, tensors)):
+        if name in call.attributes:
+            arguments[name] = tensor.item()
+        else:
+            arguments[name] = layout(tensor) if known is None or n in known else stand_in(tensor)
+    return call.dispatcher.plan((), arguments)[0]
+
+
+def workspace_offsets(residual_bytes: Iterable[Any]) -> list[Any]:
+    """Where each residual starts, and then the size of the workspace. The sizes may be symbolic."""
+    offsets = [ALIGNMENT]
+    for size in residual_bytes:
+        offsets.append(offsets[-1] + (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT)
+    return offsets if offsets[1:] else [0]
+
+
+def plain_call(plan: Plan, names: Names, tensors: Sequence[Tensor], pack: Run | None = None) -> Run:
+    """The function from tensors with these names and layouts to the op's outputs."""
+    results = [(len(names) + n, 0) for n in range(len(plan.output_names))]
+    places = [*((names.index(name), 0) for name in plan.variant.tensors), *results]
+    return _runner(plan, plan.call, tensors, plan.call.outputs, places, pack=pack)
+
+
+class Passes:
+    """The forward and the backward pass of a plan, for the gradients by `wrt`.
+
+    The values of a call are numbered: its tensors, its outputs, and then the workspace.
+    """
+
+    def __init__(self, plan: Plan, names: Names, wrt: Names) -> None:
+        self._plan, self._names, self._wrt = plan, names, wrt
+        self._forward = kernel = plan.forward(wrt)
+        count, inputs = len(plan.output_names), [names.index(k) for k in plan.variant.tensors]
+        self._residuals = kernel.outputs[count:]
+        sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in self._residuals)
+        *offsets, self.workspace_bytes = workspace_offsets(sizes)
+        self._workspace = len(names) + count
+        self._places = [(n, 0) for n in (*inputs, *range(len(names), self._workspace))]
+        self._places += [(self._workspace, offset) for offset in offsets]
+        self.kept = sorted({n for (n, _), kept in zip(self._places, kernel.compiled.kept) if kept})
+        """The numbers of the values that the backward pass needs."""
+        self._stamp = int(kernel.compiled.digest[:15], 16) | 1 if offsets else 0
+
+    def forward(self, tensors: Sequence[Tensor], workspace_bytes: int | None = None) -> Run:
+        """From such tensors to the outputs, and a workspace if there are residuals or a size."""
+        results = self._forward.outputs[: len(self._plan.output_names)]
+        if self._stamp or workspace_bytes is not None:
+            results.append(((workspace_bytes or self.workspace_bytes,), np.dtype(np.uint8)))
+        return _runner(
+            self._plan, self._forward, tensors, results, self._places, self._residuals, self._stamp
+        )
+
+    def backward(self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Run:
+        """From the values that are `kept` and the row-major seeds that exist to the gradients."""
+        plan, wrt = self._plan, self._wrt
+        given = [seed is not None for seed, t in zip(seeds, plan.output_types) if t.is_float]
+        kernel = plan.backward(wrt, wrt, given, [False] * len(wrt))
+        tensors = [*saved, *(seed for seed in seeds if seed is not None)]
+        places: list[Place] = [
+            (self.kept.index(n), offset) if n in self.kept else None for n, offset in self._places
+        ]
+        places += [(n, 0) for n in range(len(saved), len(tensors) + len(wrt))]
+        return _runner(plan, kernel, tensors, kernel.outputs, places, self._residuals)
+
+    def has_filled(self, workspace: Tensor) -> bool:
+        """Whether the forward pass that made `workspace` was this one."""
+        if not self._stamp:
+            return True
+        if workspace.numel() < self.workspace_bytes or not workspace.is_contiguous():
+            return False
+        return bool(_stamp_of(workspace).item() == self._stamp)
+
+
+def _stamp_of(workspace: Tensor) -> Tensor:
+    return workspace[:_STAMP_BYTES].view(torch.int64)
+
+
+def _runner(
+    plan: Plan,
+    kernel: Kernel,
+    tensors: Sequence[Tensor],
+    results: Sequence[_Type],
+    places: Sequence[Place],
+    residuals: Sequence[_Type] = (),
+    stamp: int = 0,
+    pack: Run | None = None,
+) -> Run:
+    """`places` number the tensors and then the results. Those with an offset are `residuals`."""
+    device = "cpu" if plan.device is None else f"cuda:{plan.device.ordinal}"
+    allocators = [_allocator(shape, torch_type(dtype), device) for shape, dtype in results]
+    executable = kernel.compiled.executable
+    if isinstance(executable, Executable) and all(tensor.is_cpu for tensor in tensors):
+        layouts: list[Any] = [*map(layout, tensors), *(bridges.unread(*r) for r in results)]
+        record = Record(executable, kernel.values, layouts, places)
+        return _native.launcher(record, allocators, stamp, pack)
+
+    def run(*given: Tensor) -> Any:
+        made = tuple(allocate() for allocate in allocators)
+        values, types = (*given, *made), iter(residuals)
+        arrays: list[AnyArray] = []
+        for n, offset in (place or (0, 0) for place in places):
+            tensor = values[n]
+            if offset:
+                shape, dtype = next(types)
+                tensor = tensor[offset : offset + math.prod(shape) * dtype.itemsize]
+                tensor = tensor.view(torch_type(dtype)).view(shape)
+            arrays.append(plan.readable("a tensor", view(tensor)))
+        kernel.launch(tuple(arrays))
+        if stamp:
+            _stamp_of(made[-1]).fill_(stamp)
+        return pack(made) if pack else made
+
+    return run
+
+
+def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Callable[[], Tensor]:
+    """`empty_like` is the quickest way to a new tensor. It makes a broadcast one row-major."""
+    template = torch.empty((), dtype=dtype, device=device).expand(shape)
+    return functools.partial(torch.empty_like, template)
