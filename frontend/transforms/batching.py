@@ -108,6 +108,8 @@ class _Batcher:
         self, inputs: Mapping[Tensor, tuple[Tensor, int]], batched: set[Tensor], size: Expr
     ) -> None:
         self.size = size
+        self.example = Var("example", size)
+        """All statements share it, so that sharding sees one batch axis in all the outputs."""
         self.places = {t: (_with_batch_axis(t, size), 0) for t in batched} | dict(inputs)
         """For each tensor that is batched, the new tensor and its batch axis."""
 
@@ -130,7 +132,7 @@ class _Batcher:
         if any(_indices_in_use(part) >= MOST_INDICES for part in ir.parts(stage)):
             message = f"with that of the batch, more than {MOST_INDICES} indices would be in use"
             raise ShapeError(f"{message} here", stage.span)
-        tensor, example = self.tensor(stage.tensor), Var("example", self.size)
+        tensor, example = self.tensor(stage.tensor), self.example
         stage = stage.map(lambda e: self.expression(e, example))
         if isinstance(stage, ir.Define):
             return [replace(stage, tensor=tensor, axes=(example, *stage.axes))]
@@ -145,13 +147,14 @@ class _Batcher:
         if tensor in self.places:
             return self.tensor(tensor)
         result = _with_batch_axis(tensor, self.size)
-        axes = ir.axes_of(result)
-        body.append(ir.Define(result, axes, build.read(tensor, (a.value for a in axes[1:])), span))
+        axes = ir.axes_of(tensor)
+        element = build.read(tensor, (axis.value for axis in axes))
+        body.append(ir.Define(result, (self.example, *axes), element, span))
         return result
 
     def total(self, tensor: Tensor, body: list[ir.Statement], span: Span) -> Tensor:
         """The sum of `tensor` over the examples, whose definition `body` takes."""
-        result, axes, example = replace(tensor), ir.axes_of(tensor), Var("example", self.size)
+        result, axes, example = replace(tensor), ir.axes_of(tensor), self.example.fresh()
         term = self.expression(build.read(tensor, (axis.value for axis in axes)), example)
         body.append(ir.Define(result, axes, build.reduce("sum", [example], term), span))
         return result

@@ -402,6 +402,15 @@ def test_it_composes_with_gradients_and_batching():
     check(batched, {"x": X}, {}, [rule])
 
 
+def test_a_batch_can_be_cut_even_if_an_output_does_not_depend_on_it():
+    f = op("op f(x: T[], c: T[]) -> (y, z) {\ny = c * x\nz = exp(c)\n}")
+    batched = Op(Batched(f._definition, (("x", 0),)), "reference")
+    inputs = {"x": normal(5), "c": np.array(0.75)}
+    (rule,) = rules_of(batched, inputs, {})
+    assert described(rule) == "0 - > 0 0"
+    check(batched, inputs, {}, [rule])
+
+
 def test_the_disk_cache_tells_global_shapes_apart():
     ops = [sharded(std.mean, {"x": np.ones(n)}, [("x", 0)], "cpu") for n in (4, 8)]
     assert identity(ops[0]._dispatcher.definition) != identity(ops[1]._dispatcher.definition)
