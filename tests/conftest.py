@@ -1,9 +1,10 @@
-"""Runs the verifiers after every pass, and each test that takes `on` on every backend."""
+"""Verifies every pass, poisons fresh memory, and runs each test that takes `on` on every backend."""
 
 import dataclasses
 import random
 import zlib
 
+import poison
 import pytest
 from support import afresh, assemble
 
@@ -93,6 +94,8 @@ def verified_and_cold(tmp_path_factory, pytestconfig):
         patch.setenv("EINSMITH_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(simplify, "run", checked_run)
         patch.setattr(schedule.Scheduler, "kernel", checked_kernel)
+        poison.poison_temporaries()
+        poison.poison_results(patch)
         if pytestconfig.getoption("full"):
             patch.setattr(emulator.Emulator, "load", assembled_load)
         yield
@@ -125,6 +128,8 @@ def scramble(patch, seed):
     patch.setenv("EINSMITH_SIM_ORDER", rng.choice(["forward", "reversed"]))
     for module, limit in LIMITS:
         patch.setattr(module, limit, rng.choice([2, 5, getattr(module, limit)]))
+    if rng.random() < 0.5:
+        poison.separate_temporaries(patch)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import ctypes
 
 import numpy as np
 import pytest
+from poison import poisoned
 from support import fenced
 
 from einsmith._dispatch import plan
@@ -41,7 +42,7 @@ def guarded(at_end):
     """Results, temporaries and the emulator's memory, of the kernels that are compiled within."""
 
     def allocator(shape, dtype):
-        return lambda: fenced(np.full(shape, 7, dtype), at_end)
+        return lambda: fenced(poisoned(np.empty(shape, dtype)), at_end)
 
     def device_memory(memory, size):
         memory._data = _poisoned(size, emulator._ALIGNMENT, at_end)
