@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Hashable, Iterable
+from collections.abc import Callable, Container, Generator, Hashable, Iterable
 from dataclasses import replace
 
 from einsmith.frontend import build, paths, rewrite
@@ -16,11 +16,13 @@ from einsmith.frontend.nodes import (
     UNBOUNDED,
     Apply,
     Expr,
+    Read,
     Reduce,
     Tensor,
     Var,
     is_reduction,
 )
+from einsmith.frontend.speculation import read_ahead
 
 _Visit = Generator[tuple[Expr, tuple[Var, ...], Expr], Expr, Expr]
 
@@ -34,16 +36,20 @@ def separate(
     Wanted or not, a reduction that can fail is replaced where too many paths lead to it.
     """
     known: dict[Hashable, tuple[Tensor, list[int]]] = {}
+    body = untangle(body)
+    unfinished: dict[Tensor, set[Tensor]] = {}
+    for scan in (statement for statement in body if isinstance(statement, ir.Scan)):
+        unfinished |= dict.fromkeys(ir.written(scan), read_ahead(scan))
 
     def rule(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
-        splitter = _Splitter(stage, steps, wanted, known)
+        splitter = _Splitter(stage, steps, wanted, known, unfinished.get(stage.tensor, ()))
         if isinstance(stage, ir.Define):
             stage = replace(stage, value=splitter.visit(stage.value, stage.axes, TRUE))
         else:
             stage = replace(stage, updates=tuple(map(splitter.update, stage.updates)))
         return [*splitter.new, stage]
 
-    return ir.expand(untangle(body), rule)
+    return ir.expand(body, rule)
 
 
 class _Splitter:
@@ -53,8 +59,14 @@ class _Splitter:
         steps: tuple[Var, ...],
         wanted: Callable[[Expr], bool],
         known: dict[Hashable, tuple[Tensor, list[int]]],
+        unfinished: Container[Tensor],
     ) -> None:
         self.stage, self.steps, self.wanted, self.known = stage, steps, wanted, known
+        self.unfinished = unfinished
+        self.speculative: set[Expr] = set()
+        """What may read a step that has not run, and so has no meaning outside its guard."""
+        self.subscripts: set[Expr] = set()
+        """The data in the subscripts of such reads."""
         self.new: list[ir.Statement] = []
         self.relevant: set[Expr] = set()
         self.done: dict[tuple[Expr, tuple[Var, ...], Expr], Expr] = {}
@@ -66,6 +78,15 @@ class _Splitter:
         for e in rewrite.walk(*roots):
             if self.wanted(e) or (e.fallible and e.reduces) or not self.relevant.isdisjoint(e.args):
                 self.relevant.add(e)
+            if isinstance(e, Read) and e.tensor in self.unfinished:
+                self.speculative.add(e)
+                self.subscripts.update(rewrite.reads(*e.args))
+            elif not self.speculative.isdisjoint(e.args):
+                self.speculative.add(e)
+
+    def _is_on_steps(self, condition: Expr) -> bool:
+        """Whether `condition` could be what keeps a read to the steps that have run."""
+        return not condition.fallible and self.subscripts.issuperset(rewrite.reads(condition))
 
     def update(self, update: ir.Update) -> ir.Update:
         guard = self.visit(update.guard, update.axes, TRUE)
@@ -93,15 +114,20 @@ class _Splitter:
     def _visit(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> _Visit:
         if e not in self.relevant:
             return e
-        if not e.fallible:
+        parts, speculative = build.conjuncts(guard), e in self.speculative
+        if speculative and not e.fallible:
+            domain = e.free.union(self.steps)
+            guard = build.all_of(p for p in parts if p.free <= domain and self._is_on_steps(p))
+        elif not e.fallible:
             # Nothing can go wrong; a condition on indices is kept only to skip work.
-            parts = build.conjuncts(guard)
             guard = build.all_of(p for p in parts if not p.reads_memory and p.free <= e.free)
         key = (e, axes, guard)
         if key not in self.done:
             if e.reduces and paths.are_too_many(e, fails):
                 e = yield from self._untangled(e, axes, guard)
             inner = yield from self._operands(e, axes, guard)
+            if speculative:
+                self.speculative.add(inner)
             self.done[key] = self._hold(inner, axes, guard) if self.wanted(inner) else inner
         return self.done[key]
 
@@ -144,7 +170,7 @@ class _Splitter:
             own = rewrite.rebind(e, {})
             if isinstance(own, Reduce):
                 value = build.reduce(e.kind, own.axes, own.body, build.all_of([guard, own.guard]))
-        elif e.fallible:
+        elif e.fallible or e in self.speculative:
             value = build.where(guard, e)
         domain = [axis for axis in axes if axis in value.free or axis in self.steps]
         if any(axis.extent is UNBOUNDED for axis in domain):

@@ -84,7 +84,9 @@ def _contraction(e: Reduce, body: Expr) -> Expr:
         if (a.free - b.free) & e.free and (b.free - a.free) & e.free:
             parts = build.conjuncts(guard)
             on_a = [part for part in parts if part.free <= a.free]
-            on_b = [part for part in parts if part.free <= b.free and part not in on_a]
+            # Zero in `a` does not cancel NaN in `b`, so a mask of b's own axes goes on both.
+            own = {index for read in rewrite.reads(b) for index in read.args}
+            on_b = [part for part in parts if part.free <= (own if part in on_a else b.free)]
             guard = build.all_of(part for part in parts if part not in on_a + on_b)
             body = build.where(build.all_of(on_a), a) * build.where(build.all_of(on_b), b)
     return build.reduce("sum", e.axes, body, guard)

@@ -15,6 +15,7 @@ from einsmith.frontend import program as ir
 from einsmith.frontend.dtypes import F32, F64
 from einsmith.frontend.job import Job
 from einsmith.frontend.nodes import ONE, ZERO, Expr, Tensor, Var, const, product
+from einsmith.frontend.speculation import read_ahead
 from einsmith.lowering import loops, sharing, storage
 from einsmith.lowering.fuse import Privacy, fuse_shared_loops
 from einsmith.lowering.loops import Block, Buffer, Kernel, Step
@@ -182,9 +183,7 @@ class _Tile:
         items: list[Nest | Block] = []
         for statement in statements:
             if not steps:
-                items += [
-                    self._fill(s) for s in ir.stages([statement]) if isinstance(s, ir.Scatter)
-                ]
+                items += map(self._fill, _needing_a_fill(statement))
             if isinstance(statement, ir.Scan):
                 inner = functools.partial(self.block, statement.body, (*steps, statement.index))
                 written = [self.sinks[tensor].view.buffer for tensor in ir.written(statement)]
@@ -202,8 +201,13 @@ class _Tile:
             block += self.worker.loops(item) if isinstance(item, Nest) else item
         return block
 
-    def _fill(self, scatter: ir.Scatter) -> Block:
-        ports = [(split.axis.ports[scatter.tensor].dimension, split.range) for split in self.splits]
-        sink = self.sinks[scatter.tensor]
-        nest = fill(scatter, {n: span for n, span in ports if n is not None}, sink.view)
+    def _fill(self, stage: ir.Stage) -> Block:
+        ports = [(split.axis.ports[stage.tensor].dimension, split.range) for split in self.splits]
+        sink = self.sinks[stage.tensor]
+        nest = fill(stage, {n: span for n, span in ports if n is not None}, sink.view)
         return loops.when(sink.fresh, self.worker.loops(nest))
+
+
+def _needing_a_fill(statement: ir.Statement) -> list[ir.Stage]:
+    early = read_ahead(statement) if isinstance(statement, ir.Scan) else ()
+    return [s for s in ir.stages([statement]) if isinstance(s, ir.Scatter) or s.tensor in early]

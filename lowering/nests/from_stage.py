@@ -69,9 +69,10 @@ def _update(stage: ir.Scatter, update: ir.Update, view: View) -> Nest:
     return Nest(update.axes, (), (Result(store),))
 
 
-def fill(stage: ir.Scatter, ranges: Mapping[int, Range], view: View, guard: Expr = TRUE) -> Nest:
-    """Sets a scatter's tensor to its identity, within `ranges` on some of its axes."""
+def fill(stage: ir.Stage, ranges: Mapping[int, Range], view: View, guard: Expr = TRUE) -> Nest:
+    """Sets a scatter's tensor to its identity, or another to zero, within `ranges` on some axes."""
     axes = ir.axes_of(stage.tensor)
-    neutral = build.identity(stage.kind, stage.tensor.dtype)
+    kind = stage.kind if isinstance(stage, ir.Scatter) else "sum"
+    neutral = build.identity(kind, stage.tensor.dtype)
     store = Store(view.buffer, view.offset([axis.value for axis in axes]), neutral, guard)
     return Nest(axes, (), (Result(store),)).narrowed({axes[n]: r for n, r in ranges.items()})[0]

@@ -181,3 +181,13 @@ def test_a_power_at_base_zero(on):
     found = gradients(on(elementwise("a ** b", "a b")), np.array([0.0, 3]), np.array([2.0, 2]))
     close(found["b"], [0, 9 * np.log(3)])
     close(found["a"], [0, 6])
+
+
+@pytest.mark.pitfall
+def test_a_row_that_is_not_taken_puts_no_nan_in_the_gradient_of_a_product(on):
+    f = op(
+        "op f(x: T[M, K], w: T[K, N]) -> y { y[m, n] = where(m % 3 > 0, sum(x[m, k] * w[k, n]), 0) }"
+    )
+    x, w = normal(20, 11), normal(11, 13)
+    x[::3] = NAN
+    close(gradients(on(f), x, w)["w"], np.outer(np.nansum(x, 0), np.ones(13)))

@@ -194,3 +194,58 @@ def test_a_reduction_of_its_neutral_element_still_checks_its_range(on, kind, neu
     same(pull(x)["x"], x)
     with pytest.raises(es.BoundsError):
         f(x, [3, 0, 5], [0, 7])
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 5), (4, 12, 12), (2, 37, 37)])
+@pytest.mark.pitfall
+def test_the_gradient_of_cholesky_uses_no_step_that_has_not_run(on, shape):
+    f = op("""
+        op cholesky(a: T[B, N, N]) -> l {
+            scan j < N {
+                rest[b, i, j] = a[b, i, j] - sum[k in 0..j](l[b, i, k] * l[b, j, k])
+                l[b, i, j] = where(i < j, 0, rest[b, i, j] * rsqrt(rest[b, j, j]))
+            }
+        }""")
+    m, seed = normal(*shape), normal(*shape, seed=1)
+    a = m @ m.mT + shape[1] * np.eye(shape[1])
+    factor = np.linalg.cholesky(a)
+    y, pull = on(f).vjp(a)
+    close(y, factor)
+    # The usual formula is for a symmetric input, and the op reads only the lower triangle.
+    inverse, lower = np.linalg.inv(factor), np.tri(shape[1]) - np.eye(shape[1]) / 2
+    full = inverse.mT @ (factor.mT @ np.tril(seed) * lower) @ inverse
+    close(pull(seed)["a"], (full + full.mT) * lower)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "sum[s in 0..t, k](w[j, k] * h[s, k]) / L",
+        "sum[s in 0..t, k](w[j, k] * x[t, s] * rsqrt(h[s, k])) / L",
+        "sum[s in 0..t](x[j, s] * sum(w[j, k] * log(h[s, k]))) / L",
+        "sum[s in 0..t](sin(sum((h[t - 1, (j + k) % L] ?? 1) * log(h[s, k])) / L)) / L",
+        "where(up[t] < t and up[t] >= 0, sum(w[j, k] * log(h[up[t], k])), 0)",
+        "where(up[t] < t and up[t] >= 0, sum(w[j, k] * tanh(sum[n](w[k, n] * h[up[t], n]))), 0)",
+    ],
+)
+@pytest.mark.pitfall
+def test_gradients_through_the_whole_history(on, term):
+    f = op(f"""
+        op f(x: T[L, L], w: T[L, L], up: i64[L]) -> h {{
+            scan t < L {{ h[t, j] = 2 + sin(x[t, j] + {term}) }}
+        }}""")
+    es.check_grads(on(f), normal(12, 12), normal(12, 12, seed=1) / 4, integers(12, 12))
+
+
+@pytest.mark.parametrize("key", ["log(h[s, k])", "h[s, k] * rsqrt(sum[n](h[s, n] ** 2))"])
+@pytest.mark.pitfall
+def test_gradients_of_attention_to_earlier_steps(on, key):
+    f = op(f"""
+        op f(x: T[L, J, K]) -> h {{
+            scan t < L {{
+                q[t, j, k] = x[t, j, k] + (h[t - 1, k] ?? 0)
+                score[t, j, s < L] = where(s < t, sum(q[t, j, k] * {key}), 0)
+                h[t, k] = 2 + sin(x[t, 0, k] + mean(sin(score[t, j, s])))
+            }}
+        }}""")
+    es.check_grads(on(f), normal(12, 10, 11), order=2)
