@@ -46,6 +46,11 @@ def bare_index(subscript: s.Node) -> str | None:
     return None
 
 
+def as_subscript(binder: s.Binder) -> s.Node:
+    name = s.Name(binder.name, span=binder.span)
+    return s.Star(name, span=binder.span) if binder.pack else name
+
+
 def subscripted(roots: Iterable[s.Node]) -> list[s.Subscript]:
     """Every `name[…]` in `roots`, nested reducers included."""
     nodes = (node for root in roots for node in s.walk(root))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from einsmith.dsl import syntax as s
@@ -245,13 +245,20 @@ class Bound:
 
     ranges: dict[str, list[Range]]
     scope: Scope
+    guessed: Sequence[s.Binder]
+    """Those that are the subscript of nothing but axes of a scan whose extents are not yet known."""
 
     @property
     def all(self) -> list[Range]:
         return [r for ranges in self.ranges.values() for r in ranges]
 
 
-def bind(binders: Sequence[s.Binder], uses: Sequence[Use], scope: Scope) -> Bound:
+def bind(
+    binders: Sequence[s.Binder],
+    uses: Sequence[Use],
+    scope: Scope,
+    better_guess: Callable[[s.Binder], tuple[Expr, ...] | None] | None = None,
+) -> Bound:
     """Give each index its explicit range, or else the one that `uses` imply."""
     lengths = {}
     for binder in binders:
@@ -263,14 +270,17 @@ def bind(binders: Sequence[s.Binder], uses: Sequence[Use], scope: Scope) -> Boun
     ranges: dict[str, list[Range]] = {}
     for binder in binders:
         if binder.stop is None:
-            own = [Range(Var(binder.name, n), ZERO, ZERO, n) for n in inferred.extents(binder)]
+            extents = inferred.extents(binder)
+            if better_guess and binder in inferred.guessed:
+                extents = extents if (better := better_guess(binder)) is None else better
+            own = [Range(Var(binder.name, n), ZERO, ZERO, n) for n in extents]
         else:
             own = _explicit(binder, binder.stop, inferred.lengths.get(binder.name, 1), scope)
         values = tuple(weak(r.index) for r in own)
         scope = scope.with_names({binder.name: values if binder.pack else values[0]})
         scope = scope.assuming(r.guard for r in own).inside(len(own), binder.span)
         ranges[binder.name] = own
-    return Bound(ranges, scope)
+    return Bound(ranges, scope, inferred.guessed)
 
 
 def _explicit(binder: s.Binder, stop: s.Node, length: int, scope: Scope) -> list[Range]:

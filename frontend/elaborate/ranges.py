@@ -30,6 +30,7 @@ class _Sighting:
     use: Use
     span: Span
     extents: tuple[Expr, ...]
+    guessed: bool
 
 
 def uses_in(roots: Sequence[s.Node], scope: Scope) -> list[Use]:
@@ -50,6 +51,8 @@ class Ranges:
         """`lengths` holds those packs whose explicit range gave their length."""
         self.scope = scope
         self.lengths = dict(lengths)
+        self.guessed: list[s.Binder] = []
+        """The indices for which `extents` had only a guess, which a scan's next pass may correct."""
         self.layouts: dict[Use, list[int]] = {}
         guesses: dict[str, int] = {}
         # Last comes guessing from a pack of the same name elsewhere, which may be another pack.
@@ -93,14 +96,16 @@ class Ranges:
     def _sightings(self, name: str) -> Iterator[_Sighting]:
         for use, layout in self.layouts.items():
             axis = 0
+            guessed = self.scope.recurrent[use.name].guessed if use.recurrent else frozenset()
             for item, length in zip(use.subscripts, layout):
                 if indices.bare_index(item) == name:
-                    yield _Sighting(use, item.span, use.tensor.shape[axis : axis + length])
+                    extents = use.tensor.shape[axis : axis + length]
+                    yield _Sighting(use, item.span, extents, bool(length) and axis in guessed)
                 axis += length
 
     def extents(self, binder: s.Binder) -> tuple[Expr, ...]:
         """The extent of an index without an explicit range, or those of a pack."""
-        seen = list(self._sightings(binder.name))
+        seen = sorted(self._sightings(binder.name), key=lambda sighting: sighting.guessed)
         # A tensor of the scan gives a range only if nothing else does.
         seen = [sighting for sighting in seen if not sighting.use.recurrent] or seen[:1]
         if not seen:
@@ -109,6 +114,7 @@ class Ranges:
             if not binder.pack and len(sighting.extents) != 1:
                 raise CompileError(f"`{binder.name}` is one index, not a pack", sighting.span)
         first = seen[0]
+        self.guessed += [binder] * first.guessed
         for other in seen[1:]:
             same_length = len(first.extents) == len(other.extents)
             if not same_length or not all(
@@ -123,7 +129,8 @@ class Ranges:
                 note = f"declare `{use.name}` with as many packs, or give all but one a range"
                 raise CompileError("cannot tell where these packs divide", use.span, note=note)
         if any(tensor.value is None for tensor in self.scope.recurrent.values()):
-            return (ONE,)  # the scan's next pass will know
+            self.guessed.append(binder)
+            return (ONE,)
         raise no_range(binder)
 
     def _disagreement(self, binder: s.Binder, a: _Sighting, b: _Sighting) -> ShapeError:

@@ -34,6 +34,8 @@ class Recurrent:
     """The scans around its definition, and the axis that each runs over."""
     defined: bool = False
     """Whether its definition stands above the current statement."""
+    guessed: frozenset[int] = frozenset()
+    """The axes to which its definition could give no range, so that their extents prove nothing."""
 
 
 @dataclass(frozen=True)

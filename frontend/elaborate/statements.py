@@ -10,8 +10,10 @@ from einsmith.dsl.diagnostics import CompileError, Error, ShapeError, Span, add_
 from einsmith.dsl.limits import MOST_INDICES
 from einsmith.frontend import build, indices
 from einsmith.frontend import program as ir
+from einsmith.frontend.check import no_range
 from einsmith.frontend.dtypes import BOOL, F32, DType
 from einsmith.frontend.elaborate import expressions, reads, signature
+from einsmith.frontend.elaborate.linked_ranges import linked_extents
 from einsmith.frontend.elaborate.ranges import Use, uses_in
 from einsmith.frontend.elaborate.scope import Recurrent, Scope, Step
 from einsmith.frontend.elaborate.values import (
@@ -65,6 +67,10 @@ class _Frame:
         self.steps: dict[s.Scan, Step] = {}
         self.settled = True
         """Whether this pass over a scan has found its tensors as the last pass left them."""
+        self.source: Sequence[s.Node] = ()
+        """The op's body, or its `grad` block's."""
+        self.unranged: list[s.Binder] = []
+        """The indices for which this pass over a scan has found no range."""
 
     def run(self, op: s.Operator) -> list[TensorValue]:
         gradient = self.scope.unit.gradients.get(op.name.text)
@@ -73,6 +79,7 @@ class _Frame:
                 self.scattered.add(node.target.base.span.text)
         # Preconditions come first, as an output's type may not make sense without them.
         leading = next((n for n, x in enumerate(op.body) if not isinstance(x, s.Require)), 0)
+        self.source = op.body
         self._block(op.body[:leading])
         for output in op.outputs:
             if output.type:
@@ -169,9 +176,11 @@ class _Frame:
         uses = uses_in([node], scope)
         declared = self.declared.get(name)
         if declared:
-            uses.insert(0, Use(name, declared, tuple(map(_as_subscript, binders)), target.span))
+            left = tuple(map(indices.as_subscript, binders))
+            uses.insert(0, Use(name, declared, left, target.span))
         steps = {step.index.name: step.index for step in scope.steps}
-        bound = expressions.bind([b for b in binders if b.name not in steps], uses, scope)
+        own = [binder for binder in binders if binder.name not in steps]
+        bound = expressions.bind(own, uses, scope, self._linked_extents)
         for binder in binders:
             if any(r.guard is not TRUE or r.stop.free for r in bound.ranges.get(binder.name, ())):
                 note = "shapes depend on sizes and attributes, never on data or indices"
@@ -186,11 +195,21 @@ class _Frame:
         shape = tuple(axis.extent for axis in axes)
         packs = tuple(len(group) for group, binder in zip(groups, binders) if binder.pack)
         element = expressions.scalar(node, bound.scope)
+        if recurrent := scope.recurrent.get(name):
+            owners = (binder for binder, group in zip(binders, groups) for _ in group)
+            guessed = frozenset(n for n, binder in enumerate(owners) if binder in bound.guessed)
+            self.settled &= guessed == recurrent.guessed
+            recurrent.guessed = guessed
         if declared:
             self._check_shape(target, shape, declared)
         value, stored = _holder(name, element, shape, declared)
         tensor = self._publish(name, replace(value, packs=packs or value.packs), axes)
         self.body.append(ir.Define(tensor, tuple(axes), stored, target.span))
+
+    def _linked_extents(self, binder: s.Binder) -> tuple[Expr, ...] | None:
+        extents = linked_extents(binder, self.source, self.declared, self.scope)
+        self.unranged += [binder] * (extents is None)
+        return extents
 
     def _check_shape(self, target: s.Name, shape: tuple[Expr, ...], declared: TensorValue) -> None:
         sizes = self.scope.sizes
@@ -267,12 +286,15 @@ class _Frame:
         for _ in range(_MOST_PASSES):
             del self.body[length:]
             self.assigned, self.scatters, self.settled = set(assigned), dict(scatters), True
+            self.unranged = []
             for tensor in self.scope.recurrent.values():
                 tensor.defined = False
             self._pass_over(statement)
             # Those that no branch defines are not tensors of this scan after all.
             for name in [n for n, tensor in self.scope.recurrent.items() if not tensor.defined]:
                 del self.scope.recurrent[name]
+            if self.settled and self.unranged:
+                raise no_range(self.unranged[0])
             if self.settled:
                 self.scope = outside
                 return
@@ -363,6 +385,7 @@ class _Frame:
                 names[name] = replace(value, tensor=tensor, axes=None)
                 names[f"d.{name}"] = replace(value, tensor=cotangents[-1], axes=None, rounds=False)
         body, self.body = self.body, []
+        self.source = gradient.body
         self._block(gradient.body)
         gradients = []
         for name, tensor in inputs.items():
@@ -400,11 +423,6 @@ def _holder(
         dtype, is_weak = element.settled, False
     stored = element.to(dtype) if dtype.is_float else element.stored(dtype)
     return TensorValue(Tensor(name, stored.dtype, shape), dtype, shape, weak=is_weak), stored
-
-
-def _as_subscript(binder: s.Binder) -> s.Node:
-    name = s.Name(binder.name, span=binder.span)
-    return s.Star(name, span=binder.span) if binder.pack else name
 
 
 def _read_since(scatter: ir.Scatter, body: list[ir.Statement]) -> bool:

@@ -249,3 +249,62 @@ def test_gradients_of_attention_to_earlier_steps(on, key):
             }}
         }}""")
     es.check_grads(on(f), normal(12, 10, 11), order=2)
+
+
+HALVING = """
+    p[{b}, t] = (v[{b}, t - 1] ?? 1) + 1
+    {inside}
+    v[{b}, t] = p[{b}, t] / 2
+"""
+"""Neither tensor gives the other a range. Every `p` is 2, and every `v` is 1."""
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(
+    ("b", "inside", "after"),
+    [
+        ("b", "h[b, t] = x[b, t] / p[b, t]", ""),
+        ("b", "h[c, t] = x[c, t] / (2 * (v[c, t - 1] ?? 1))", ""),
+        ("b", "w[b, t] = 2 * p[b, t]", "h[b, t] = 2 * x[b, t] / w[b, t]"),
+        ("b", "n[t] = sum(p[c, t] + 0 * x[c, t])", "h[b, t] = x[b, t] * B / n[t]"),
+        ("b", "", "if B > 9 { h[b < 7, t] = p[b, t] } else { h[b, t] = x[b, t] / p[b, t] }"),
+        ("b", "", "let h: T[B, L]\n h[b, t] += x[b, t] / p[b, t]"),
+        ("*b", "h[*b, t] = x[*b, t] / p[*b, t]", ""),
+    ],
+)
+def test_an_index_takes_its_range_from_a_reader_of_the_scan(on, b, inside, after, rows):
+    body = HALVING.format(b=b, inside=inside)
+    f = op(f"op f(x: T[{b.upper()}, L]) -> h {{ scan t < L {{ {body} }}\n {after} }}")
+    x = normal(rows, 2, 4) if b == "*b" else normal(rows, 4)
+    y, pull = on(f).vjp(x)
+    close(y, x / 2)
+    close(pull(x)["x"], x / 2)
+
+
+def test_a_definition_gives_the_range_before_a_reader_does(on):
+    f = op("""
+        op f(x: T[B, L]) -> (p, h) {
+            scan t < L {
+                p[b, t] = v[b, t - 1] ?? 0
+                h[b < 2, t] = p[b, t]
+                v[b, t] = p[b, t] + x[b, t]
+            }
+        }""")
+    x = normal(5, 4)
+    p, h = on(f)(x)
+    close(p, x.cumsum(1) - x)
+    same(h, p[:2])
+
+
+@pytest.mark.parametrize(
+    ("inside", "after"),
+    [
+        ("h[b, t] = v[b, t - 1] ?? x[0, t]", ""),
+        ("", "h[t] = sum(v[b, t]) + sum(x[b, t])"),
+        ("g[b < 2, t] = p[b, t]", "h[b, t] = x[b, t] * v[b, t]"),
+    ],
+)
+def test_an_index_of_a_scan_without_one_range_is_refused(inside, after):
+    body = HALVING.format(b="b", inside=inside)
+    with pytest.raises(es.CompileError, match="`b` has no range"):
+        op(f"op f(x: T[B, L]) -> h {{ scan t < L {{ {body} }}\n {after} }}")(normal(3, 4))
