@@ -111,6 +111,8 @@ def _logic(op: str, args: tuple[Expr, ...]) -> Expr | None:
             return inner
         case "not", (Apply("nonneg", (e,)),):
             return algebra.nonneg(-1 - e)
+        case "xor", (a, b) if a is FALSE or b is FALSE:
+            return b if a is FALSE else a
         case (("and" | "or"), (a, b)):
             neutral, absorbing = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
             if a is neutral or a is b:
@@ -273,6 +275,11 @@ def checked(index: Expr, extent: Expr, site: Site) -> Expr:
     if in_range([index], [extent]) is TRUE:
         return index
     return intern((index, extent, site), lambda: Checked(index, extent, site))
+
+
+def asserted(condition: Expr, site: Site) -> Expr:
+    """A check that fails unless `condition` holds. It has no value of use."""
+    return checked(select(condition, ZERO, const(-1)), ONE, site)
 
 
 def identity(kind: str, dtype: DType) -> Const:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
 from einsmith.frontend import build, builtins
 from einsmith.frontend.dtypes import BOOL, F32, F64, I64, U64, DType
+from einsmith.frontend.elaborate import integers
 from einsmith.frontend.elaborate.values import (
     Scalar,
     Vector,
@@ -62,7 +63,7 @@ def binary(operator: str, span: Span, a: Scalar, b: Scalar) -> Scalar:
     if operator in (">", ">="):
         return binary(operator.replace(">", "<"), span, b, a)
     if operator in _COMPARISONS:
-        return _compare(_COMPARISONS[operator], a, b)
+        return _exact(_COMPARISONS[operator], span, kind, a, b)
     if operator in _BITWISE:
         if kind[0].is_float:
             error = CompileError if kind[1] else ShapeError
@@ -70,42 +71,53 @@ def binary(operator: str, span: Span, a: Scalar, b: Scalar) -> Scalar:
         logical = a.dtype is b.dtype is BOOL and operator in "&|^"
         if operator in ("<<", ">>"):
             kind = promote(a)[0], kind[1]
-        return _applied(_BITWISE[operator], unify(a, b) if logical else kind, a, b)
+        if operator == "<<" or kind[0] is U64:
+            return _wrapping(_BITWISE[operator], kind, a, b)
+        return _exact(_BITWISE[operator], span, unify(a, b) if logical else kind, a, b)
     if operator == "/":
         return _applied("div", as_float(a, b), a, b)
     if operator == "**" and isinstance(b.expr, Const) and b.expr.value < 0:
         kind = as_float(a, b)
     elif operator == "**" and kind[0] is I64 and build.is_constant(b.expr, 2):
         return _applied("mul", kind, a, a)
-    return _applied(_ARITHMETIC[operator], kind, a, b)
+    elif operator == "**" and kind[0] is U64 and integers.are_mixed(a, b):
+        return integers.power(a, b)
+    if operator in ("//", "%"):
+        return _exact(_ARITHMETIC[operator], span, kind, a, b)
+    return _wrapping(_ARITHMETIC[operator], kind, a, b)
 
 
-def _compare(op: str, a: Scalar, b: Scalar) -> Scalar:
-    result = _applied(op, promote(a, b), a, b)
-    if {a.expr.dtype, b.expr.dtype} != {U64, I64}:
-        return result
-    # A negative integer is below every u64, whatever its bits.
-    signed = a if a.expr.dtype is I64 else b
-    answer = const(op == "ne" or (op != "eq" and signed is a), BOOL)
-    return replace(result, expr=build.select(signed.expr < 0, answer, result.expr))
+def _exact(op: str, span: Span, kind: tuple[DType, bool], a: Scalar, b: Scalar) -> Scalar:
+    """An operator whose result depends on the signs of its operands."""
+    return integers.apply(op, span, a, b) if integers.are_mixed(a, b) else _applied(op, kind, a, b)
+
+
+def _wrapping(op: str, kind: tuple[DType, bool], *args: Scalar) -> Scalar:
+    if kind[0] is not U64:
+        return _applied(op, kind, *args)
+    result = _applied(op, kind, *map(integers.modular, args))
+    return integers.with_carry(op, result, *args) if op in ("add", "sub") else result
 
 
 def unary(operator: str, a: Scalar) -> Scalar:
     if operator == "not":
         return weak(~truth(a))
-    return _applied("neg", promote(a), a) if operator == "-" else a
+    return _wrapping("neg", promote(a), a) if operator == "-" else a
 
 
-def choose(condition: Expr, a: Scalar, b: Scalar) -> Scalar:
+def choose(condition: Expr, span: Span, a: Scalar, b: Scalar) -> Scalar:
+    if integers.are_mixed(a, b):
+        return integers.choose(condition, span, a, b)
     chosen = compute(functools.partial(build.select, condition), unify(a, b), a, b)
     return replace(chosen, literal=chosen.literal and not isinstance(chosen.expr, Const))
 
 
 def convert(dtype: DType, a: Scalar) -> Scalar:
+    a = integers.modular(a) if dtype is U64 else a
     return Scalar(build.cast(a.stored(dtype), dtype.computed), dtype)
 
 
-def function(name: str, *args: Scalar) -> Scalar:
+def function(name: str, span: Span, *args: Scalar) -> Scalar:
     """A built-in function of numbers."""
     a = args[0]
     if name == "rsqrt":
@@ -115,7 +127,7 @@ def function(name: str, *args: Scalar) -> Scalar:
     if name in ("maximum", "minimum"):
         kind = unify(*args)
         op = name if kind[0] is not BOOL else "or" if name == "maximum" else "and"
-        return _applied(op, kind, *args)
+        return _exact(op, span, kind, *args)
     if name == "isnan":
         return compute(lambda x: x.differs(x), promote(a), a)
     if name == "sign":

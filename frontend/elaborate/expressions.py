@@ -12,10 +12,10 @@ from einsmith.dsl.diagnostics import CompileError, ShapeError
 from einsmith.frontend import build, builtins, dtypes, indices, random
 from einsmith.frontend.check import binds_nothing
 from einsmith.frontend.dtypes import I64, U64, DType
-from einsmith.frontend.elaborate import arithmetic, reads, reducers, tuples
+from einsmith.frontend.elaborate import arithmetic, integers, reads, reducers, tuples
 from einsmith.frontend.elaborate.ranges import Ranges, Use, uses_in
 from einsmith.frontend.elaborate.reducers import Range
-from einsmith.frontend.elaborate.scope import Scope, integer
+from einsmith.frontend.elaborate.scope import Scope, integer, require_integer
 from einsmith.frontend.elaborate.values import (
     AbsentError,
     Scalar,
@@ -86,8 +86,14 @@ def spread(items: Iterable[s.Node], scope: Scope) -> list[tuple[Scalar, s.Node]]
     ]
 
 
-def subscripts(items: Iterable[s.Node], scope: Scope) -> list[Expr]:
-    return [integer(value, item.span, "a subscript") for value, item in spread(items, scope)]
+def subscripts(items: Iterable[s.Node], scope: Scope, may_miss: bool = False) -> list[Expr]:
+    """`may_miss` says that a subscript out of range is no error."""
+    return [
+        integers.subscript_or_outside(require_integer(value, item.span, "a subscript"))
+        if may_miss
+        else integer(value, item.span, "a subscript")
+        for value, item in spread(items, scope)
+    ]
 
 
 def decide(node: s.Node, scope: Scope) -> bool:
@@ -145,7 +151,7 @@ def _branch(node: s.Node, taken: Expr, scope: Scope) -> Scalar | Vector | None:
 
 
 def _where(node: s.Call, scope: Scope) -> Scalar | Vector:
-    test, first, second = node.arguments
+    (test, first, second), span = node.arguments, node.span
     condition = numbers(test, scope)
     if isinstance(condition, Scalar):
         taken = truth(condition)
@@ -156,7 +162,7 @@ def _where(node: s.Call, scope: Scope) -> Scalar | Vector:
         a, b = numbers(first, scope), numbers(second, scope)
     sides = [side for side in (a, b) if side is not None]
     return arithmetic.lift(
-        lambda c, x, y: arithmetic.choose(truth(c), x, y), node.span, condition, sides[0], sides[-1]
+        lambda c, x, y: arithmetic.choose(truth(c), span, x, y), span, condition, sides[0], sides[-1]
     )
 
 
@@ -172,7 +178,7 @@ def _subscript(node: s.Subscript, default: s.Node | None, scope: Scope) -> Scala
     if isinstance(base, TensorValue):
         scope.read.add(name)
         use = Use(name, base, node.subscripts, node.span, recurrent is not None)
-        at = subscripts(node.subscripts, scope)
+        at = subscripts(node.subscripts, scope, may_miss=default is not None)
         outside = scope.assuming([~build.in_range(at, base.shape)])
         return reads.read(use, at, scalar(default, outside) if default else None, scope)
     if default or len(node.subscripts) != 1 or not isinstance(base, tuple | Scalar):
@@ -198,7 +204,7 @@ def _builtin(node: s.Call, scope: Scope) -> Value:
         return tuples.call(node, [evaluate(a, scope) for a in node.arguments], scope)
     if name in builtins.RANDOM_FUNCTIONS or name == "permuted":
         return _random(node, scope)
-    function = functools.partial(arithmetic.function, name)
+    function = functools.partial(arithmetic.function, name, span)
     return arithmetic.lift(function, span, *(numbers(a, scope) for a in node.arguments))
 
 
@@ -224,13 +230,13 @@ def _call(node: s.Call, scope: Scope) -> Value:
 
 def _random(node: s.Call, scope: Scope) -> Scalar:
     name = node.callee.text
-    words = [
-        integer(v, a.span, f"an argument of `{name}`") for v, a in spread(node.arguments, scope)
-    ]
+    role, arguments = f"an argument of `{name}`", spread(node.arguments, scope)
+    words = [integers.word(require_integer(value, item.span, role)) for value, item in arguments]
     if name == "permuted":
         if len(words) != 3:
             raise CompileError("`permuted` takes a seed, an index and a size", node.span)
-        return Scalar(random.permuted(*words), I64)
+        index, count = (integer(value, item.span, role) for value, item in arguments[1:])
+        return Scalar(random.permuted(words[0], index, count), I64)
     if name == "random_bits":
         return Scalar(random.bits(name, words), U64)
     return drawn(random.uniform(words) if name == "uniform" else random.normal(words))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from einsmith.dsl.diagnostics import CompileError, Span
 from einsmith.frontend import algebra, build, rewrite
@@ -12,7 +11,7 @@ from einsmith.frontend.elaborate import arithmetic
 from einsmith.frontend.elaborate.ranges import Use, wrong_rank
 from einsmith.frontend.elaborate.scope import Recurrent, Scope
 from einsmith.frontend.elaborate.values import Scalar, weak
-from einsmith.frontend.nodes import FALSE, ONE, TRUE, ZERO, Expr, Site, Tensor, const
+from einsmith.frontend.nodes import FALSE, TRUE, ZERO, Expr, Site, Tensor
 
 UNTYPED = weak(build.read(Tensor("untyped", BOOL, ()), ()))
 """Stands for a read of a scan's tensor before its type is known. Any type beats it."""
@@ -27,15 +26,12 @@ def read(use: Use, subscripts: Sequence[Expr], default: Scalar | None, scope: Sc
     if use.recurrent:
         has_run = _has_run(use, subscripts, scope.recurrent[use.name], scope)
         if has_run is not TRUE:
-            verdict = build.select(has_run | ~inside, ZERO, const(-1))
-            check = build.checked(verdict, ONE, Site(use.span, use.name, "step"))
-            value = replace(value, expr=build.after_checks([check], value.expr))
+            check = build.asserted(has_run | ~inside, Site(use.span, use.name, "step"))
+            value = value.after_checks([check])
     if default is None:
         return value
-    value = arithmetic.choose(inside, value, default)
-    if inside is FALSE:
-        return replace(value, expr=build.after_checks(subscripts, value.expr))
-    return value
+    value = arithmetic.choose(inside, use.span, value, default)
+    return value.after_checks(subscripts) if inside is FALSE else value
 
 
 def checked(use: Use, subscripts: Sequence[Expr], scope: Scope) -> tuple[Expr, ...]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from einsmith.frontend import algebra, build, rewrite
 from einsmith.frontend.dtypes import BOOL, I64
-from einsmith.frontend.elaborate import arithmetic
+from einsmith.frontend.elaborate import arithmetic, integers
 from einsmith.frontend.elaborate.scope import Scope
 from einsmith.frontend.elaborate.values import Scalar, promote, truth, unify
 from einsmith.frontend.nodes import ONE, TRUE, UNBOUNDED, Expr, Poly, Var, product
@@ -88,7 +88,8 @@ def reduce(kind: str, ranges: list[Range], body: Scalar) -> Scalar:
 
     match kind:
         case "sum" | "prod":
-            return arithmetic.compute(functools.partial(over, kind), promote(body), body)
+            term = integers.modular(body)
+            return arithmetic.compute(functools.partial(over, kind), promote(body), term)
         case "any" | "all":
             return Scalar(over(kind, truth(body)), BOOL)
         case "max" | "min" if body.dtype is BOOL:

@@ -10,7 +10,8 @@ from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
 from einsmith.dsl.limits import MOST_INDICES
 from einsmith.frontend import build, builtins, dtypes
-from einsmith.frontend.dtypes import I64, DType
+from einsmith.frontend.dtypes import DType
+from einsmith.frontend.elaborate import integers
 from einsmith.frontend.elaborate.values import Scalar, TensorValue, Value, as_vector, literal
 from einsmith.frontend.nodes import Expr, Var
 from einsmith.frontend.sizes import Sizes
@@ -105,10 +106,15 @@ class Scope:
 
 
 def integer(value: Scalar, span: Span, role: str) -> Expr:
+    """`value` as an `i64`. A `u64` that is too large raises, instead of turning negative."""
+    return integers.position(require_integer(value, span, role), span)
+
+
+def require_integer(value: Scalar, span: Span, role: str) -> Scalar:
     if value.dtype.is_float:
         error = CompileError if value.weak else ShapeError
         note = "cast it with `i64(…)`, or divide with `//`"
         if not value.weak:
             note = "cast it: pass an integer array, or write `i64(…)`"
         raise error(f"{role} must be an integer, but this is {value.settled}", span, note=note)
-    return value.to(I64)
+    return value

@@ -9,7 +9,7 @@ from dataclasses import replace
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span, count
 from einsmith.frontend import dtypes
-from einsmith.frontend.dtypes import BOOL, F64, DType
+from einsmith.frontend.dtypes import BOOL, F64, I64, U64, DType
 from einsmith.frontend.elaborate import tuples
 from einsmith.frontend.elaborate.expressions import evaluate, scalar
 from einsmith.frontend.elaborate.scope import Scope, integer
@@ -153,7 +153,8 @@ class _Matcher:
             raise CompileError(f"`{element.text}` is {describe(wanted)}, not a type", element.span)
         adopts = value.weak and (wanted.is_float or not found.is_float)
         if adopts or (element.text == "i64" and found.is_integer):
-            self.given[parameter] = replace(value, dtype=wanted, weak=False)
+            narrowed = parameter.name.span if (found, wanted) == (U64, I64) else value.narrowed
+            self.given[parameter] = replace(value, dtype=wanted, weak=False, narrowed=narrowed)
         elif wanted is not found and element.text in self.origins:
             raise self._conflict(element.text, "types", parameter, element.span, wanted, found)
         elif wanted is not found:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from dataclasses import replace
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
@@ -51,8 +50,8 @@ def index(items: Vector, key: Scalar | Vector, span: Span, scope: Scope) -> Scal
         at = reads.bounded(integer(key, span, "a subscript"), const(len(items)), span, scope)
         chosen = items[-1]
         for n in reversed(range(len(items) - 1)):
-            chosen = arithmetic.choose(at.equals(n), items[n], chosen)
-        return replace(chosen, expr=build.after_checks([at], chosen.expr))
+            chosen = arithmetic.choose(at.equals(n), span, items[n], chosen)
+        return chosen.after_checks([at])
     if isinstance(key, Scalar):
         return items[position(key, len(items), span, scope)]
     if not key or key[0].dtype is not BOOL:
@@ -122,7 +121,7 @@ def fold(node: s.Reducer, items: Vector) -> Scalar:
             return weak(build.all_of(map(truth, items)))
         case "max" | "min" if items:
             return functools.reduce(
-                functools.partial(arithmetic.function, f"{node.kind}imum"), items
+                functools.partial(arithmetic.function, f"{node.kind}imum", node.span), items
             )
     raise binds_nothing(node)
 

@@ -2,14 +2,37 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from einsmith.dsl.diagnostics import CompileError, Span
 from einsmith.frontend import build
 from einsmith.frontend.dtypes import BOOL, F32, F64, I64, U64, DType, narrowest, wider_float
-from einsmith.frontend.nodes import Expr, Number, Tensor, const
+from einsmith.frontend.nodes import FALSE, Expr, Number, Site, Tensor, const
 from einsmith.frontend.random import Draws
 from einsmith.frontend.sizes import Sizes
+
+
+class Wide(NamedTuple):
+    """A 65-bit integer, which covers both `i64` and `u64`."""
+
+    bits: Expr
+    """The low 64, as a `u64`."""
+    negative: Expr
+
+    def converted(self, dtype: DType) -> Expr:
+        if not dtype.is_float:
+            return build.cast(self.bits, dtype)
+        size = build.cast(build.select(self.negative, -self.bits, self.bits), F64)
+        return build.cast(build.select(self.negative, -size, size), dtype)
+
+    def as_type(self, dtype: DType, span: Span, subject: str) -> Scalar:
+        """As an `i64` or a `u64`, with a check that it fits."""
+        value = build.cast(self.bits, dtype)
+        fits = ~(self.negative ^ (value < 0)) if dtype.signed else ~self.negative
+        check = build.asserted(fits, Site(span, subject, "i64" if dtype.signed else "u64"))
+        return Scalar(build.after_checks([check], value), dtype, wide=self)
 
 
 @dataclass(frozen=True)
@@ -26,6 +49,10 @@ class Scalar:
     single: Expr | None = None
     literal: bool = False
     """Whether it is written out in the source, and so is the same in every call."""
+    wide: Wide | None = None
+    """The exact value of an integer that `dtype` may not hold. `expr` then checks that it does."""
+    carry: Expr | None = None
+    """For a `u64` sum or difference, the multiple of 2^64 that wrapping took away."""
 
     @property
     def static(self) -> bool:
@@ -34,13 +61,23 @@ class Scalar:
 
     def to(self, dtype: DType) -> Expr:
         """The value, to compute with in `dtype`."""
+        if self.wide and dtype.computed is not self.dtype:
+            return self.wide.converted(dtype.computed)
         if self.single is not None and dtype.computed is not F64:
             return build.cast(self.single, dtype.computed)
         return build.cast(self.expr, dtype.computed)
 
     def stored(self, dtype: DType) -> Expr:
         """The value, converted to `dtype` with one rounding."""
+        if self.wide and dtype is not self.dtype:
+            return self.wide.converted(dtype)
         return build.cast(self.expr if self.single is None else self.to(dtype), dtype)
+
+    def after_checks(self, checks: Sequence[Expr]) -> Scalar:
+        """This number, in all of its forms, once `checks` have passed."""
+        single = None if self.single is None else build.after_checks(checks, self.single)
+        wide = self.wide and self.wide._replace(bits=build.after_checks(checks, self.wide.bits))
+        return replace(self, expr=build.after_checks(checks, self.expr), single=single, wide=wide)
 
     @property
     def settled(self) -> DType:
@@ -62,12 +99,16 @@ class TensorValue:
     """Whether `tensor` holds more digits than the declared `dtype` may show."""
     axes: tuple[int | None, ...] | None = None
     """For a broadcast view, the subscript that each axis of `tensor` follows, if any."""
+    narrowed: Span | None = None
+    """For a `u64` tensor that was given to an `i64` input, the name of that input."""
 
     def read(self, indices: tuple[Expr, ...]) -> Scalar:
         axes = range(len(indices)) if self.axes is None else self.axes
         kept = [const(0) if axis is None else indices[axis] for axis in axes]
         value = build.read(self.tensor, kept)
         value = build.after_checks((i for i in indices if i not in kept), value)
+        if self.narrowed:
+            return Wide(value, FALSE).as_type(I64, self.narrowed, self.narrowed.text)
         if self.rounds:
             value = build.cast(value, self.dtype)
         return Scalar(build.cast(value, self.dtype.computed), self.dtype, self.weak)
