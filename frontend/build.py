@@ -166,7 +166,7 @@ def select(condition: Expr, a: Expr, b: Expr) -> Expr:
         return condition & a
     if isinstance(a, Apply) and a.op == "select" and a.args[2] is b and isinstance(b, Const):
         return select(all_of([condition, a.args[0]]), a.args[1], b)
-    if isinstance(a, Read) and is_constant(b, 0) and not a.fallible:
+    if isinstance(a, Read) and b is const(0, b.dtype) and not a.fallible:
         implied = conjuncts(in_range(a.args, a.tensor.shape))
         if all(part in implied for part in conjuncts(condition)):
             return a
@@ -180,7 +180,7 @@ def where(condition: Expr, value: Expr, otherwise: Number = 0) -> Expr:
 
 def is_masked(e: Expr) -> bool:
     """Whether `e` is what `where` makes: zero unless its first operand holds."""
-    return isinstance(e, Apply) and e.op == "select" and is_constant(e.args[2], 0)
+    return isinstance(e, Apply) and e.op == "select" and e.args[2] is const(0, e.dtype)
 
 
 def minimum(a: Expr, b: Expr | Number) -> Expr:

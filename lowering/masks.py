@@ -48,15 +48,16 @@ class StoredMasks:
     def without_repeats(self, root: Expr) -> Expr:
         def rule(e: Expr) -> Expr | None:
             match e:
-                case Apply("select", (condition, Read() as read, Const(0))) if not e.fallible:
-                    return read if set(build.conjuncts(condition)) <= self._of(read) else None
+                case Apply("select", (condition, Read() as read, _)) if build.is_masked(e):
+                    repeated = set(build.conjuncts(condition)) <= self._of(read)
+                    return read if repeated and not e.fallible else None
             return None
 
         return rewrite.transform(root, rule)
 
     def _of(self, read: Read) -> set[Expr]:
         match stage := self._stages.get(read.tensor):
-            case ir.Define(value=Apply("select", (condition, _, Const(0)))):
+            case ir.Define(value=Apply("select", (condition, _, _)) as e) if build.is_masked(e):
                 place = dict(zip(stage.axes, read.args))
                 return {rewrite.substitute(part, place) for part in _mask(condition)}
         return set()

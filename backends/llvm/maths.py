@@ -128,6 +128,11 @@ def _log(x: Expr) -> Expr:
 
 
 def _log1p(x: Expr) -> Expr:
+    return _with_sign(_log_of_successor(x), x)
+
+
+def _log_of_successor(x: Expr) -> Expr:
+    """`log1p`, but for the sign of a zero."""
     u = x + 1
     lost = where((u > 0) & (u < math.inf), (x - (u - 1)) / u)
     return apply("log", u) + lost
@@ -135,7 +140,7 @@ def _log1p(x: Expr) -> Expr:
 
 def _logaddexp(a: Expr, b: Expr) -> Expr:
     gap = where(a.differs(b), apply("abs", a - b))
-    return apply("maximum", a, b) + apply("log1p", apply("exp", -gap))
+    return apply("maximum", a, b) + _log_of_successor(apply("exp", -gap))
 
 
 def _sine(name: str, quarter_turns: int, x: Expr) -> Expr:
@@ -149,6 +154,9 @@ def _sine(name: str, quarter_turns: int, x: Expr) -> Expr:
     quadrant = cast(bits, U32) + quarter_turns
     size = select((quadrant & 1).equals(0), r * r * r * odd + r, even)
     value = select((quadrant & 2).equals(0), size, -size)
+    if name == "sin":
+        # The series turns -0 into 0.
+        value = select(x.equals(0), x, value)
     return node("rarely", (apply("abs", x) > _LARGEST_ANGLE, _libm(name, x), value), x.dtype)
 
 
@@ -193,7 +201,8 @@ def _mod(a: Expr, b: Expr) -> Expr:
 def _floordiv(a: Expr, b: Expr) -> Expr:
     rest = _libm("fmod", a, b)
     borrow = cast(rest.differs(0) & ((rest < 0) ^ (b < 0)), a.dtype)
-    return select(b.equals(0), a / b, apply("round", (a - rest) / b - borrow))
+    quotient = apply("abs", apply("round", (a - rest) / b - borrow))
+    return select(b.equals(0), a / b, _with_sign(quotient, a / b))
 
 
 def _integer_power(base: Expr, exponent: Expr) -> Expr:

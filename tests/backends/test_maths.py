@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from scipy import special
-from support import elementwise, same
+from support import close, elementwise, op, same
 
 from einsmith.backends.cpu import backend
 
@@ -101,3 +101,48 @@ def test_a_double_is_rounded_once(on, name, unit):
 def test_the_callers_subnormals_are_left_alone():
     elementwise("x * 2")(np.ones(3))
     assert np.float32(1e-30) * np.float32(1e-10) > 0
+
+
+def signs(array):
+    """With NaN as positive, since its sign means nothing."""
+    wide = array.astype(float)
+    return np.signbit(wide) & ~np.isnan(wide)
+
+
+KEEP_ZERO = ["sin", "log1p", "expm1", "tanh", "erf", "sqrt", "floor", "ceil", "round", "f16", "f64"]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.float64])
+@pytest.mark.pitfall
+def test_functions_keep_the_sign_of_zero(on, dtype):
+    values = [f"{name}(x[i])" for name in KEEP_ZERO]
+    values += ["bf16(x[i])", "x[i] ** 3", "x[i] ** (x[i] + 1)", "1 / rsqrt(x[i])", "-(-2 * x[i])"]
+    names = [f"y{n}" for n in range(len(values))]
+    body = "\n".join(f"{name}[i] = {value}" for name, value in zip(names, values))
+    x = np.array([-0.0, 0.0] * 10, dtype)
+    found = on(op(f"op f(x: T[N]) -> ({', '.join(names)}) {{ {body} }}"))(x)
+    assert [v for v, y in zip(values, found) if (signs(y) != signs(x)).any() or y.any()] == []
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("operator", ["//", "%", "**"])
+def test_the_signs_of_zero_results(on, operator, dtype):
+    values = [0.0, -0.0, 0.25, -0.25, 3.0, -3.0, np.inf, -np.inf]
+    a, b = np.array([(x, y) for x in values for y in values]).T
+    with np.errstate(all="ignore"):
+        expected = eval(f"a {operator} b")
+    found = on(elementwise(f"a {operator} b", "a b"))(a.astype(dtype), b.astype(dtype))
+    close(found, expected)
+    same(signs(found), signs(expected))
+
+
+def test_a_negative_zero_as_the_other_side_of_a_choice(on):
+    f = op("""
+        op f(x: T[N, N]) -> (shifted, lower, again) {
+            shifted[i < N] = x[0, i - 1] ?? -0.0
+            lower[i, j] = where(j <= i, exp(x[i, j]), 0)
+            again[i, j] = where(j <= i, lower[i, j], -0.0)
+        }""")
+    shifted, _, again = on(f)(np.ones((40, 40)))
+    same(signs(shifted), np.arange(40) == 0)
+    same(signs(again), np.tri(40) == 0)
