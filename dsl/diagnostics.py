@@ -3,9 +3,17 @@
 from __future__ import annotations
 
 import difflib
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+
+# A source may be generated, with a line or a name of any length. These are in characters.
+_LONGEST_LINE = 150
+_LONGEST_WORD = 200
+_LONGEST_MESSAGE = 600
+_LONGEST_LISTING = 4000
+_MOST_NOTES = 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,20 +68,29 @@ class Error(Exception):
         self._notes = [note] if note else []
 
     def __str__(self) -> str:
-        lines = [f"error: {self.args[0]}"]
+        # Without a place in a source, the text is often a list that is wanted in full.
+        room = _LONGEST_MESSAGE if self._labels else _LONGEST_LISTING
+        lines = [f"error: {_shortened(str(self.args[0]), room)}"]
         gutter = " " * max((len(str(span.line)) for span, _ in self._labels), default=1)
         if self._labels:
-            lines += [f"{gutter}--> {self._span or self._labels[0][0]}", f"{gutter} |"]
+            place = _elided(str(self._span or self._labels[0][0]), _LONGEST_WORD)
+            lines += [f"{gutter}--> {place}", f"{gutter} |"]
         shown = None
         for span, label in self._labels:
-            text = span.source.text.split("\n")[span.line - 1]
-            if shown != (span.source, span.line):
-                shown = (span.source, span.line)
+            before, marked, after = _excerpt(span)
+            text = before + marked + after
+            if shown != (span.source, span.line, text):
+                shown = (span.source, span.line, text)
                 lines.append(f"{span.line:>{len(gutter)}} | {text.expandtabs(4)}")
-            start = _width(text[: span.column - 1])
-            end = _width(text[: span.column - 1 + span.end - span.start])
-            lines.append(f"{gutter} | {' ' * start}{'^' * max(1, end - start)} {label}".rstrip())
-        lines += [f"{gutter} = {note}" for note in self._notes]
+            start = _width(before)
+            carets = "^" * max(1, _width(before + marked) - start)
+            label = _shortened(label, _LONGEST_WORD)
+            lines.append(f"{gutter} | {' ' * start}{carets} {label}".rstrip())
+        notes = self._notes
+        if len(notes) > _MOST_NOTES:
+            kept = _MOST_NOTES // 2
+            notes = [*notes[:kept], f"… {len(notes) - 2 * kept} more …", *notes[-kept:]]
+        lines += [f"{gutter} = {_shortened(note, room)}" for note in notes]
         return "\n".join(lines)
 
 
@@ -126,3 +143,27 @@ def _width(text: str) -> int:
         0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1
         for c in text.expandtabs(4)
     )
+
+
+def _excerpt(span: Span) -> tuple[str, str, str]:
+    """The first line of `span`, and what stands before and after it, clipped if that is long."""
+    line, start = span.source.text.split("\n")[span.line - 1], span.column - 1
+    end = start + span.end - span.start
+    before, marked, after = line[:start], line[start:end], line[end:]
+    if len(line) <= _LONGEST_LINE:
+        return before, marked, after
+    room = _LONGEST_LINE // 3
+    before = before if len(before) <= room else "…" + before[1 - room :]
+    after = after if len(after) <= room else after[: room - 1] + "…"
+    return before, _elided(marked, room), after
+
+
+def _elided(text: str, room: int) -> str:
+    """`text`, without its middle if it is longer than `room`."""
+    return text if len(text) <= room else f"{text[: room // 2]}…{text[1 - room // 2 :]}"
+
+
+def _shortened(text: str, room: int) -> str:
+    """Long quotations and words go first, so that the sentence around them survives."""
+    text = re.sub(r"`[^`]*`|[^\s`]+", lambda found: _elided(found[0], _LONGEST_WORD), text)
+    return _elided(text, room)

@@ -125,3 +125,43 @@ def test_an_error_inside_a_call_names_the_caller():
 def test_an_index_that_is_also_spread(body):
     with pytest.raises(es.CompileError, match="`s` is one index, not a pack"):
         op(f"op f(x: T[N], z: T[]) -> y {{ {body} }}")(normal(3), normal())
+
+
+GAP, NAME = " " * 100_000, "w" * 100_000
+
+
+def report(statement, *inputs):
+    with pytest.raises(es.Error) as caught:
+        op(f"op f(x: T[N], z?: T[M]) -> y {{ {statement} }}")(*inputs or [normal(3)])
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [
+        (f"y[i] = x[i] * {GAP}$ 2{GAP}", "`$`"),
+        (f"y[i] = {NAME}[i]", "w…w"),
+        (f"{NAME}a = x\n y[i] = {NAME}b[i]", "did you mean"),
+        (f"y[i] = x[bounded(i{GAP}+ 1, N)] + x[i]", "is 3, but must be at least 0"),
+        (f'require N > 5, "{"word " * 20_000}"\n y = x', "`N` is 3"),
+        (f"const S = range(1000)\n require N in{GAP}-S\n y = x", "does not hold"),
+    ],
+    ids=["line", "name", "suggestion", "run time", "message", "note"],
+)
+def test_long_text_is_clipped(statement, words):
+    text = report(statement)
+    assert words in text and len(text) < 1500
+
+
+def test_labels_that_are_far_apart_each_get_their_part_of_the_line():
+    lines = report(f"y[i] = x[i] +{GAP}z[i]{GAP}", normal(3), normal(4)).splitlines()
+    for source, marks, read, label in ((*lines[3:5], "x[i]", "3"), (*lines[5:7], "z[i]", "4")):
+        at = marks.index(f"^ {label} here")
+        assert source[at - 2 : at + 2] == read and len(source) < 160
+
+
+def test_a_long_chain_of_calls_shows_its_ends():
+    source = "op g0(x: T[N]) -> y { require N > 5\n y = x }\n"
+    source += "".join(f"op g{n + 1}(x: T[N]) -> y {{ y = g{n}(x) }}\n" for n in range(40))
+    with pytest.raises(es.ShapeError, match=r"(?s)`g0`.* 35 more .*`g39`"):
+        op(source)(normal(3))
