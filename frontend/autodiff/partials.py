@@ -13,7 +13,12 @@ Factors = tuple[Expr | Number, ...]
 
 
 def _power(r: Expr, a: Expr, b: Expr) -> list[Factors | None]:
-    by_base = (b.differs(0), b, apply("pow", a, b - 1))
+    # At b = 0 the partial by the base is zero, but its own derivative by `b` is 1 / a. So mask it
+    # only where that is not finite, unless `b` has no derivative.
+    defined = b.differs(0)
+    if b.reads_memory:
+        defined |= apply("abs", a) > 0
+    by_base = (defined, b, apply("pow", a, b - 1))
     return [by_base, (a.differs(0) | (b < 0), r, apply("log", a))]
 
 

@@ -115,3 +115,31 @@ def test_check_grads_on_an_op_of_fixed_precision():
     es.check_grads(
         op("op f(x: f32[N]) -> y { y[i] = sin(x[i]) }"), normal(50, dtype=np.float32), order=2
     )
+
+
+def derivative(f, names, *inputs):
+    """Of an element-wise op, by each of `names` in turn."""
+    for name in names:
+        f = f.grad(wrt=(name,))
+    return f(*inputs, *[np.ones_like(inputs[0])] * len(names))
+
+
+@pytest.mark.parametrize("exponent", [0.0, 1.0, 2.0])
+@pytest.mark.parametrize("names", ["ab", "ba", "aa", "aab", "aba", "abb"])
+@pytest.mark.pitfall
+def test_higher_derivatives_of_a_power_at_whole_exponents(on, names, exponent):
+    a, b = np.array([0.5, 2, 3]), np.full(3, exponent)
+    expected = {
+        "aa": b * (b - 1) * a ** (b - 2),
+        "ab": (1 + b * np.log(a)) * a ** (b - 1),
+        "aab": (2 * b - 1 + b * (b - 1) * np.log(a)) * a ** (b - 2),
+        "abb": (2 + b * np.log(a)) * np.log(a) * a ** (b - 1),
+    }
+    found = derivative(on(elementwise("a ** b", "a b")), names, a, b)
+    close(found, expected["".join(sorted(names))])
+
+
+def test_a_power_of_exponent_zero_is_constant_in_every_base(on):
+    a = np.array([0, -0.0, 1e-310, -2, np.inf, np.nan])
+    for names in ("a", "aa"):
+        same(derivative(on(elementwise("a ** b", "a b")), names, a, np.zeros(6)), np.zeros(6))
