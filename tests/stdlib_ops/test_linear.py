@@ -47,3 +47,42 @@ def test_sizes_that_need_several_blocks(m, k, n, dtype):
         a.T.astype(float) @ b.T,
     )
     same(y, expected, np.int64) if dtype == "int8" else close(y, expected)
+
+
+def attention_inputs(length):
+    return [normal(2, n, 12, seed=seed) for seed, n in enumerate((length + 1, length, length))]
+
+
+def softmax_attention(q, k, v, mask):
+    weights = np.where(mask, np.exp(q @ k.mT / np.sqrt(q.shape[-1])), 0)
+    return weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+
+
+@pytest.mark.parametrize(("length", "garbage"), [(5, np.nan), (37, np.inf), (37, np.nan)])
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.pitfall
+def test_padding_that_a_mask_hides_has_no_effect_on_attention(on, length, garbage, is_causal):
+    inputs, mask = attention_inputs(length), normal(length + 1, length) > -0.5
+    mask[2], mask[:, 1], mask[:, -1] = False, False, False
+    seen = mask & np.tri(*mask.shape, dtype=bool) if is_causal else mask
+    q, k, v = (x.copy() for x in inputs)
+    q[:, 2] = k[:, 1] = k[0, -1, 3] = v[:, -1] = v[1, 1, 0] = garbage
+    y, pull = on(es.std.attention).vjp(q, k, v, mask, is_causal=is_causal)
+    close(y, softmax_attention(*inputs, seen))
+    seed = normal(*y.shape, seed=5)
+    for n, gradient in enumerate(pull(seed).values()):
+        # A complex step gives a directional derivative to full precision.
+        step, moved = normal(*gradient.shape, seed=7), list(inputs)
+        moved[n] = inputs[n] + 1e-30j * step
+        close(np.vdot(gradient, step), np.vdot(seed, softmax_attention(*moved, seen).imag * 1e30))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_what_is_not_finite_reaches_just_the_queries_that_see_it(on, is_causal):
+    (q, k, v), mask = attention_inputs(20), normal(21, 20) > 0
+    seen = mask & np.tri(21, 20, dtype=bool) if is_causal else mask
+    expected = softmax_attention(q, k, v, seen)
+    v[0, 4, 1] = expected[0, seen[:, 4], 1] = np.nan
+    v[0, 9, 2] = expected[0, seen[:, 9], 2] = -np.inf
+    k[1, 6, 0] = expected[1, seen[:, 6]] = np.nan
+    close(on(es.std.attention)(q, k, v, mask, is_causal=is_causal), expected)

@@ -105,3 +105,21 @@ def test_ctc_with_empty_axes(on, frames, labels, expected):
 def test_ctc_refuses_what_is_out_of_range(on, labels, frames, lengths):
     with pytest.raises(es.BoundsError):
         on(es.std.ctc_loss)(normal(1, 5, 4), [labels], [frames], [lengths])
+
+
+def test_an_ignored_sample_may_hold_nan(on):
+    logits, labels = normal(4, 23), np.array([3, -100, 0, 22])
+    expected = (special.softmax(logits, 1) - np.eye(23)[labels % 23]) * (labels >= 0)[:, None]
+    logits[1] = np.nan
+    y, pull = on(es.std.softmax_cross_entropy).vjp(logits, labels, ignore_index=-100)
+    assert y[1] == 0
+    close(pull(1.0)["logits"], expected)
+
+
+def test_frames_beyond_a_length_may_hold_nan(on):
+    logits, labels = normal(1, 9, 4), np.array([[1, 2, 2]])
+    loss, short = es.std.ctc_loss.on("reference").vjp(logits[:, :6].copy(), labels)
+    logits[:, 6:] = np.nan
+    y, pull = on(es.std.ctc_loss).vjp(logits, labels, [6])
+    close(y, loss)
+    close(pull(1.0)["logits"], np.pad(short(1.0)["logits"], [(0, 0), (0, 3), (0, 0)]))
