@@ -64,6 +64,10 @@ BY_NAME = {t.name: t for t in (F16, BF16, F32, F64, I8, I16, I32, I64, U8, U16, 
 BY_NUMPY_NAME = {t.numpy_name: t for t in BY_NAME.values()}
 
 
+DIGITS = {BF16: 8, F16: 11, F32: 24, F64: 53}
+"""The bits of each float type's significand."""
+
+
 def wider_float(a: DType, b: DType) -> DType:
     return a if a is b else F64 if F64 in (a, b) else F32
 

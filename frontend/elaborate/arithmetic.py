@@ -109,12 +109,24 @@ def choose(condition: Expr, span: Span, a: Scalar, b: Scalar) -> Scalar:
     if integers.are_mixed(a, b):
         return integers.choose(condition, span, a, b)
     chosen = compute(functools.partial(build.select, condition), unify(a, b), a, b)
-    return replace(chosen, literal=chosen.literal and not isinstance(chosen.expr, Const))
+    return replace(
+        chosen,
+        literal=chosen.literal and not isinstance(chosen.expr, Const),
+        below_one=_below_one(a, b),
+    )
+
+
+def _below_one(*choices: Scalar) -> bool:
+    """Whether a choice among these is a uniform draw, or a literal that cannot round to 1."""
+    others = [v for v in choices if not v.below_one]
+    small = all(v.literal and isinstance(v.expr, Const) and v.expr.value <= 0.5 for v in others)
+    return small and len(others) < len(choices)
 
 
 def convert(dtype: DType, a: Scalar) -> Scalar:
     a = integers.modular(a) if dtype is U64 else a
-    return Scalar(build.cast(a.stored(dtype), dtype.computed), dtype)
+    value = build.cast(a.stored(dtype), dtype.computed)
+    return Scalar(value, dtype, below_one=a.below_one and dtype.is_float)
 
 
 def function(name: str, span: Span, *args: Scalar) -> Scalar:
@@ -127,7 +139,7 @@ def function(name: str, span: Span, *args: Scalar) -> Scalar:
     if name in ("maximum", "minimum"):
         kind = unify(*args)
         op = name if kind[0] is not BOOL else "or" if name == "maximum" else "and"
-        return _exact(op, span, kind, *args)
+        return replace(_exact(op, span, kind, *args), below_one=_below_one(*args))
     if name == "isnan":
         return compute(lambda x: x.differs(x), promote(a), a)
     if name == "sign":

@@ -162,7 +162,11 @@ def _where(node: s.Call, scope: Scope) -> Scalar | Vector:
         a, b = numbers(first, scope), numbers(second, scope)
     sides = [side for side in (a, b) if side is not None]
     return arithmetic.lift(
-        lambda c, x, y: arithmetic.choose(truth(c), span, x, y), span, condition, sides[0], sides[-1]
+        lambda c, x, y: arithmetic.choose(truth(c), span, x, y),
+        span,
+        condition,
+        sides[0],
+        sides[-1],
     )
 
 
@@ -239,7 +243,9 @@ def _random(node: s.Call, scope: Scope) -> Scalar:
         return Scalar(random.permuted(words[0], index, count), I64)
     if name == "random_bits":
         return Scalar(random.bits(name, words), U64)
-    return drawn(random.uniform(words) if name == "uniform" else random.normal(words))
+    if name == "uniform":
+        return drawn(random.uniform(words), below_one=True)
+    return drawn(random.normal(words))
 
 
 # Indices
@@ -252,7 +258,7 @@ class Bound:
     ranges: dict[str, list[Range]]
     scope: Scope
     guessed: Sequence[s.Binder]
-    """Those that are the subscript of nothing but axes of a scan whose extents are not yet known."""
+    """Those that run only along axes of a scan's tensors whose extents are not yet known."""
 
     @property
     def all(self) -> list[Range]:

@@ -16,7 +16,6 @@ from einsmith.frontend.elaborate.values import Scalar, Wide, promote
 from einsmith.frontend.nodes import FALSE, Apply, Checked, Const, Expr, Site, const
 
 
-
 def are_mixed(*values: Scalar) -> bool:
     """Whether they are integers that 64 bits of one signedness might get wrong."""
     if any(v.dtype.is_float for v in values):

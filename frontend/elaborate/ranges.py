@@ -52,7 +52,7 @@ class Ranges:
         self.scope = scope
         self.lengths = dict(lengths)
         self.guessed: list[s.Binder] = []
-        """The indices for which `extents` had only a guess, which a scan's next pass may correct."""
+        """The indices for which `extents` had only a guess. A scan's next pass may correct it."""
         self.layouts: dict[Use, list[int]] = {}
         guesses: dict[str, int] = {}
         # Last comes guessing from a pack of the same name elsewhere, which may be another pack.

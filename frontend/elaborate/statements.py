@@ -203,7 +203,10 @@ class _Frame:
         if declared:
             self._check_shape(target, shape, declared)
         value, stored = _holder(name, element, shape, declared)
-        tensor = self._publish(name, replace(value, packs=packs or value.packs), axes)
+        # What a scan's tensors hold depends on their own earlier steps.
+        below_one = element.below_one and value.dtype.is_float and not scope.steps
+        value = replace(value, packs=packs or value.packs, below_one=below_one)
+        tensor = self._publish(name, value, axes)
         self.body.append(ir.Define(tensor, tuple(axes), stored, target.span))
 
     def _linked_extents(self, binder: s.Binder) -> tuple[Expr, ...] | None:
@@ -266,7 +269,8 @@ class _Frame:
             conditions.append(truth(expressions.scalar(statement.guard, inner)))
             inner = inner.assuming(conditions[-1:])
         at = reads.checked(target, expressions.subscripts(target.subscripts, inner), inner)
-        value = expressions.scalar(statement.value, inner).stored(dtype)
+        element = expressions.scalar(statement.value, inner)
+        value = element.to(target.tensor.dtype) if dtype.is_float else element.stored(dtype)
         axes = (*(step.index for step in scope.steps), *(r.axis for r in bound.all))
         steps = {step.index.name: step.index for step in scope.steps}
         left: list[Expr | None] = [
@@ -335,9 +339,10 @@ class _Frame:
         if isinstance(value, tuple):
             note = f"to name it, write `const {name} = …`"
             raise CompileError(f"this is {describe(value)}, not a tensor", span, note=note)
-        holder, stored = _holder(name, as_scalar(value, span), (), None)
+        element = as_scalar(value, span)
+        holder, stored = _holder(name, element, (), None)
         self.body.append(ir.Define(holder.tensor, (), stored, span))
-        return holder
+        return replace(holder, below_one=element.below_one)
 
     def _assign_whole(self, target: s.Name, value: TensorValue) -> None:
         self._claim(target)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from einsmith.dsl.diagnostics import CompileError, Span
 from einsmith.frontend import build
-from einsmith.frontend.dtypes import BOOL, F32, F64, I64, U64, DType, narrowest, wider_float
+from einsmith.frontend.dtypes import BOOL, DIGITS, F32, F64, I64, U64, DType, narrowest, wider_float
 from einsmith.frontend.nodes import FALSE, Expr, Number, Site, Tensor, const
 from einsmith.frontend.random import Draws
 from einsmith.frontend.sizes import Sizes
@@ -53,6 +53,8 @@ class Scalar:
     """The exact value of an integer that `dtype` may not hold. `expr` then checks that it does."""
     carry: Expr | None = None
     """For a `u64` sum or difference, the multiple of 2^64 that wrapping took away."""
+    below_one: bool = False
+    """Whether it is a uniform draw that has only been moved, chosen or converted."""
 
     @property
     def static(self) -> bool:
@@ -63,15 +65,20 @@ class Scalar:
         """The value, to compute with in `dtype`."""
         if self.wide and dtype.computed is not self.dtype:
             return self.wide.converted(dtype.computed)
-        if self.single is not None and dtype.computed is not F64:
-            return build.cast(self.single, dtype.computed)
-        return build.cast(self.expr, dtype.computed)
+        return build.cast(self._form_for(dtype), dtype.computed)
 
     def stored(self, dtype: DType) -> Expr:
         """The value, converted to `dtype` with one rounding."""
         if self.wide and dtype is not self.dtype:
             return self.wide.converted(dtype)
-        return build.cast(self.expr if self.single is None else self.to(dtype), dtype)
+        return build.cast(self._form_for(dtype) if self.single is None else self.to(dtype), dtype)
+
+    def _form_for(self, dtype: DType) -> Expr:
+        value = self.expr if self.single is None or dtype.computed is F64 else self.single
+        if self.below_one and dtype.is_float and DIGITS[dtype] < DIGITS[self.settled]:
+            # Rounding would take the largest draws up to 1.
+            return build.minimum(value, 1 - 2.0 ** -DIGITS[dtype])
+        return value
 
     def after_checks(self, checks: Sequence[Expr]) -> Scalar:
         """This number, in all of its forms, once `checks` have passed."""
@@ -101,6 +108,8 @@ class TensorValue:
     """For a broadcast view, the subscript that each axis of `tensor` follows, if any."""
     narrowed: Span | None = None
     """For a `u64` tensor that was given to an `i64` input, the name of that input."""
+    below_one: bool = False
+    """Whether it holds uniform draws."""
 
     def read(self, indices: tuple[Expr, ...]) -> Scalar:
         axes = range(len(indices)) if self.axes is None else self.axes
@@ -111,7 +120,8 @@ class TensorValue:
             return Wide(value, FALSE).as_type(I64, self.narrowed, self.narrowed.text)
         if self.rounds:
             value = build.cast(value, self.dtype)
-        return Scalar(build.cast(value, self.dtype.computed), self.dtype, self.weak)
+        value = build.cast(value, self.dtype.computed)
+        return Scalar(value, self.dtype, self.weak, below_one=self.below_one)
 
     def describe(self, sizes: Sizes) -> str:
         return f"{self.dtype}[{', '.join(str(sizes.peek(n)) for n in self.shape)}]"
@@ -138,8 +148,8 @@ def weak(e: Expr) -> Scalar:
     return Scalar(e, e.dtype, weak=True)
 
 
-def drawn(draws: Draws) -> Scalar:
-    return Scalar(draws.double, F64, weak=True, single=draws.single)
+def drawn(draws: Draws, below_one: bool = False) -> Scalar:
+    return Scalar(draws.double, F64, weak=True, single=draws.single, below_one=below_one)
 
 
 def promote(*values: Scalar) -> tuple[DType, bool]:

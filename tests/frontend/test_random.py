@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16, finfo
 from scipy import stats
 from support import close, op, same
 
+import einsmith as es
 from einsmith.frontend import semantics
 from einsmith.frontend.dtypes import U64
 
@@ -70,3 +72,43 @@ def test_a_rejection_sampler(on):
             x[i] = uniform(seed, i, attempt[i])
         }""")
     assert stats.kstest(on(f)(5), "uniform", (0.9, 0.1)).pvalue > 0.01
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "y { y[i < N] = T(uniform(seed, i)) }",
+        "y: T[N] { y[i] = uniform(seed, i) }",
+        "y: T[N] { y[i] += uniform(seed, i) }",
+        "y: T[N] { y[i] = f64(uniform(seed, i)) }",
+        "y: T[N] { y[i] = where(i < 0, 0, uniform(seed, i)) }",
+        "y { y[i] = ones[i] * uniform(seed, i) }",
+        "y { y[i] = where(ones[i] > 0, uniform(seed, i), ones[i]) }",
+        "y { u[i < N] = uniform(seed, i)\n y = std.cast(u, dtype = T) }",
+    ],
+)
+@pytest.mark.pitfall
+def test_a_uniform_draw_stays_below_one_in_a_short_float(on, rest, dtype):
+    single = DRAWS(1, n=20_000).u
+    assert single.astype(dtype).max() == 1
+    found = on(op(f"op f(ones: T[N], seed: i64[]) -> {rest}"))(np.ones(20_000, dtype), 1)
+    assert found.dtype == dtype and found.max() == 1 - float(finfo(dtype).epsneg)
+    close(found, single)
+
+
+def test_a_uniform_f64_stays_below_one_in_f32(on):
+    f = op("""
+        op f(at: i64[]) -> (wide, short: f32[]) {
+            wide = f64(uniform(1, at))
+            short = wide
+        }""")
+    wide, short = on(f)(2501644)  # One draw in 2^25 is so large.
+    assert np.float32(wide) == 1 and short == 1 - 2.0**-24
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (-3, 0.7), (100, 101)])
+def test_random_uniform_never_reaches_its_upper_end(on, dtype, low, high):
+    found = on(es.std.random_uniform)(1, shape=20_000, low=low, high=high, dtype=dtype)
+    assert low <= found.astype(float).min() and found.astype(float).max() < high

@@ -51,7 +51,9 @@ def test_mixed_signedness_gives_the_exact_value(on, expression, dtype):
     same(found, [exactly(expression, *pair) for pair in PAIRS], dtype)
 
 
-@pytest.mark.parametrize("expression", ["where(u > 9, u, s)", "u // s", "maximum(where(u > 9, u, s), -5)"])
+@pytest.mark.parametrize(
+    "expression", ["where(u > 9, u, s)", "u // s", "maximum(where(u > 9, u, s), -5)"]
+)
 def test_a_u64_result_that_is_negative_raises(on, expression):
     f = on(elementwise(expression, "u s"))
     same(f(*columns([(7, 2)])), [exactly(expression, 7, 2)], "u8")
@@ -61,7 +63,9 @@ def test_a_u64_result_that_is_negative_raises(on, expression):
 
 @pytest.mark.parametrize("name", ["i64", "f64"])
 def test_a_cast_takes_a_mixed_choice_as_it_is(on, name):
-    same(on(elementwise(f"{name}(where(u > 5, u, s))", "u s"))(*columns([(7, 2), (1, -2)])), [7, -2])
+    same(
+        on(elementwise(f"{name}(where(u > 5, u, s))", "u s"))(*columns([(7, 2), (1, -2)])), [7, -2]
+    )
 
 
 @pytest.mark.parametrize("expression", ["u + s", "u * s", "u ^ s", "where(u > 5, u, s) - 1"])
