@@ -319,6 +319,12 @@ class Program:
             return f"sin({tensor}[{listed(i + shifts[i] for i in axes)}] ?? 1) / 2"
 
         text = f"{name}[{left}] = {self.expression(axes)} + {earlier(name)}"
+        if self.chance(0.4):
+            step, lag = self.rng.choice(list(steps.items()))
+            past = f"0..{step}" if lag > 0 else f"{step} + 1..{step.upper()}"
+            read = f"{name}[{listed('past' if i == step else i for i in axes)}]"
+            weight = f"cos({step} + 3 * past) / (2 * {step.upper()})"
+            text += f" + sum[past in {past}]({read} * ({weight}))"
         if self.chance(0.3):
             # With a factor above 1, each step would magnify the rounding of the one before.
             factor = f"tanh({self.value(axes, 1)})"
