@@ -143,6 +143,11 @@ def subscript_or_outside(value: Scalar) -> Expr:
 
 def word(value: Scalar) -> Expr:
     """The low bits of `value`, as a seed. It may have gone through `i64` arithmetic on the way."""
+    return wrapped(build.cast(value.expr, I64))
+
+
+def wrapped(root: Expr) -> Expr:
+    """`root` without the checks that its integers fit their types."""
 
     def unchecked(e: Expr) -> Expr | None:
         match e:
@@ -150,5 +155,4 @@ def word(value: Scalar) -> Expr:
                 return rest
         return None
 
-    bits = build.cast(value.expr, I64)
-    return rewrite.transform(bits, unchecked) if bits.fallible else bits
+    return rewrite.transform(root, unchecked) if root.fallible else root

@@ -11,8 +11,8 @@ from einsmith.dsl.limits import MOST_INDICES
 from einsmith.frontend import build, indices
 from einsmith.frontend import program as ir
 from einsmith.frontend.check import no_range
-from einsmith.frontend.dtypes import BOOL, F32, DType
-from einsmith.frontend.elaborate import expressions, reads, signature
+from einsmith.frontend.dtypes import BOOL, F32, I64, DType
+from einsmith.frontend.elaborate import expressions, integers, reads, signature
 from einsmith.frontend.elaborate.linked_ranges import linked_extents
 from einsmith.frontend.elaborate.ranges import Use, uses_in
 from einsmith.frontend.elaborate.scope import Recurrent, Scope, Step
@@ -26,7 +26,7 @@ from einsmith.frontend.elaborate.values import (
     truth,
     weak,
 )
-from einsmith.frontend.nodes import TRUE, ZERO, Expr, Tensor, Var
+from einsmith.frontend.nodes import TRUE, ZERO, Expr, Site, Tensor, Var
 from einsmith.frontend.sizes import Sizes
 from einsmith.frontend.units import Unit
 
@@ -206,8 +206,24 @@ class _Frame:
         # What a scan's tensors hold depends on their own earlier steps.
         below_one = element.below_one and value.dtype.is_float and not scope.steps
         value = replace(value, packs=packs or value.packs, below_one=below_one)
+        value, stored = self._with_deferred_checks(value, axes, stored, target.span)
         tensor = self._publish(name, value, axes)
         self.body.append(ir.Define(tensor, tuple(axes), stored, target.span))
+
+    def _with_deferred_checks(
+        self, value: TensorValue, axes: Sequence[Var], stored: Expr, span: Span
+    ) -> tuple[TensorValue, Expr]:
+        """Leave it to a tensor's readers whether its integers must fit.
+
+        A seed needs only the low bits, so `std.dropout(x, seed + 1)` takes any `u64`.
+        """
+        if stored.dtype is not I64 or stored.reduces or self.scope.steps:
+            return value, stored
+        if (wrapped := integers.wrapped(stored)) is stored:
+            return value, stored
+        twin = replace(value.tensor)
+        self.body.append(ir.Define(twin, tuple(axes), stored, span))
+        return replace(value, checked=(twin, Site(span, twin.name, "i64"))), wrapped
 
     def _linked_extents(self, binder: s.Binder) -> tuple[Expr, ...] | None:
         extents = linked_extents(binder, self.source, self.declared, self.scope)
@@ -341,6 +357,7 @@ class _Frame:
             raise CompileError(f"this is {describe(value)}, not a tensor", span, note=note)
         element = as_scalar(value, span)
         holder, stored = _holder(name, element, (), None)
+        holder, stored = self._with_deferred_checks(holder, (), stored, span)
         self.body.append(ir.Define(holder.tensor, (), stored, span))
         return replace(holder, below_one=element.below_one)
 

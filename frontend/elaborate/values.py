@@ -108,6 +108,8 @@ class TensorValue:
     """For a broadcast view, the subscript that each axis of `tensor` follows, if any."""
     narrowed: Span | None = None
     """For a `u64` tensor that was given to an `i64` input, the name of that input."""
+    checked: tuple[Tensor, Site] | None = None
+    """If `tensor` holds integers that may have wrapped, a twin whose definition raises instead."""
     below_one: bool = False
     """Whether it holds uniform draws."""
 
@@ -115,6 +117,11 @@ class TensorValue:
         axes = range(len(indices)) if self.axes is None else self.axes
         kept = [const(0) if axis is None else indices[axis] for axis in axes]
         value = build.read(self.tensor, kept)
+        if self.checked:
+            # The two are always equal. The comparison is what makes the twin's checks run.
+            twin, site = self.checked
+            agree = build.asserted(build.read(twin, kept).equals(value), site)
+            value = build.after_checks([agree], value)
         value = build.after_checks((i for i in indices if i not in kept), value)
         if self.narrowed:
             return Wide(value, FALSE).as_type(I64, self.narrowed, self.narrowed.text)

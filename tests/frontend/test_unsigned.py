@@ -161,3 +161,23 @@ def test_a_seed_is_its_64_bits_whatever_its_type(on):
     f = on(op("op f(seed: i64[]) -> y { y[i < 9] = uniform(3 * seed + 1, permuted(seed, i, 9)) }"))
     same(f(np.uint64(2**64 - 5)), f(-5))
     close(on(es.std.dropout)(X, 2**64 - 5), es.std.dropout(X, -5))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = std.dropout(x, seed + 1)",
+        "next = seed * 3\n y = std.dropout(x, next - 1)",
+        "seeds[i < N] = seed + i\n y[i] = x[i] * uniform(seeds[i], 0)",
+    ],
+)
+def test_a_seed_may_be_derived_from_a_large_u64(on, body):
+    f = on(op(f"op f(x: T[N], seed: i64[]) -> y {{ {body} }}"))
+    same(f(X, np.uint64(2**64 - 5)), f(X, -5))
+
+
+@pytest.mark.parametrize("use", ["next[i]", "next[i] < 0", "x[next[i]] ?? 0"])
+def test_a_local_does_not_hide_that_a_u64_turned_negative(on, use):
+    f = on(op(f"op f(x: T[K], u: i64[N]) -> y {{ next[i] = u[i] - 1\n y[i] = {use} }}"))
+    with pytest.raises(es.BoundsError, match="`u` has a u64 value"):
+        f(X, LARGEST)
