@@ -31,7 +31,7 @@ class Dispatcher:
             self.binder = Binder(definition)
         self.label = new_label(self)
         self.shortcuts: Any = None
-        """Once the op has met tensors, the table that takes such calls to their kernels natively."""
+        """Once the op has met tensors, the native table from such calls to their kernels."""
         self._variants = Variants(definition)
         self._plans: dict[Hashable, Plan] = {}
         self._related: dict[Step | str, Dispatcher] = {}

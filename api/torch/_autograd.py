@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,28 +18,17 @@ class Node:
     """What autograd's node needs to know of a call. It holds no tensor.
 
     The values of a call are numbered: its tensors, its outputs, and then the workspace. This class
-    runs both passes as custom ops, which any tracer or mode can see.
+    runs the backward pass as a custom op, which any tracer or mode can see.
     """
 
-    def __init__(
-        self, call: Call, tensors: Sequence[Tensor], kept: Sequence[int], forward: Run
-    ) -> None:
-        """`kept` are the values to save, and `forward` gives those that follow the tensors."""
-        self.call, self.kept, self.forward = call, list(kept), forward
-        self.wrt = differentiated(tensors)
+    def __init__(self, call: Call, tensors: Sequence[Tensor], kept: Sequence[int]) -> None:
+        """`kept` are the values to save."""
+        self.call, self.kept, self.wrt = call, list(kept), differentiated(tensors)
         self._types = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
-        count = len(call.dispatcher.definition.outputs(call.floats(tensors)))
-        self.outputs = operator.itemgetter(slice(count) if count > 1 else 0)
-        self.saved = _picker(self.kept)
-        numbers = range(-1, len(tensors))
-        self.gradients = _picker([self.wrt.index(n) if n in self.wrt else -1 for n in numbers])
-        """Takes the gradients and then None, and gives one of them for each argument of `apply`."""
-
-    def shortcut(self, tensors: tuple[Tensor | None, ...], keywords: Any) -> Any:
-        """A quicker way to the result of `backward`, from the saved values and then the seeds."""
-        return None
+        self.output_count = len(call.dispatcher.definition.outputs(call.floats(tensors)))
 
     def backward(self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Any:
+        """The gradients by `wrt`."""
         known = dict(zip(self.kept, saved))
         # Of a tensor that the gradient does not need, the op sees only the type.
         tensors = [
@@ -49,13 +37,37 @@ class Node:
         ]
         others = [value for n, value in known.items() if n >= len(tensors)]
         seeded = [n for n, seed in enumerate(seeds) if seed is not None]
-        return torch.ops.einsmith.backward.default(
-            [*tensors, *others, *(seeds[n] for n in seeded)],
-            *self.call.arguments,
-            self.wrt,
-            self.kept,
-            seeded,
-        )
+        tensors += [*others, *(seed for seed in seeds if seed is not None)]
+        backward = torch.ops.einsmith.backward.default
+        return tuple(backward(tensors, *self.call.arguments, self.wrt, self.kept, seeded))
+
+    def function(self, run: Run, shortcut: Run = lambda *_: None) -> Any:
+        """The `autograd.Function`. It has the op's name, which the profiler and anomaly mode show.
+
+        `run` gives the values that follow the tensors. `shortcut` takes the saved values and then
+        the seeds as `Shortcuts.run` does, and is tried before `backward`.
+        """
+        several, count = self.output_count > 1, len(self._types)
+        outputs = operator.itemgetter(slice(self.output_count) if several else 0)
+        keep, no_keywords = _picker(self.kept), dict[str, Any]()
+        places = [self.wrt.index(n) if n in self.wrt else -1 for n in range(count)]
+        spread = _picker(places) if -1 in places else None
+
+        def forward(context: Any, *tensors: Tensor) -> Any:
+            results = run(*tensors)
+            # An output that is not saved may be changed in place, as by `relu_`.
+            context.save_for_backward(*keep(tensors + results))
+            if several:
+                context.set_materialize_grads(False)
+            return outputs(results)
+
+        def backward(context: Any, *seeds: Tensor | None) -> Any:
+            saved = context.saved_tensors
+            gradients = shortcut(saved + seeds, no_keywords) or self.backward(saved, seeds)
+            return spread((*gradients, None)) if spread else gradients
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        return type(self.call.dispatcher.definition.name, (torch.autograd.Function,), methods)
 
 
 def differentiated(tensors: Sequence[Tensor]) -> list[int]:
@@ -67,31 +79,6 @@ def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
     if len(positions) > 1:
         return operator.itemgetter(*positions)
     return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
-
-
-def _forward(context: Any, node: Node, *tensors: Tensor) -> Any:
-    results = node.forward(*tensors)
-    context.node = node
-    # An output that is not saved may be changed in place, as by `relu_`.
-    context.save_for_backward(*node.saved((*tensors, *results)))
-    context.set_materialize_grads(False)
-    return node.outputs(results)
-
-
-def _backward(context: Any, *seeds: Tensor | None) -> Any:
-    node, saved = context.node, context.saved_tensors
-    gradients = node.shortcut(saved + seeds, _NO_KEYWORDS) or node.backward(saved, seeds)
-    return node.gradients((*gradients, None))
-
-
-_NO_KEYWORDS: dict[str, Any] = {}
-
-
-@functools.cache
-def function(name: str) -> Any:
-    """A class for each name of an op, as the profiler and anomaly mode show that of the class."""
-    methods = {"forward": staticmethod(_forward), "backward": staticmethod(_backward)}
-    return type(name, (torch.autograd.Function,), methods)
 
 
 def apply_traced(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -109,6 +96,6 @@ def apply_traced(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     def forward(*given: Tensor) -> tuple[Tensor, ...]:
         return tuple(torch.ops.einsmith.forward.default(list(given), *call.arguments, wrt, size))
 
-    node = Node(call, tensors, [n for n, flag in enumerate(flags) if flag], forward)
-    outputs = function(call.dispatcher.definition.name).apply(node, *tensors)
+    node = Node(call, tensors, [n for n, flag in enumerate(flags) if flag])
+    outputs = node.function(forward).apply(*tensors)
     return list(outputs) if count > 1 else [outputs]

@@ -24,6 +24,9 @@ from einsmith.torch._tensors import VIEWS, has_memory, is_readable, owns, stand_
 
 __all__ = ["call", "owns", "stand_in", "through"]
 
+_MOST_COPIED_BYTES = 1 << 19
+"""Up to this size, copying a result into `out` is quicker than arranging to write it there."""
+
 
 def call(
     dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any
@@ -95,6 +98,7 @@ def through(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any
     if _modes.is_watched() and _is_recording():
         note = "a graph can hold a call of an op, and of its `grad()`"
         raise BackendError("this cannot be traced, as it runs outside PyTorch", note=note)
+    torch.autograd.graph.increment_version(list(filter(owns, _listed(keywords.get("out")))))
     with runtime().called_by(native().caller):
         return VIEWS.through(function, *args, **keywords)
 
@@ -105,20 +109,31 @@ def _is_recording() -> bool:
     return bool(torch.jit.is_tracing() or get_proxy_mode())
 
 
+def _listed(out: Any) -> list[Any]:
+    return list(out.values() if isinstance(out, dict) else out if isinstance(out, tuple) else [out])
+
+
+def _are_large(tensors: Sequence[Tensor]) -> bool:
+    return any(type(t) in _modes.PLAIN_TYPES and t.nbytes > _MOST_COPIED_BYTES for t in tensors)
+
+
 def _into(
     dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any
 ) -> Any:
     out = tuple(out) if isinstance(out, list) else out
-    outs = out.values() if isinstance(out, dict) else out if isinstance(out, tuple) else [out]
+    outs = _listed(out)
     changed = [tensor for tensor in outs if owns(tensor)]
     tensors = [value for value in (*inputs, *keywords.values(), *changed) if owns(value)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise ShapeError("a call with `out` has no gradient", note="put it under `torch.no_grad()`")
-    is_tensors = all(tensor is None or owns(tensor) for tensor in outs)
-    if not is_tensors or (not torch.compiler.is_dynamo_compiling() and _are_plain(tensors)):
-        torch.autograd.graph.increment_version(changed)
-        return through(dispatcher.run, tuple(inputs), dict(keywords), out)
-    found = call(dispatcher, inputs, keywords, None)
+    eager = not torch.compiler.is_dynamo_compiling()
+    if len(changed) < sum(array is not None for array in outs) or (
+        eager and _are_large(changed) and _are_plain(tensors)
+    ):
+        return through(dispatcher.run, tuple(inputs), dict(keywords), out=out)
+    found = dispatcher.shortcuts.run(inputs, keywords) if eager and dispatcher.shortcuts else None
+    if found is None:
+        found = call(dispatcher, inputs, keywords, None)
     several, span = isinstance(found, tuple), dispatcher.binder.span
     names = found._fields if several else dispatcher.definition.outputs(())
     results = list(found) if several else [found]

@@ -31,10 +31,11 @@ def target(call: Call, tensors: Sequence[Tensor]) -> Run:
     if not (torch.is_grad_enabled() and wrt and any(t.is_float for t in plan.output_types)):
         pack: Run = named if several else operator.itemgetter(0)
         return profiled(name, plain_call(plan, call.names, tensors, pack))
-    node = _Node(call, tensors, Passes(plan, call.names, wrt))
+    passes = Passes(plan, call.names, wrt)
+    node = _Node(call, tensors, passes)
+    function = node.function(passes.forward(tensors), node.shortcuts.run)
     # `Function.apply` adds nothing to that of its base but support for `torch.func`.
-    base: Any = super(torch.autograd.Function, _autograd.function(name))
-    apply = functools.partial(base.apply, node)
+    apply: Run = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return (lambda *given: named(apply(*given))) if several else apply
 
 
@@ -44,17 +45,16 @@ def profiled(name: str, run: Run) -> Run:
 
 
 class _Node(_autograd.Node):
-    """Runs the kernels of one plan itself, unless the backward pass is watched or has a gradient."""
+    """Runs the backward kernel of a plan itself, unless that is watched or has a gradient."""
 
     def __init__(self, call: Call, tensors: Sequence[Tensor], passes: Passes) -> None:
-        super().__init__(call, tensors, passes.kept, passes.forward(tensors))
-        self._passes, self._shortcuts = passes, shortcuts()
+        super().__init__(call, tensors, passes.kept)
+        self._passes, self.shortcuts = passes, shortcuts()
         self._strides = {n: tensor.stride() for n, tensor in enumerate(tensors)}
-        self.shortcut = self._shortcuts.run  # type: ignore[assignment, method-assign]
 
     def backward(self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Any:
         given = [*saved, *(seed for seed in seeds if seed is not None)]
-        key = self._shortcuts.key((*saved, *seeds), {})
+        key = self.shortcuts.key((*saved, *seeds), {})
         if key is None or torch.is_grad_enabled() or not all(map(is_readable, given)):
             return super().backward(saved, seeds)
         # Hooks that move saved tensors may hand them back in another layout.
@@ -64,7 +64,7 @@ class _Node(_autograd.Node):
         ):
             return super().backward(saved, seeds)
         run = with_row_major_seeds(self._passes, saved, seeds)
-        self._shortcuts.remember(key, run)
+        self.shortcuts.remember(key, run)
         return run(*given)
 
 

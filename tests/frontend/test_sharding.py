@@ -404,7 +404,7 @@ def test_it_composes_with_gradients_and_batching():
 
 def test_a_batch_can_be_cut_even_if_an_output_does_not_depend_on_it():
     f = op("op f(x: T[], c: T[]) -> (y, z) {\ny = c * x\nz = exp(c)\n}")
-    batched = Op(Batched(f._definition, (("x", 0),)), "reference")
+    batched = f.vmap((0, None)).on("reference")
     inputs = {"x": normal(5), "c": np.array(0.75)}
     (rule,) = rules_of(batched, inputs, {})
     assert described(rule) == "0 - > 0 0"
