@@ -11,6 +11,7 @@ from einsmith.frontend.nodes import Reduce, Tensor
 from einsmith.lowering import cost, simplify
 
 _SMALL_BYTES = 1 << 16
+_SLOW_CYCLES = 10
 _LEAST_RATIO = 2
 _TERMS_PER_RATIO = 32
 
@@ -50,7 +51,10 @@ def _is_worth_saving(stage: ir.Stage, recurrent: bool, largest: int) -> bool:
     """A tensor may outgrow the arguments in proportion to the work in each of its elements."""
     reductions = [e for e in rewrite.walk(*stage.expressions) if isinstance(e, Reduce)]
     if isinstance(stage, ir.Define) and not reductions and not recurrent:
-        return False
+        # While it stays in the cache, reading it back is quicker than a function such as `exp`.
+        return (
+            cost.size(stage.tensor) <= _SMALL_BYTES and cost.arithmetic(stage.value) >= _SLOW_CYCLES
+        )
     terms = sum(cost.points(e.axes) for e in reductions)
     ratio = max(_LEAST_RATIO, terms / _TERMS_PER_RATIO)
     return cost.size(stage.tensor) <= max(_SMALL_BYTES, ratio * largest)

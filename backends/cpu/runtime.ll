@@ -1,12 +1,13 @@
 ; The thread pool, and the way into a kernel. runtime.py fills in the $names, and describes `Caller`.
 ;
 ; Each worker has a state: 0 spinning, 1 offered the job, 2 working, 3 asleep on its lock.
-; The caller offers the job to the workers and starts on it. Tasks are taken from one counter,
+; The caller offers the job to the workers and starts on it. Any thread may take any task,
 ; so a worker that wakes late finds none left, and the caller never waits for one to wake.
 
 %worker = type { i64, ptr, [112 x i8] }
-; A task function, its context, the number of tasks, and the next one to take.
-%job = type { ptr, ptr, i64, [13 x i64], i64 }
+; A task function, its context and a number of shares. A share is its next task and its end.
+%head = type { ptr, ptr, i64 }
+%job = type { %head, [104 x i8], [$most_shares x { i64, i64, [112 x i8] }] }
 
 @workers = global [$most_threads x %worker] zeroinitializer, align 128
 @busy = global i64 0, align 128
@@ -31,33 +32,58 @@ declare void @Py_DecRef(ptr)
 declare i32 @sched_yield()
 $declarations
 
-define internal void @post(ptr %job, ptr %task, ptr %context, i64 %count) {
-  %context.field = getelementptr %job, ptr %job, i64 0, i32 1
-  %count.field = getelementptr %job, ptr %job, i64 0, i32 2
-  %next = getelementptr %job, ptr %job, i64 0, i32 4
-  store ptr %task, ptr %job
-  store ptr %context, ptr %context.field
-  store i64 %count, ptr %count.field
-  store atomic i64 0, ptr %next monotonic, align 8
+define internal void @post(ptr %job, ptr %task, ptr %context, i64 %count, i64 %team) {
+entry:
+  %shares = call i64 @llvm.smin.i64(i64 %team, i64 $most_shares)
+  %head.0 = insertvalue %head undef, ptr %task, 0
+  %head.1 = insertvalue %head %head.0, ptr %context, 1
+  %head.2 = insertvalue %head %head.1, i64 %shares, 2
+  store %head %head.2, ptr %job
+  br label %divide
+divide:
+  %n = phi i64 [0, %entry], [%n.next, %divide]
+  %start = phi i64 [0, %entry], [%end, %divide]
+  %n.next = add i64 %n, 1
+  %scaled = mul i64 %count, %n.next
+  %end = udiv i64 %scaled, %shares
+  %next.field = getelementptr %job, ptr %job, i64 0, i32 2, i64 %n, i32 0
+  %end.field = getelementptr %job, ptr %job, i64 0, i32 2, i64 %n, i32 1
+  store atomic i64 %start, ptr %next.field monotonic, align 8
+  store i64 %end, ptr %end.field
+  %more = icmp slt i64 %n.next, %shares
+  br i1 %more, label %divide, label %done
+done:
   ret void
 }
 
+; A thread starts on its own share, so that it meets the same data in one kernel after another, and
+; finds it in its cache. Then it helps with the others.
 define internal void @take_tasks(ptr %job, i64 %thread) {
 entry:
-  %context.field = getelementptr %job, ptr %job, i64 0, i32 1
-  %count.field = getelementptr %job, ptr %job, i64 0, i32 2
-  %next = getelementptr %job, ptr %job, i64 0, i32 4
-  %task = load ptr, ptr %job
-  %context = load ptr, ptr %context.field
-  %count = load i64, ptr %count.field
+  %head = load %head, ptr %job
+  %task = extractvalue %head %head, 0
+  %context = extractvalue %head %head, 1
+  %shares = extractvalue %head %head, 2
+  br label %share
+share:
+  %turn = phi i64 [0, %entry], [%turn.next, %finished]
+  %sum = add i64 %thread, %turn
+  %own = urem i64 %sum, %shares
+  %next.field = getelementptr %job, ptr %job, i64 0, i32 2, i64 %own, i32 0
+  %end.field = getelementptr %job, ptr %job, i64 0, i32 2, i64 %own, i32 1
   br label %take
 take:
-  %n = atomicrmw add ptr %next, i64 1 monotonic
-  %left = icmp slt i64 %n, %count
-  br i1 %left, label %run, label %done
+  %n = atomicrmw add ptr %next.field, i64 1 monotonic
+  %end = load i64, ptr %end.field
+  %left = icmp slt i64 %n, %end
+  br i1 %left, label %run, label %finished
 run:
   call void %task(ptr %context, i64 %n, i64 %thread)
   br label %take
+finished:
+  %turn.next = add i64 %turn, 1
+  %more = icmp slt i64 %turn.next, %shares
+  br i1 %more, label %share, label %done
 done:
   ret void
 }
@@ -131,7 +157,7 @@ alone.run:
   %n.next = add i64 %n, 1
   br label %alone
 post:
-  call void @post(ptr @job, ptr %task, ptr %context, i64 %count)
+  call void @post(ptr @job, ptr %task, ptr %context, i64 %count, i64 %team)
   br label %offer
 offer:
   %w = phi i64 [1, %post], [%w.next, %offered]
@@ -207,7 +233,7 @@ entry:
   %several = icmp sgt i64 %size, 1
   br i1 %several, label %share, label %alone
 share:
-  call void @post(ptr %job, ptr %task, ptr %context, i64 %count)
+  call void @post(ptr %job, ptr %task, ptr %context, i64 %count, i64 %size)
   %field = getelementptr i8, ptr %caller, i64 $team_offset
   %team = load ptr, ptr %field
   call void %team(ptr %caller, i64 %size, ptr @member, ptr %job)

@@ -32,6 +32,8 @@ _SYMBOLS = (
     "threads",
 )
 _WORKER_WORDS = 16
+_MOST_SHARES = 16
+"""Into how many parts a job is divided at most. Every thread looks at each before it is done."""
 _SPINS_IN_A_CALL = 8192
 _SPINS = 1000
 """Between calls: tens of microseconds. Longer, and PyTorch's threads would wait for a core."""
@@ -99,6 +101,7 @@ def source(x86: bool) -> str:
     return string.Template(template).safe_substitute(
         _X86 if x86 else _ARM,
         most_threads=MOST_THREADS,
+        most_shares=_MOST_SHARES,
         spins_in_a_call=_SPINS_IN_A_CALL,
         spins_between_calls=_SPINS,
         threads_offset=Caller.threads.offset,

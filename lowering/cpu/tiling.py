@@ -20,7 +20,8 @@ _FRESH = 1.0
 """For a byte of an allocation so large that its pages come anew from the system."""
 _STREAM_BYTES = 256
 """What starting on a new run of memory costs, as the bytes that it could have brought."""
-_LAUNCH_CYCLES = 6000
+_LAUNCH_CYCLES = 14000
+"""Starting and joining the threads, and moving a small kernel's data between their caches."""
 _SLACK = 0.3
 """The share of a task for which the other threads are expected to wait: cores are seldom equal."""
 _NEST_CYCLES = 25
