@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -60,7 +61,8 @@ class Op:
 
     def __call__(self, /, *inputs: Any, out: Any = None, **attributes: Any) -> Any:
         """Run the op. Several outputs come as a named tuple."""
-        if out is None and not _frameworks.is_dynamo_tracing():
+        torch = sys.modules.get("torch")
+        if torch and out is None and not torch.compiler.is_dynamo_compiling():
             shortcuts = self._dispatcher.shortcuts
             if shortcuts and (result := shortcuts.run(inputs, attributes)) is not None:
                 return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +67,12 @@ BY_NUMPY_NAME = {t.numpy_name: t for t in BY_NAME.values()}
 
 DIGITS = {BF16: 8, F16: 11, F32: 24, F64: 53}
 """The bits of each float type's significand."""
+
+
+@functools.lru_cache(maxsize=64)
+def numpy_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to work out `dtype.name`, each time."""
+    return dtype.name
 
 
 def wider_float(a: DType, b: DType) -> DType:

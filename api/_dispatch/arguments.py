@@ -22,7 +22,7 @@ _PLAIN = (list, tuple, range, bool, int, float)
 
 
 def element_type(array: AnyArray) -> DType:
-    return dtypes.BY_NUMPY_NAME[array.dtype.name]
+    return dtypes.BY_NUMPY_NAME[dtypes.numpy_name(array.dtype)]
 
 
 def as_array(name: str, value: Any, span: Span | None) -> AnyArray:
@@ -37,7 +37,7 @@ def as_array(name: str, value: Any, span: Span | None) -> AnyArray:
     if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):
         note = f"pass `{name}.filled(…)`"
         raise ShapeError(f"`{name}` is a masked array, whose mask would be lost", span, note=note)
-    if array.dtype.name not in dtypes.BY_NUMPY_NAME:
+    if dtypes.numpy_name(array.dtype) not in dtypes.BY_NUMPY_NAME:
         note = f"the element types are {', '.join(dtypes.BY_NAME)}"
         raise ShapeError(f"`{name}` has elements of type {array.dtype}", span, note=note)
     whole_strides = all(stride % array.itemsize == 0 for stride in array.strides)

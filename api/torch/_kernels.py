@@ -151,6 +151,7 @@ def _runner(
     return run
 
 
+@functools.lru_cache(maxsize=1024)
 def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Callable[[], Tensor]:
     """`empty_like` is the quickest way to a new tensor. It makes a broadcast one row-major."""
     template = torch.empty((), dtype=dtype, device=device).expand(shape)

@@ -26,7 +26,7 @@ def _private(owner: object, name: str) -> Probe:
 
 WATCHERS: tuple[tuple[Probe, object], ...] = (
     (functools.partial(torch.overrides.has_torch_function, (0,)), False),
-    (torch.jit.is_tracing, False),
+    (_private(torch._C, "_is_tracing"), False),
     (_private(torch._C, "_len_torch_dispatch_stack"), 0),
     (_private(torch._C, "_are_functorch_transforms_active"), False),
     (functools.partial(vars(forward_ad).get, "_current_level"), -1),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def element_type(dtype: torch.dtype) -> dtypes.DType:
 
 
 def torch_type(dtype: np.dtype[Any]) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.name)
+    found: torch.dtype = getattr(torch, dtypes.numpy_name(dtype))
     return found
 
 
@@ -61,8 +62,13 @@ def stand_in(value: Any) -> Array:
 def layout(tensor: Tensor) -> AnyArray:
     """What a plan needs to know of a tensor. Only one on a GPU needs its memory for that."""
     if tensor.is_cpu:
-        return bridges.unread(tensor.shape, element_type(tensor.dtype).numpy, tensor.stride())
+        return _unread(tensor.shape, tensor.dtype, tensor.stride())
     return view(tensor)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unread(shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...]) -> Array:
+    return bridges.unread(shape, element_type(dtype).numpy, strides)
 
 
 def has_memory(tensor: Tensor) -> bool:

@@ -23,6 +23,7 @@ from einsmith.backends.cpu.executable import WRONG_ARGUMENTS, Executable
 from einsmith.backends.cpu.runtime import runtime
 from einsmith.backends.dlpack import CPU, DLTensor, type_code
 from einsmith.backends.llvm.routines import WORD_BYTES, Routine, Word
+from einsmith.frontend.dtypes import numpy_name
 from einsmith.frontend.nodes import Number
 from einsmith.frontend.semantics import Array
 
@@ -64,7 +65,7 @@ def _words(numbers: Sequence[int]) -> Any:
 def _expected(array: Array) -> DLTensor:
     """Null strides here mean an empty tensor, whose strides and address do not matter."""
     strides = _words([n // array.itemsize for n in array.strides] + [0])
-    code, bits = type_code(array.dtype.name), 8 * array.itemsize
+    code, bits = type_code(numpy_name(array.dtype)), 8 * array.itemsize
     layout = _words(array.shape), strides if math.prod(array.shape) else None
     return DLTensor(0, CPU, 0, array.ndim, code, bits, 1, *layout)
 
