@@ -1,27 +1,29 @@
-"""Ops on JAX arrays, inside `jit`, `grad` and `vmap`."""
+"""Ops on JAX arrays: binds a call's arguments to the op, and applies the primitive."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
-from einsmith._definition import cotangent_names
 from einsmith._dispatch import bridges
-from einsmith._dispatch.arguments import as_array
+from einsmith._dispatch.arguments import Attribute, as_array, element_type
 from einsmith._dispatch.dispatcher import Dispatcher
-from einsmith._dispatch.outputs import Names, result
-from einsmith._dispatch.plan import Kernel, Plan
+from einsmith._dispatch.outputs import result
 from einsmith.backends.cuda.arrays import AnyArray
 from einsmith.dsl.diagnostics import BackendError, ShapeError
+from einsmith.frontend import dtypes
+from einsmith.frontend.dtypes import I64, DType
 from einsmith.frontend.semantics import Array
-from einsmith.jax import _xla
+from einsmith.jax import _primitive, _shapes
+from einsmith.jax._passes import Call, Pass, attributes_text
+
+_SIMPLE = frozenset([int, float, bool, str, type(None)])
+_NARROW_TYPES = frozenset(dtype.numpy for dtype in dtypes.BY_NAME.values() if dtype.bits < 64)
 
 
 def owns(value: Any) -> bool:
@@ -29,7 +31,10 @@ def owns(value: Any) -> bool:
 
 
 def stand_in(value: Any) -> Array:
-    return bridges.unread(value.shape, np.dtype(value.dtype))
+    if jnp.issubdtype(value.dtype, jax.dtypes.extended):
+        note = "for a seed, pass an integer such as `jax.random.bits(key)`"
+        raise ShapeError(f"an op cannot take an array of type {value.dtype}", note=note)
+    return bridges.unread(_shapes.sample(value.shape), np.dtype(value.dtype))
 
 
 def view(value: Any) -> AnyArray:
@@ -47,129 +52,150 @@ through = bridges.Views(owns, view, adopt).through
 
 
 def _on_host(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer) or all(d.platform == "cpu" for d in value.devices())
+    if isinstance(value, jax.core.Tracer):
+        return True
+    return bool(next(iter(value.sharding.device_set)).platform == "cpu")
 
 
 def call(op: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any) -> Any:
     if out is not None:
         raise ShapeError("JAX arrays do not change, so there can be no `out`")
-    given, _, outputs = bridges.by_name(
+    arrays = [value for value in (*inputs, *keywords.values()) if owns(value)]
+    if op.backend not in (None, "cpu") or not all(map(_on_host, arrays)):
+        return through(op.run, tuple(inputs), dict(keywords))
+    if all(map(_is_traceable, inputs)) and all(map(_is_simple, keywords.values())):
+        copies = (_constant(x, False) if type(x) is np.ndarray else x for x in inputs)
+        # The text is part of the key because 1, 1.0 and True are equal.
+        return _positional(op, tuple(keywords.items()), repr(keywords))(*copies)
+    own, operands = _bind(op, inputs, keywords)
+    return _jitted(own)(*operands)
+
+
+def _is_traceable(value: Any) -> bool:
+    """Whether `jit` takes it with its type unchanged."""
+    if type(value) is np.ndarray:
+        return value.dtype in _NARROW_TYPES
+    return value is None or owns(value)
+
+
+def _is_simple(value: Any) -> bool:
+    return all(map(_is_simple, value)) if type(value) is tuple else type(value) in _SIMPLE
+
+
+@functools.lru_cache(maxsize=1024)
+def _positional(op: Dispatcher, keywords: tuple[tuple[str, Any], ...], text: str) -> Any:
+    """For the commonest calls. They are bound while traced, so JAX's own cache skips that too."""
+    return _jit(op, lambda *inputs: _apply(*_bind(op, inputs, dict(keywords))))
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(call: Call) -> Any:
+    return _jit(call.op, lambda *operands: _apply(call, operands))
+
+
+def _jit(op: Dispatcher, function: Callable[..., Any]) -> Any:
+    function.__name__ = function.__qualname__ = op.definition.source.name
+    return jax.jit(function, inline=True)
+
+
+def _apply(call: Call, operands: Sequence[Any]) -> Any:
+    names = tuple(call.op.definition.outputs(call.floats))
+    types = _shapes.outputs(call, Pass(call).shapes(operands))
+    for name, (_, dtype) in zip(names, types):
+        if call.narrow and dtype == np.float64:
+            raise ShapeError(f"`{name}` is f64, which needs `jax_enable_x64`", call.op.binder.span)
+    outputs = _primitive.apply(call, operands)
+    for n, (_, dtype) in enumerate(types):
+        if outputs[n].dtype != dtype:
+            outputs[n] = outputs[n][..., 0].astype(jax.dtypes.canonicalize_dtype(dtype))
+    return result(names, outputs)
+
+
+def _bind(
+    op: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[Call, list[Any]]:
+    """The call, and its operands."""
+    inputs = [_input(value) for value in inputs]
+    keywords = {
+        name: _attribute(op, name, value) if name in op.binder.attributes else _input(value)
+        for name, value in keywords.items()
+    }
+    given, arrays, _ = bridges.by_name(
         op, inputs, keywords, lambda x: stand_in(x) if owns(x) else x
     )
-    arrays = {name: value for name, value in given.items() if owns(value)}
-    others = {name: value for name, value in given.items() if name not in arrays}
-    if op.backend not in (None, "cpu") or not all(map(_on_host, arrays.values())):
-        return through(op.run, tuple(inputs), dict(keywords))
-    found = _apply(_Call(op, tuple(arrays), others), *arrays.values())
-    return result(tuple(outputs), found)
+    static = {name: given[name] for name in op.binder.attributes if name in given}
+    attributes = op.binder.bind((), arrays | static)[1]
+    if weak := _weak_types(op, given, arrays, attributes):
+        cast = {name: bridges.unread((), dtype.numpy) for name, dtype in weak.items()}
+        stand_ins = {name: arrays[name] if owns(given[name]) else given[name] for name in arrays}
+        arrays, _ = op.binder.bind((), stand_ins | cast | static)
+    narrow = not _exists(I64.numpy)
+    operands = [
+        _cast(given[name], array.dtype) if owns(given[name]) else _constant(array, narrow)
+        for name, array in arrays.items()
+    ]
+    types = tuple((name, element_type(array)) for name, array in arrays.items())
+    return Call(op, attributes_text(attributes), types, narrow), operands
 
 
-@dataclass(frozen=True, eq=False)
-class _Call:
-    op: Dispatcher
-    names: Names
-    """Of the arguments that are JAX's."""
-    others: Mapping[str, Any]
-
-    def plan(self, arrays: Sequence[Any]) -> tuple[Plan, list[Any]]:
-        """And the inputs of its kernels, among which the other arguments are constants."""
-        own = dict(zip(self.names, arrays))
-        others = {
-            k: np.asarray(v, order="C") if isinstance(v, np.ndarray) else v
-            for k, v in self.others.items()
-        }
-        plan, found = self.op.plan((), others | {k: stand_in(v) for k, v in own.items()})
-        inputs = zip(plan.variant.tensors, found)
-        return plan, [own[name] if name in own else _constant(array) for name, array in inputs]
-
-    def gradient(
-        self, arrays: Sequence[Any], wrt: Names, seeds: Sequence[Any]
-    ) -> tuple[_Call, list[Any]]:
-        """The call of the gradient, and its arrays. `seeds` has a cotangent for each output."""
-        op, floats = self.op.derive("grad", tuple(wrt)), self.plan(arrays)[0].floats
-        names = cotangent_names(self.op.definition, floats)
-        given = {name: seed for name, seed in zip(names, seeds) if _is_given(seed)}
-        return _Call(op, (*self.names, *given), self.others), [*arrays, *given.values()]
+def _input(value: Any) -> Any:
+    return jnp.asarray(value) if jax.export.is_symbolic_dim(value) else value
 
 
-def _constant(array: AnyArray) -> Array:
-    """As bytes, which JAX does not narrow."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+def _attribute(op: Dispatcher, name: str, value: Any) -> Any:
+    def static(item: Any) -> Any:
+        if isinstance(item, jax.core.Tracer) or jax.export.is_symbolic_dim(item):
+            what = "being traced" if owns(item) else "a symbolic size"
+            span = op.binder.attributes[name].name.span
+            note = "attributes are static; an input of rank 0 may vary"
+            raise ShapeError(f"the attribute `{name}` is {what}", span, note=note)
+        return np.asarray(item).tolist() if owns(item) else item
+
+    return jax.tree.map(static, value)
 
 
-def _is_given(seed: Any) -> bool:
-    return not isinstance(seed, SymbolicZero) and seed.dtype != jax.dtypes.float0
+def _weak_types(
+    op: Dispatcher,
+    given: Mapping[str, Any],
+    arrays: Mapping[str, AnyArray],
+    attributes: Mapping[str, Attribute],
+) -> dict[str, DType]:
+    """The types that weakly typed inputs change to. JAX makes them from Python's numbers.
+
+    Like those numbers, they take the type that the other arguments bind.
+    """
+    elements = {name: element for name, element in op.binder.elements.items() if name in arrays}
+    weak = [name for name in elements if owns(given[name]) and given[name].weak_type]
+    strong = [name for name in elements if name not in weak and hasattr(given[name], "dtype")]
+    bound = {k: v for k, v in attributes.items() if isinstance(v, DType)} | dtypes.BY_NAME
+    for name in (*strong, *sorted(weak, key=lambda name: not element_type(arrays[name]).is_float)):
+        bound.setdefault(elements[name], element_type(arrays[name]))
+    changed = {}
+    for name in weak:
+        own, wanted = element_type(arrays[name]), bound[elements[name]]
+        # A float stays a float, and the op then says why it does not fit. `i64` takes any integer.
+        keeps_values = wanted.is_float or (own.is_integer and wanted.is_integer)
+        if own is not wanted and keeps_values and (wanted.is_integer or _exists(wanted.numpy)):
+            if elements[name] != I64.name:
+                changed[name] = wanted
+    return changed
 
 
-def _visible(plan: Plan, kernel: Kernel, outputs: Sequence[Any]) -> list[Any]:
-    """The op's outputs among the kernel's. Integers narrow as JAX's own do."""
-    found = []
-    for name, (_, dtype), output in zip(plan.output_names, kernel.outputs, outputs):
-        if not _xla.fits(dtype) and dtype.kind == "f":
-            raise ShapeError(f"`{name}` is f64, which needs `jax_enable_x64`", plan.span)
-        narrow = jax.dtypes.canonicalize_dtype(dtype)
-        found.append(output if _xla.fits(dtype) else output[..., 0].astype(narrow))
-    return found
+def _exists(dtype: np.dtype[Any]) -> bool:
+    """Whether JAX has this type, with `jax_enable_x64` as it is now."""
+    return bool(jax.dtypes.canonicalize_dtype(dtype) == dtype)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _apply(call: _Call, *arrays: Any) -> list[Any]:
-    plan, inputs = call.plan(arrays)
-    return _visible(plan, plan.call, _xla.run(plan.call, inputs))
+def _cast(array: Any, dtype: np.dtype[Any]) -> Any:
+    if array.dtype == dtype:
+        return array
+    if _exists(dtype):
+        return array.astype(dtype)
+    # An integer that must be packed. The shift gives its upper half.
+    return jnp.stack([array, array >> 31], -1).astype(np.uint32)
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Wrt:
-    names: Names
-
-
-def _wrt(call: _Call, primals: Sequence[Any]) -> tuple[_Wrt, list[Any]]:
-    varying = (p.perturbed and jnp.issubdtype(p.value.dtype, jnp.floating) for p in primals)
-    names = tuple(name for name, varies in zip(call.names, varying) if varies)
-    return _Wrt(names), [primal.value for primal in primals]
-
-
-def _placed(call: _Call, wrt: _Wrt, gradients: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(map(dict(zip(wrt.names, gradients)).get, call.names))
-
-
-def _forward(call: _Call, *primals: Any) -> tuple[list[Any], Any]:
-    wrt, arrays = _wrt(call, primals)
-    plan, inputs = call.plan(arrays)
-    kernel = plan.forward(wrt.names)
-    saved = _xla.run(kernel, inputs)
-    return _known(call, _visible(plan, kernel, saved), *arrays), (wrt, arrays, saved)
-
-
-def _backward(call: _Call, residuals: Any, seeds: Sequence[Any]) -> tuple[Any, ...]:
-    wrt, arrays, saved = residuals
-    plan, inputs = call.plan(arrays)
-    if not wrt.names:
-        return _placed(call, wrt, ())
-    given = [_is_given(seed) for seed, dtype in zip(seeds, plan.output_types) if dtype.is_float]
-    kernel = plan.backward(wrt.names, wrt.names, given, [False] * len(wrt.names))
-    gradients = _xla.run(kernel, [*inputs, *saved, *filter(_is_given, seeds)])
-    gradient, arrays = call.gradient(arrays, wrt.names, seeds)
-    return _placed(call, wrt, _known(gradient, gradients, *arrays))
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _known(call: _Call, outputs: list[Any], *arrays: Any) -> list[Any]:
-    """`outputs`, which a kernel has given for `call`, with derivatives for the higher orders."""
-    return outputs
-
-
-def _known_forward(call: _Call, outputs: list[Any], *primals: Any) -> tuple[list[Any], Any]:
-    wrt, arrays = _wrt(call, primals)
-    return _known(call, [output.value for output in outputs], *arrays), (wrt, arrays)
-
-
-def _known_backward(call: _Call, residuals: Any, seeds: Sequence[Any]) -> tuple[Any, ...]:
-    wrt, arrays = residuals
-    gradient, arrays = call.gradient(arrays, wrt.names, seeds)
-    return None, *_placed(call, wrt, _apply(gradient, *arrays) if wrt.names else ())
-
-
-_apply.defvjp(_forward, _backward, symbolic_zeros=True)
-_known.defvjp(_known_forward, _known_backward, symbolic_zeros=True)
+def _constant(array: AnyArray, narrow: bool) -> Array:
+    """A copy, as JAX may read it after the caller has changed the original."""
+    copy = np.array(array, order="C")
+    return copy[..., None].view(np.uint32) if narrow and copy.itemsize == 8 else copy
