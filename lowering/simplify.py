@@ -15,7 +15,6 @@ from einsmith.lowering.factor import factor_sums
 from einsmith.lowering.inline import inline_cheap_stages, write_outputs_in_place
 from einsmith.lowering.masks import skip_masked
 from einsmith.lowering.phases import split_phases
-from einsmith.lowering.reciprocals import hoist_reciprocals
 from einsmith.lowering.unroll import unroll_short_reductions
 
 Pass = Callable[[ir.Program], ir.Program]
@@ -62,7 +61,6 @@ SIMPLIFY: tuple[Pass, ...] = (
     unroll_short_reductions,
     split_phases,
     inline_cheap_stages,
-    hoist_reciprocals,
     _untangle_checks,
 )
 

@@ -321,7 +321,7 @@ def test_work_is_divided_for_many_threads():
 def test_rows_are_multiplied_by_the_reciprocal_of_their_sum(on):
     share = op("op f(x: T[M, N]) -> y { y[m, n] = x[m, n] / sum(x[m, k]) }")
     x = np.float32([[3e36], [1e-30], [0], [np.inf]]) * (1 + normal(4, 64, dtype=np.float32) / 9)
-    assert "* inverse" in share.lower(x).text("ir")
+    assert "* inverse" in share.lower(x).text("loops")
     with np.errstate(invalid="ignore"):
         close(on(share)(x), x / x.sum(1, np.float64, keepdims=True))
     exact = op("op f(x: T[M, N]) -> y { y[m, n] = x[m, n] / max(x[m, k]) }")
