@@ -13,6 +13,8 @@ import timeit
 from collections.abc import Callable
 from typing import Any
 
+from race import ALLOCATOR
+
 _IMPORT = "import time; t = time.perf_counter(); import einsmith; print(time.perf_counter() - t)"
 _LENGTHS = range(300, 800)
 
@@ -45,28 +47,48 @@ def first_calls() -> None:
         print(step() - step())
 
 
-def small_call() -> list[float]:
-    import numpy as np
+def small_calls() -> dict[str, list[float]]:
+    """The seconds of a call on 64 floats, and those of PyTorch's own op."""
     import torch
 
     import einsmith as es
 
-    x, add = np.ones(16, "f4"), es.std.add
-    tensor = torch.tensor(x)
-    return _in_turns(lambda: add(x, x), lambda: torch.add(tensor, tensor), number=10_000)
+    x, leaf, grad = torch.ones(64), torch.ones(64, requires_grad=True), torch.autograd.grad
+    array, add, tanh = x.numpy(), es.std.add, es.std.tanh
+    pairs = {
+        "`add` on NumPy arrays": (lambda: add(array, array), lambda: torch.add(x, x)),
+        "`add` on tensors": (lambda: add(x, x), lambda: torch.add(x, x)),
+        "`tanh` on a tensor": (lambda: tanh(x), lambda: torch.tanh(x)),
+        "`add` with its backward pass": (
+            lambda: grad(add(leaf, x), leaf, x),
+            lambda: grad(torch.add(leaf, x), leaf, x),
+        ),
+        "`tanh` with its backward pass": (
+            lambda: grad(tanh(leaf), leaf, x),
+            lambda: grad(torch.tanh(leaf), leaf, x),
+        ),
+    }
+    return {name: _in_turns(*pair, number=3000) for name, pair in pairs.items()}
 
 
-def beside_torch() -> float:
-    """The time of calls that alternate with PyTorch's, over that of the same calls apart."""
-    import numpy as np
+def _one_of_each(*functions: Callable[[], Any]) -> None:
+    for function in functions:
+        function()
+
+
+def beside_torch() -> None:
+    """Prints the time of calls that alternate with PyTorch's, over that of the same calls apart."""
     import torch
 
     import einsmith as es
 
-    x = np.random.default_rng(0).standard_normal((1024, 1024), "f4")
-    ours, theirs = lambda: es.std.softmax(x), lambda: torch.from_numpy(x).softmax(-1)
-    both, *apart = _in_turns(lambda: (ours(), theirs()), ours, theirs, number=200)
-    return both / sum(apart)
+    x = torch.randn(1024, 1024)
+    for argument in (x, x.numpy()):
+        ours, theirs = functools.partial(es.std.softmax, argument), functools.partial(x.softmax, -1)
+        both, *apart = _in_turns(
+            functools.partial(_one_of_each, ours, theirs), ours, theirs, number=100
+        )
+        print(both / sum(apart))
 
 
 def product_on_avx2() -> None:
@@ -116,9 +138,10 @@ def main() -> None:
             once, *times = _python(__file__, "first_calls", EINSMITH_CACHE_DIR=cache)
             rest = f"median {statistics.median(times):.3f} s, most {max(times):.3f} s"
             print(f"first step, {state}: {once:.3f} s for the first op, then {rest}")
-    ours, theirs = small_call()
-    print(f"a small call: {1e6 * ours:.2f} µs, and {1e6 * theirs:.2f} µs in PyTorch eager")
-    print(f"alternating with PyTorch / apart: {beside_torch():.2f}")
+    for name, (ours, theirs) in small_calls().items():
+        print(f"{name}: {1e6 * ours:.2f} µs, and {ours / theirs:.2f} times PyTorch's own")
+    tensors, arrays = _python(__file__, "beside_torch", **ALLOCATOR)
+    print(f"alternating with PyTorch / apart: {tensors:.2f} on tensors, {arrays:.2f} on arrays")
     ours, theirs = _python(
         __file__, "product_on_avx2", EINSMITH_CPU="haswell", OPENBLAS_CORETYPE="Haswell"
     )

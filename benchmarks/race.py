@@ -1,5 +1,6 @@
 """Races einsmith against PyTorch eager, torch.compile and jax.jit, forward and backward.
 
+einsmith runs twice: on tensors through autograd, which gives the score, and on plain arrays.
 Each contestant has its own process. Their values are compared, and then they take turns.
 """
 
@@ -18,9 +19,10 @@ from typing import Any
 
 import numpy as np
 from floors import floor
-from workloads import GPU, GROUPS, SECOND, STANDARD, WORKLOADS, Array
+from workloads import GPU, GROUPS, SECOND, SMALL, STANDARD, WORKLOADS, Array
 
-PEERS = ("eager", "compile", "jax")
+OURS, PEERS = ("einsmith", "arrays"), ("eager", "compile", "jax")
+RUNNERS = {"arrays": "run_einsmith", "jax": "run_jax"}
 ROUNDS = 5
 TURN_SECONDS = 0.25
 REST_SECONDS = 0.1
@@ -35,9 +37,7 @@ ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
 
 
 def _runner(contestant: str) -> Any:
-    return importlib.import_module(
-        f"run_{'torch' if contestant in ('eager', 'compile') else contestant}"
-    )
+    return importlib.import_module(RUNNERS.get(contestant, "run_torch"))
 
 
 def _sample(array: Array) -> tuple[tuple[int, ...], Array]:
@@ -50,9 +50,7 @@ def _serve(contestant: str, pipe: Connection) -> None:
     while (name := pipe.recv()) is not None:
         if name:
             workload = WORKLOADS[name]
-            step = runner.prepare(
-                workload, **({"compiled": True} if contestant == "compile" else {})
-            )
+            step = runner.prepare(workload, contestant)
             pipe.send([_sample(runner.on_host(value)) for value in step()])
             continue
         step()
@@ -100,15 +98,20 @@ def race(name: str, contestants: Mapping[str, Connection]) -> dict[str, float]:
 def _table(names: Sequence[str], contestants: Mapping[str, Connection]) -> dict[str, float]:
     """Prints a row for each workload, and gives their scores."""
     scores, floors = {}, STANDARD.keys() >= set(names)
-    heads = ["einsmith", "eager", "torch.compile", "jax.jit", "Fastest peer / einsmith"]
+    heads = [
+        "einsmith",
+        "On arrays",
+        "eager",
+        "torch.compile",
+        "jax.jit",
+        "Fastest peer / einsmith",
+    ]
     heads += ["einsmith / floor"] * floors
     print(f"| Workload | {' | '.join(heads)} |\n|---|{'--:|' * len(heads)}")
     for name in names:
         seconds = race(name, contestants)
-        cells = [
-            f"{1e3 * seconds[c]:.3g}" if c in seconds else "not run" for c in ("einsmith", *PEERS)
-        ]
-        ours = seconds.pop("einsmith")
+        cells = [f"{1e3 * seconds[c]:.3g}" if c in seconds else "not run" for c in (*OURS, *PEERS)]
+        ours, _ = map(seconds.pop, OURS)
         scores[name] = min(seconds.values(), default=math.nan) / ours
         cells += [f"{scores[name]:.2f}", *([f"{ours / floor(name):.2f}"] if floors else [])]
         print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
@@ -119,6 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--second", action="store_true", help="run other sizes, types and ops")
+    parser.add_argument("--small", action="store_true", help="run workloads of microseconds")
     parser.add_argument("--peers", nargs="+", choices=PEERS)
     parser.add_argument("--gpu", action="store_true", help="run larger workloads on a GPU")
     parser.add_argument("--chart", metavar="FILE", help="draw the scores of the standard workloads")
@@ -127,16 +131,17 @@ def main() -> None:
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     os.environ.update(ALLOCATOR)
     peers = arguments.peers or (PEERS[:2] if arguments.gpu else PEERS)
-    names = arguments.workloads or (
-        GPU if arguments.gpu else SECOND if arguments.second else STANDARD
+    chosen = {"gpu": GPU, "second": SECOND, "small": SMALL}
+    names = arguments.workloads or next(
+        (v for k, v in chosen.items() if vars(arguments)[k]), STANDARD
     )
-    contestants = {contestant: _start(contestant) for contestant in ("einsmith", *peers)}
+    contestants = {contestant: _start(contestant) for contestant in (*OURS, *peers)}
     try:
         scores = _table(list(names), contestants)
     finally:
         for pipe in contestants.values():
             pipe.send(None)
-    for group, members in GROUPS.items():
+    for group, members in (GROUPS | {"small": list(SMALL)}).items():
         if scores.keys() >= set(members):
             print(f"{group}: {statistics.geometric_mean(scores[name] for name in members):.2f}")
     if arguments.chart:

@@ -1,4 +1,4 @@
-"""The workloads on einsmith."""
+"""The workloads on einsmith, with NumPy's arrays or its own on a GPU."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def find(workload: Workload) -> es.Op:
     return module[workload.kind]
 
 
-def prepare(workload: Workload) -> Callable[[], list[Any]]:
+def prepare(workload: Workload, contestant: str) -> Callable[[], list[Any]]:
     op = find(workload)
     inputs, attributes = workload.inputs(), workload.attributes
     place = es.to_gpu if workload.gpu else np.asarray

@@ -127,7 +127,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 on_host = np.asarray
 
 
-def prepare(workload: Workload) -> Callable[[], list[Any]]:
+def prepare(workload: Workload, contestant: str) -> Callable[[], list[Any]]:
     jax.config.update("jax_enable_x64", workload.dtype == "float64")
     inputs, count = [jnp.asarray(array) for array in workload.inputs()], workload.trainable
 

@@ -1,4 +1,4 @@
-"""The workloads on PyTorch, with its own kernel wherever it has one."""
+"""The workloads on PyTorch, with its own kernel wherever it has one, or with einsmith's op."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from run_einsmith import find
 from torch import Tensor
 from torch.nn import functional
 from workloads import Array, Workload, first
@@ -95,7 +96,9 @@ def on_host(tensor: Tensor) -> Array:
     return tensor.cpu().to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
 
 
-def prepare(workload: Workload, compiled: bool = False) -> Callable[[], list[Any]]:
+def prepare(workload: Workload, contestant: str) -> Callable[[], list[Any]]:
+    """The contestant is "eager", "compile", or "einsmith", whose op is called as PyTorch's are."""
+
     def place(array: Array) -> Tensor:
         half = array.dtype.name == "bfloat16"
         tensor = (
@@ -108,13 +111,14 @@ def prepare(workload: Workload, compiled: bool = False) -> Callable[[], list[Any
     torch.backends.cudnn.allow_tf32 = False
     inputs = [place(array) for array in workload.inputs()]
     trained = [tensor.requires_grad_() for tensor in inputs[: workload.trainable]]
-    function = torch.compile(FUNCTIONS[workload.kind]) if compiled else FUNCTIONS[workload.kind]
+    function = find(workload) if contestant == "einsmith" else FUNCTIONS[workload.kind]
+    function = torch.compile(function) if contestant == "compile" else function
     if not trained:
         return lambda: [first(function(*inputs, **workload.attributes))]
-    seed = place(workload.cotangent(function(*inputs, **workload.attributes).shape))
+    seed = place(workload.cotangent(first(function(*inputs, **workload.attributes)).shape))
 
     def step() -> list[Any]:
-        y = function(*inputs, **workload.attributes)
+        y = first(function(*inputs, **workload.attributes))
         gradients = torch.autograd.grad(y, trained, seed)
         # A broadcast view would leave the writing of the gradient to whoever reads it.
         return [y.detach(), *(g.contiguous() if 0 in g.stride() else g for g in gradients)]

@@ -180,6 +180,16 @@ SECOND = {
 }
 """Sizes that no vector divides, other axes, layouts and types, and other ops."""
 
+_SMALL = {
+    "layer_norm": _layer_norm(32, 256),
+    "softmax": Workload("softmax", (normal(64, 128),), 1),
+    "dense_gelu": Workload(
+        "dense_gelu", (normal(16, 64), normal(64, 64, scale=0.1), normal(64)), 3
+    ),
+}
+SMALL = {f"{name}_small": replace(w, skipped=("compile", "jax")) for name, w in _SMALL.items()}
+"""The call costs more than the work. The peer is PyTorch's own op, under the same autograd."""
+
 
 def _scaled(name: str, *makers: Maker) -> Workload:
     return replace(STANDARD[name], makers=makers)
@@ -216,4 +226,4 @@ _LARGE = {
 GPU = {f"gpu_{name}": replace(workload, gpu=True) for name, workload in _LARGE.items()}
 """Large enough to fill a GPU."""
 
-WORKLOADS = STANDARD | SECOND | GPU
+WORKLOADS = STANDARD | SECOND | SMALL | GPU
