@@ -8,8 +8,11 @@ find the stamp that it expects recomputes the residuals.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
+import mmap
+import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -31,6 +34,10 @@ from einsmith.torch._tensors import layout, stand_in, torch_type, view
 Run = Callable[..., Any]
 _Type = tuple[tuple[int, ...], np.dtype[Any]]
 _STAMP_BYTES = 8
+_LEAST_HUGE_BYTES = 4 << 20
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 
 
 def plan_of(call: Call, tensors: Sequence[Tensor], known: Collection[int] | None = None) -> Plan:
@@ -155,4 +162,13 @@ def _runner(
 def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Callable[[], Tensor]:
     """`empty_like` is the quickest way to a new tensor. It makes a broadcast one row-major."""
     template = torch.empty((), dtype=dtype, device=device).expand(shape)
-    return functools.partial(torch.empty_like, template)
+    allocate = functools.partial(torch.empty_like, template)
+    large = device == "cpu" and template.nbytes >= _LEAST_HUGE_BYTES and sys.platform == "linux"
+    return (lambda: _on_huge_pages(allocate())) if large else allocate
+
+
+def _on_huge_pages(tensor: Tensor) -> Tensor:
+    """Asks for them as NumPy does. Faults on small pages can take longer than the kernel."""
+    skipped = -tensor.data_ptr() % mmap.PAGESIZE
+    _madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
+    return tensor
