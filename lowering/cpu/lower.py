@@ -14,7 +14,6 @@ from einsmith.lowering.cpu.core import Core, widest
 from einsmith.lowering.cpu.elementwise import elementwise
 from einsmith.lowering.cpu.gather import gather_small_operands
 from einsmith.lowering.cpu.prefetch import with_later_rows, with_prefetches
-from einsmith.lowering.cpu.reciprocals import hoist_reciprocals
 from einsmith.lowering.cpu.streams import with_streamed_outputs
 from einsmith.lowering.cpu.tiling import CpuTiler
 from einsmith.lowering.loops import Block, Buffer, Kernel, Step
@@ -30,8 +29,7 @@ _CARRIED_TASKS_PER_THREAD = 2
 
 def lower(job: Job, target: Cpu) -> Kernel:
     """Turn a tensor program into loops for `target`."""
-    program = gather_small_operands(hoist_reciprocals(simplify.simplified(job)))
-    kernel = _Scheduler(job, program, target).kernel()
+    kernel = _Scheduler(job, gather_small_operands(simplify.simplified(job)), target).kernel()
     return with_streamed_outputs(kernel, target)
 
 

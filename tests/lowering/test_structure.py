@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from support import TARGET, TOUR, close, jobs, kernel, normal, op, passes, same, shaped
+from support import TARGET, TOUR, jobs, kernel, op, passes, shaped
 
 import einsmith as es
 from einsmith.backends.cpu import jit
@@ -316,16 +316,6 @@ def test_work_is_divided_for_many_threads():
     for job in jobs(es.std.layer_norm, shaped(4096, 768), shaped(768), shaped(768)):
         (step,) = steps_that_touch(lower.lower(job, target), "x")
         assert rewrite.hint(step.task.extent) >= 64
-
-
-def test_rows_are_multiplied_by_the_reciprocal_of_their_sum(on):
-    share = op("op f(x: T[M, N]) -> y { y[m, n] = x[m, n] / sum(x[m, k]) }")
-    x = np.float32([[3e36], [1e-30], [0], [np.inf]]) * (1 + normal(4, 64, dtype=np.float32) / 9)
-    assert "* inverse" in share.lower(x).text("loops")
-    with np.errstate(invalid="ignore"):
-        close(on(share)(x), x / x.sum(1, np.float64, keepdims=True))
-    exact = op("op f(x: T[M, N]) -> y { y[m, n] = x[m, n] / max(x[m, k]) }")
-    same(on(exact)(np.float32(np.arange(1, 200)[:, None] * np.ones(64))), np.ones((199, 64)))
 
 
 def test_a_slow_function_is_saved_only_while_it_is_small():
