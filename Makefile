@@ -33,16 +33,20 @@ gpu: .venv/test.installed .venv/cuda.installed .venv/bench.installed
 # The tests that compare with PyTorch are skipped without it.
 oracle: .venv/oracle.installed
 
-# mypy cannot follow an editable install's mapping of folders, so it checks a built copy.
+# mypy and import-linter cannot follow an editable install's mapping of folders, so they check a
+# built copy.
 lint: .venv/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build
 	$(BIN)/python -m pip install --quiet --no-deps --target build/typed .
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p einsmith
+	cd build/typed && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
 
 bench: .venv/bench.installed
 	$(BIN)/python benchmarks/race.py
+	$(BIN)/python benchmarks/race.py --small
+	$(BIN)/python benchmarks/training.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -66,8 +66,8 @@ class Op:
             shortcuts = self._dispatcher.shortcuts
             if shortcuts and (result := shortcuts.run(inputs, attributes)) is not None:
                 return result
-        if attributes or not _NUMPY.issuperset(map(type, inputs)):
-            if bridge := _frameworks.find(*inputs, *attributes.values()):
+        if attributes or out is not None or not _NUMPY.issuperset(map(type, inputs)):
+            if bridge := _frameworks.find(*inputs, *attributes.values(), out):
                 return bridge.call(self._dispatcher, inputs, attributes, out)
         return self._dispatcher.run(inputs, attributes, out)
 

@@ -125,6 +125,20 @@ def python(script, cwd, **environment):
     return done.stdout.strip() or done.stderr
 
 
+def in_processes(file, count, folder):
+    """Runs `file` as each rank of a group on the loopback, with its number and a shared folder."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT / "tests")}
+    ranks = [
+        subprocess.Popen([sys.executable, file, str(rank), folder], env=environment)
+        for rank in range(count)
+    ]
+    try:
+        assert [process.wait(300) for process in ranks] == [0] * count
+    finally:
+        for process in ranks:
+            process.kill()
+
+
 def assemble(ptx, architecture):
     """What ptxas reports. It comes from its wheel, or else from a CUDA toolkit."""
     wheels = (Path(folder, "nvidia", "cu13", "bin") for folder in sys.path)

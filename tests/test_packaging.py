@@ -1,20 +1,12 @@
-import ast
 import os
 import shutil
 import subprocess
 import sys
 import zipfile
 
-import pytest
 from support import ROOT
 
-MAY_IMPORT = {
-    "dsl": set(),
-    "frontend": {"dsl"},
-    "lowering": {"dsl", "frontend"},
-    "backends": {"dsl", "frontend", "lowering"},
-    "stdlib_ops": set(),
-}
+FOLDERS = ("api", "backends", "dsl", "frontend", "lowering", "stdlib_ops")
 
 
 def sources(folder):
@@ -32,9 +24,7 @@ def test_the_wheel_holds_every_source_file_and_runs_from_any_folder(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         names = {name for name in wheel.namelist() if ".dist-info/" not in name}
         wheel.extractall(tmp_path / "site")
-    paths = (
-        p.relative_to(ROOT).as_posix() for folder in (*MAY_IMPORT, "api") for p in sources(folder)
-    )
+    paths = (p.relative_to(ROOT).as_posix() for folder in FOLDERS for p in sources(folder))
     assert names == {f"einsmith/{path.removeprefix('api/')}" for path in paths}
     line = "run std batch_dot a=f32[32,128,768] b=f32[32,128,768] transpose_b=true --grad a,b"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
@@ -42,16 +32,6 @@ def test_the_wheel_holds_every_source_file_and_runs_from_any_folder(tmp_path):
         [sys.executable, "-m", "einsmith", *line.split()], cwd=tmp_path, env=environment, text=True
     )
     assert "y: f32[32, 128, 128]" in printed and "d_b: f32[32, 128, 768]" in printed
-
-
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_point_down_the_pipeline(folder):
-    trees = (ast.parse(path.read_text("utf-8")) for path in sources(folder) if path.suffix == ".py")
-    modules = {n.module for tree in trees for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)}
-    assert {m.split(".")[1] for m in modules if m.startswith("einsmith")} <= {
-        folder,
-        *MAY_IMPORT[folder],
-    }
 
 
 def test_importing_leaves_the_slow_dependencies_alone():

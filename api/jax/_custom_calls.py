@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from einsmith.jax._kernels import fingerprint
+from einsmith._dispatch.workspace import fingerprint
 from einsmith.jax._passes import Pass, restore
 
 

@@ -1,58 +1,18 @@
-"""Chooses the kernel for a pass, and says where in XLA's buffers it finds its arguments.
-
-What a forward pass saves depends on the compiler's version and on the sizes that the process has
-seen, whereas a graph may outlive both. So the residuals travel in one opaque buffer of bytes:
-
-    workspace:  | stamp | residual | residual | ...
-
-The stamp identifies the kernel that filled the workspace. It is zero if none did, as when the
-residuals do not fit. A backward pass reads the residuals only if it finds the stamp of the forward
-kernel that it was compiled with. Otherwise it recomputes them from the inputs.
-"""
+"""Chooses the kernel for a pass, and says where in XLA's buffers it finds its arguments."""
 
 from __future__ import annotations
 
-import hashlib
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from einsmith._dispatch import bridges
 from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._dispatch.plan import Kernel, Plan
-from einsmith.backends.cache import own_version
+from einsmith._dispatch.workspace import NO_STAMP, layout
 from einsmith.backends.cpu.entry import Place, Record
 from einsmith.backends.cpu.executable import Executable
 from einsmith.dsl.diagnostics import BackendError, ShapeError
 from einsmith.frontend import program as ir
 from einsmith.jax._passes import Buffer, Pass, packed
-
-_ALIGNMENT = 64
-NO_STAMP = 0
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Of the workspace that a forward kernel fills."""
-
-    offsets: Sequence[int]
-    size: int
-    """In bytes. It is zero if there are no residuals."""
-    stamp: int
-
-
-def layout(plan: Plan, forward: Kernel) -> Layout:
-    offsets, end = [], _ALIGNMENT
-    for shape, dtype in forward.outputs[len(plan.output_types) :]:
-        offsets.append(end)
-        end += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-    meaning = own_version(), forward.compiled.digest, forward.outputs, forward.values
-    return Layout(offsets, end if offsets else 0, fingerprint(repr(meaning)))
-
-
-def fingerprint(text: str) -> int:
-    """A positive 64-bit integer."""
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little") >> 1 | 1
 
 
 def record(

@@ -29,12 +29,13 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
 from einsmith._dispatch.outputs import Names
+from einsmith._dispatch.workspace import layout
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import BackendError, ShapeError
 from einsmith.frontend import dtypes
 from einsmith.frontend import program as ir
 from einsmith.frontend.transforms.linearity import Kind, Linearity, NotLinearError
-from einsmith.jax import _explicit, _kernels, _lowering, _shapes
+from einsmith.jax import _explicit, _lowering, _shapes
 from einsmith.jax._passes import TARGET, Buffer, Call, Pass, Shapes, is_float, packed
 
 _PRIMITIVE = Primitive(TARGET)
@@ -202,7 +203,7 @@ def _training(pass_: Pass, avals: Sequence[Any], wrt: Names) -> tuple[Pass, Pass
     outputs = tuple(n for n in range(len(plan.output_types)) if kept[len(shapes) + n])
     # The shards on an Auto mesh are not known yet, so neither are their residuals.
     is_auto = any(mesh.shape[name] > 1 for name in mesh.auto_axes) and not mesh.manual_axes
-    room = 0 if is_auto else shards * _kernels.layout(plan, kernel).size
+    room = 0 if is_auto else shards * layout(plan, kernel).size
     forward = replace(pass_, kind="forward", wrt=wrt, workspace=room > 0)
     return forward, replace(forward, kind="tangent", absent=absent, outputs=outputs), room
 

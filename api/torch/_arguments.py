@@ -42,7 +42,8 @@ def sort(
     known = dispatcher.binder.attributes
     attributes = {k: _attribute(dispatcher, k, v) for k, v in keywords.items() if k in known}
     named = {k: v for k, v in keywords.items() if k not in known}
-    values = [_input(dispatcher, n, value) for n, value in (*enumerate(inputs), *named.items())]
+    values = [_input(dispatcher, n, value) for n, value in enumerate(inputs)]
+    values += [_input(dispatcher, name, value) for name, value in named.items()]
     return values, tuple(named), attributes
 
 
@@ -132,6 +133,5 @@ def as_tensor(dispatcher: Dispatcher, name: str, value: Any, dtype: torch.dtype)
     ):
         raise ShapeError(f"`{name}` must be {dtype}, which cannot hold its values")
     if kind == "float" and isinstance(value, _NUMBERS):
-        # In this form the graph is not specialised for the number.
-        return (torch.ones((), dtype=torch.float64, device="cpu") * value).to(dtype)
+        return _tensors.of_float(value).to(dtype)
     return torch.tensor(value, dtype=dtype, device="cpu")

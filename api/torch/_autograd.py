@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from einsmith._dispatch import workspace
 from einsmith.torch._call import Call
-from einsmith.torch._kernels import Run, workspace_offsets
+from einsmith.torch._kernels import Run
 from einsmith.torch._shapes import Traced
+from einsmith.torch._shield import shielded
 
 
 class Node:
@@ -27,12 +30,13 @@ class Node:
         self._types = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
         self.output_count = len(call.dispatcher.definition.outputs(call.floats(tensors)))
 
+    @shielded
     def backward(self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Any:
         """The gradients by `wrt`."""
         known = dict(zip(self.kept, saved))
         # Of a tensor that the gradient does not need, the op sees only the type.
         tensors = [
-            known[n] if n in known else torch.empty((), dtype=dtype, device=device).expand(shape)
+            known[n] if n in known else torch.zeros((), dtype=dtype, device=device).expand(shape)
             for n, (shape, dtype, device) in enumerate(self._types)
         ]
         others = [value for n, value in known.items() if n >= len(tensors)]
@@ -63,7 +67,8 @@ class Node:
 
         def backward(context: Any, *seeds: Tensor | None) -> Any:
             saved = context.saved_tensors
-            gradients = shortcut(saved + seeds, no_keywords) or self.backward(saved, seeds)
+            gradients = not is_dynamo_compiling() and shortcut(saved + seeds, no_keywords)
+            gradients = gradients or self.backward(saved, seeds)
             return spread((*gradients, None)) if spread else gradients
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -87,7 +92,7 @@ def apply_traced(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     training = traced.training(tuple(call.names[n] for n in wrt))
     count = len(traced.program.outputs)
     residuals = training.passes.forward.outputs[count:]
-    size = workspace_offsets(traced.value(t.size) * t.dtype.size for t in residuals)[-1]
+    size = workspace.offsets(traced.value(t.size) * t.dtype.size for t in residuals)[-1]
     names = [tensor.name for tensor in traced.program.inputs]
     needed = dict(zip(names, training.kept))
     flags = [needed.get(name, True) for name in call.names]

@@ -101,7 +101,7 @@ def gradient(
     seeds = dict(zip(seeded, tensors[len(tensors) - len(seeded) :]))
     padded = [seeds.get(n) for n in range(max(seeded, default=-1) + 1)]
     names = tuple(call.names[n] for n in wrt)
-    return call.derivative(Gradient.kind, names, tensors[: len(call.names)], padded)
+    return list(call.derivative(Gradient.kind, names, tensors[: len(call.names)], padded))
 
 
-call, forward, backward = map(_remembered, (_call, _forward, _backward))
+call, forward, backward = _remembered(_call), _remembered(_forward), _remembered(_backward)

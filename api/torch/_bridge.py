@@ -20,6 +20,7 @@ from einsmith.torch._call import Call, split_numbers
 from einsmith.torch._distributed import apply_distributed, is_distributed
 from einsmith.torch._kernels import Run
 from einsmith.torch._native import native
+from einsmith.torch._shield import shielded
 from einsmith.torch._tensors import VIEWS, has_memory, is_readable, owns, stand_in
 
 __all__ = ["call", "owns", "stand_in", "through"]
@@ -37,6 +38,11 @@ def call(
         from einsmith.torch import _dynamo
 
         return _dynamo.call(dispatcher, inputs, keywords)
+    return _run(dispatcher, inputs, keywords)
+
+
+@shielded
+def _run(dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     values, named, attributes = sort(dispatcher, inputs, keywords)
     template = json.dumps(split_numbers(tuple(attributes.items()))[0])
     bound = binding(dispatcher, tuple(map(kind_of, values)), named, template)
@@ -90,11 +96,8 @@ def _as_passed(target: Run, dispatcher: Dispatcher, bound: Binding, values: Sequ
     return converting
 
 
+@shielded
 def through(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling():
-        from einsmith.torch import _dynamo
-
-        return _dynamo.untraced(through, function, *args, **keywords)
     if _modes.is_watched() and _is_recording():
         note = "a graph can hold a call of an op, and of its `grad()`"
         raise BackendError("this cannot be traced, as it runs outside PyTorch", note=note)
@@ -106,7 +109,8 @@ def through(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any
 def _is_recording() -> bool:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    return bool(torch.jit.is_tracing() or get_proxy_mode())
+    jit: Any = torch.jit
+    return bool(jit.is_tracing() or get_proxy_mode())
 
 
 def _listed(out: Any) -> list[Any]:

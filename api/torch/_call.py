@@ -27,6 +27,7 @@ from einsmith._dispatch import recipes
 from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._dispatch.outputs import Names
 from einsmith.frontend.lazy import lazy
+from einsmith.torch._shield import shielded
 
 _MOST_TEXTS = 4096
 _DISPATCHERS: dict[str, Dispatcher] = {}
@@ -63,6 +64,7 @@ class Call:
     def derive(self, *step: Any) -> Call:
         return replace(self, dispatcher=self.dispatcher.derive(*step))
 
+    @shielded
     def derivative(
         self, kind: str, wrt: Names, tensors: Sequence[Tensor], seeds: Sequence[Tensor | None]
     ) -> list[Tensor]:

@@ -51,7 +51,7 @@ def apply_distributed(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     chosen = [_cheapest(known, inputs, dimension) for dimension in range(mesh.ndim)]
 
     def local(name: str) -> Tensor:
-        tensor, axes = inputs[name], [rule and rule.inputs[name] for rule in chosen]
+        tensor, axes = inputs[name], [rule.inputs[name] if rule else None for rule in chosen]
         wanted = [Replicate() if axis is None else Shard(axis) for axis in axes]
         if any(chosen) and name in known[0].unread:
             return tensor.to_local()  # type: ignore[no-any-return]
@@ -68,7 +68,7 @@ def apply_distributed(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     names = call.dispatcher.definition.outputs(call.floats(tensors))
     outputs = []
     for name, result, output in zip(names, results, whole.program.outputs):
-        places = [rule and rule.outputs[name] for rule in chosen]
+        places = [rule.outputs[name] if rule else None for rule in chosen]
         placements = [
             Replicate() if p is None else Partial() if p == "partial" else Shard(p) for p in places
         ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,8 +44,3 @@ def store(label: str, method: str, *arguments: Any) -> str:
     made = getattr(owner, method)(*arguments)
     setattr(owner, name := f"_made_{id(made)}", made)
     return name
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def untraced(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-    return function(*args, **keywords)

@@ -15,6 +15,7 @@ from einsmith.torch import _autograd, _modes
 from einsmith.torch._call import Call
 from einsmith.torch._kernels import Passes, Run, plain_call, plan_of
 from einsmith.torch._native import Shortcuts
+from einsmith.torch._shield import shielded
 from einsmith.torch._tensors import is_readable
 
 
@@ -35,7 +36,7 @@ def target(call: Call, tensors: Sequence[Tensor]) -> Run:
     node = _Node(call, tensors, passes)
     function = node.function(passes.forward(tensors), node.shortcuts.run)
     # `Function.apply` adds nothing to that of its base but support for `torch.func`.
-    apply: Run = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    apply: Run = super(torch.autograd.Function, function).apply
     return (lambda *given: named(apply(*given))) if several else apply
 
 
@@ -52,6 +53,7 @@ class _Node(_autograd.Node):
         self._passes, self.shortcuts = passes, shortcuts()
         self._strides = {n: tensor.stride() for n, tensor in enumerate(tensors)}
 
+    @shielded
     def backward(self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Any:
         given = [*saved, *(seed for seed in seeds if seed is not None)]
         key = self.shortcuts.key((*saved, *seeds), {})

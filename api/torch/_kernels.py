@@ -1,9 +1,6 @@
 """A plan's kernels as functions from real tensors to new ones, below autograd.
 
-A forward pass puts all its residuals into one more result, the workspace. A graph fixes the size of
-that when it is traced, but the kernel is chosen when it runs, perhaps in another process. So the
-workspace starts with a stamp that tells which forward pass filled it. A backward pass that does not
-find the stamp that it expects recomputes the residuals.
+A forward pass puts its residuals into one more result, a workspace as `_dispatch.workspace` has it.
 """
 
 from __future__ import annotations
@@ -13,20 +10,19 @@ import functools
 import math
 import mmap
 import sys
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from einsmith._dispatch import bridges
+from einsmith._dispatch import bridges, workspace
 from einsmith._dispatch.outputs import Names
 from einsmith._dispatch.plan import Kernel, Plan
 from einsmith.backends.cpu.entry import Place, Record
 from einsmith.backends.cpu.executable import Executable
 from einsmith.backends.cuda.arrays import AnyArray
-from einsmith.lowering.memory import ALIGNMENT
 from einsmith.torch import _native
 from einsmith.torch._call import Call
 from einsmith.torch._tensors import layout, stand_in, torch_type, view
@@ -51,14 +47,6 @@ def plan_of(call: Call, tensors: Sequence[Tensor], known: Collection[int] | None
     return call.dispatcher.plan((), arguments)[0]
 
 
-def workspace_offsets(residual_bytes: Iterable[Any]) -> list[Any]:
-    """Where each residual starts, and then the size of the workspace. The sizes may be symbolic."""
-    offsets = [ALIGNMENT]
-    for size in residual_bytes:
-        offsets.append(offsets[-1] + (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT)
-    return offsets if offsets[1:] else [0]
-
-
 def plain_call(plan: Plan, names: Names, tensors: Sequence[Tensor], pack: Run | None = None) -> Run:
     """The function from tensors with these names and layouts to the op's outputs."""
     results = [(len(names) + n, 0) for n in range(len(plan.output_names))]
@@ -77,14 +65,14 @@ class Passes:
         self._forward = kernel = plan.forward(wrt)
         count, inputs = len(plan.output_names), [names.index(k) for k in plan.variant.tensors]
         self._residuals = kernel.outputs[count:]
-        sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in self._residuals)
-        *offsets, self.workspace_bytes = workspace_offsets(sizes)
+        packed = workspace.layout(plan, kernel)
+        offsets, self.workspace_bytes = packed.offsets, packed.size
         self._workspace = len(names) + count
         self._places = [(n, 0) for n in (*inputs, *range(len(names), self._workspace))]
         self._places += [(self._workspace, offset) for offset in offsets]
         self.kept = sorted({n for (n, _), kept in zip(self._places, kernel.compiled.kept) if kept})
         """The numbers of the values that the backward pass needs."""
-        self._stamp = int(kernel.compiled.digest[:15], 16) | 1 if offsets else 0
+        self._stamp = packed.stamp if offsets else workspace.NO_STAMP
 
     def forward(self, tensors: Sequence[Tensor], workspace_bytes: int | None = None) -> Run:
         """From such tensors to the outputs, and a workspace if there are residuals or a size."""
@@ -107,17 +95,17 @@ class Passes:
         places += [(n, 0) for n in range(len(saved), len(tensors) + len(wrt))]
         return _runner(plan, kernel, tensors, kernel.outputs, places, self._residuals)
 
-    def has_filled(self, workspace: Tensor) -> bool:
-        """Whether the forward pass that made `workspace` was this one."""
+    def has_filled(self, buffer: Tensor) -> bool:
+        """Whether the forward pass that made this workspace was this one."""
         if not self._stamp:
             return True
-        if workspace.numel() < self.workspace_bytes or not workspace.is_contiguous():
+        if buffer.numel() < self.workspace_bytes:
             return False
-        return bool(_stamp_of(workspace).item() == self._stamp)
+        return bool(_stamp_of(buffer).item() == self._stamp)
 
 
-def _stamp_of(workspace: Tensor) -> Tensor:
-    return workspace[:_STAMP_BYTES].view(torch.int64)
+def _stamp_of(buffer: Tensor) -> Tensor:
+    return buffer[:_STAMP_BYTES].view(torch.int64)
 
 
 def _runner(

@@ -26,7 +26,7 @@ from einsmith.torch._autograd import apply_traced
 from einsmith.torch._call import Call, read_call
 from einsmith.torch._distributed import apply_distributed, is_distributed
 from einsmith.torch._shapes import Traced
-from einsmith.torch._tensors import hint
+from einsmith.torch._tensors import hint, of_float
 from einsmith.torch._transforms import apply_transformable, apply_with_fallbacks
 
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
@@ -121,8 +121,7 @@ def _bind(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     Traced(call, tensors)  # It adds the guards under which the outputs' shapes stay the same.
     attributes = {**call.attributes, **{name: hint(value) for name, value in varying.items()}}
     bound = replace(call, names=(*call.names, *varying), attributes=attributes)
-    one = torch.ones((), dtype=torch.float64, device="cpu")
-    return bound(*tensors, *(one * value for value in varying.values()))
+    return bound(*tensors, *map(of_float, varying.values()))
 
 
 _register("call", _backend.call, _fake_call, _differentiable_call)

@@ -68,7 +68,7 @@ def _object(r: Routine, name: str) -> Word:
 
 
 def _is_one_of(r: Routine, kind: Word, *names: str) -> Word:
-    return functools.reduce(Word.__or__, (kind.equals(_object(r, name)) for name in names))
+    return sum((kind.equals(_object(r, name)) for name in names), r.word(0))
 
 
 def _append(key: Word, count: Any, items: Any, word: Word | int) -> None:
@@ -254,8 +254,8 @@ def _launch(module: Any) -> None:
     with r.when(status):
         pair[0], pair[1] = (r.invoke("PyLong_FromLongLong", n) for n in (status, failure))
         r.invoke("PyObject_Vectorcall", fail, pair, 2, 0)
-        for n in range(2):
-            r.invoke("Py_DecRef", pair[n])
+        for place in range(2):
+            r.invoke("Py_DecRef", pair[place])
         raise_if(status)
     with r.when(stamp):
         entry.address_of(tensors + (count - 1) * TENSOR_BYTES)[0] = stamp

@@ -54,6 +54,12 @@ def hint(number: Any, unknown: int = UNKNOWN_SIZE) -> Any:
     return unknown if number.node.hint is None else number.node.hint
 
 
+def of_float(number: Any) -> Tensor:
+    """In this form alone, a graph is not specialised for the value of a symbolic float."""
+    tensor: Tensor = torch.ones((), dtype=torch.float64, device="cpu") * number
+    return tensor
+
+
 def stand_in(value: Any) -> Array:
     check_dense(value)
     return bridges.unread([int(hint(n)) for n in value.shape], element_type(value.dtype).numpy)
@@ -119,7 +125,9 @@ def view(value: Any) -> AnyArray:
 def adopt(array: AnyArray) -> Any:
     if isinstance(array, np.ndarray) and array.dtype.itemsize == 2:
         return torch.from_numpy(array.view(np.int16)).view(torch_type(array.dtype))
-    return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
+    if isinstance(array, np.ndarray):
+        return torch.from_numpy(array)
+    return torch.utils.dlpack.from_dlpack(array)
 
 
 VIEWS = bridges.Views(owns, view, adopt)

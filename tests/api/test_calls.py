@@ -32,7 +32,10 @@ def field_of_a_record(x):
 
 class Foreign:
     def __init__(self, x):
-        self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+        self.x, self.__dlpack_device__ = x, x.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        return self.x.__dlpack__(**options)
 
 
 VIEWS = {

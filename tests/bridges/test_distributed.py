@@ -1,8 +1,10 @@
 import copy
-import subprocess
 import sys
 
 import pytest
+from support import in_processes
+
+import einsmith as es
 
 torch = pytest.importorskip("torch")
 distributed = torch.distributed
@@ -25,8 +27,6 @@ def step(network, x, seed):
 
 
 def worker(rank, folder):
-    import einsmith as es
-
     distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     for cut in (2, 7):
         own = slice(0, cut) if rank == 0 else slice(cut, None)
@@ -39,14 +39,15 @@ def worker(rank, folder):
     distributed.destroy_process_group()
 
 
-def test_two_processes_with_unequal_batches_equal_one(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    ranks = [subprocess.Popen([sys.executable, __file__, rank, tmp_path]) for rank in "01"]
-    try:
-        assert [process.wait(120) for process in ranks] == [0, 0]
-    finally:
-        for process in ranks:
-            process.kill()
+def test_two_processes_with_unequal_batches_equal_one(tmp_path):
+    in_processes(__file__, 2, tmp_path)
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_a_batch_too_small_for_a_statistic_leaves_it_alone(rows):
+    norm = es.torch.SyncBatchNorm(2)
+    norm(torch.full((rows, 2), 5.0))
+    assert norm.running_mean.tolist() == [0.5 * rows] * 2 and norm.running_var.tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -221,6 +221,19 @@ def test_out_may_be_a_lazily_negated_view():
         pull(x, out={"x": out})
 
 
+@pytest.mark.parametrize("size", [5, 200_000])
+def test_out_may_be_strided_or_an_input(size):
+    x = leaf(size).detach()
+    expected, strided = x**3, torch.zeros(size, 2, dtype=x.dtype)[:, 0]
+    for inputs, out in ((x.numpy(), x.clone()), (x, strided), (x, x)):
+        version = out._version
+        assert OPS.cube(inputs, out=out) is out and out._version > version
+        torch.testing.assert_close(out, expected)
+    for wrong in (x.float(), x[:1]):
+        with pytest.raises(es.ShapeError, match="the `out` for `y` must be"):
+            OPS.cube(x, out=wrong)
+
+
 def test_an_error_in_a_kernel_leaves_the_op_usable():
     table = leaf(5, 4)
     for _ in range(2):

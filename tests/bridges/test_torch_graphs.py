@@ -77,11 +77,22 @@ def test_ops_may_be_made_inside_a_compiled_function(compiled):
     assert_close(compiled(f)(x := leaf(3)), x.square().sum() + x[0].expand(3))
 
 
+def test_dynamo_stays_out_of_what_runs_after_a_graph_break(graphs):
+    def f(y, x):
+        y.backward()
+        return OPS.cube.vjp(x)[1](1.0)["x"]
+
+    x = leaf(11)
+    found = torch.compile(f, backend="eager")(OPS.cube(x).sum(), x.detach())
+    assert_close((x.grad, found), (3 * x**2,) * 2)
+
+
 def test_a_graph_is_not_reused_for_another_op(compiled):
     step, x = compiled(lambda f, x: f(x)), leaf(3)
     assert_close([step(f, x) for f in (es.std.exp, es.std.tanh)], [x.exp(), x.tanh()])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it specialises a custom op's floats")
 def test_attributes_and_numbers_vary_without_new_graphs(compiled, graphs):
     def f(x, factor, seed):
         halves = es.std.reshape(OPS.scaled(x, factor=factor), shape=(2, x.shape[0] // 2))

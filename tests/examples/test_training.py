@@ -23,3 +23,12 @@ def test_ctc_learns_to_read(example):
 def test_soft_dtw_recovers_the_pulse(example):
     plain, warped = example("soft_dtw").main()
     assert plain < 0.4 and 0.8 < warped < 1.2
+
+
+def test_the_transformer_learns_step_for_step_with_its_twin(example):
+    pytest.importorskip("torch")
+    module = example("transformer")
+    sizes = module.Sizes(batch=3, length=40, width=32, heads=2, hidden=48, layers=2)
+    steps = [module.trainer(ops, sizes) for ops in (module.EINSMITH, module.PyTorch)]
+    ours, theirs = ([step() for _ in range(40)] for step in steps)
+    assert ours == pytest.approx(theirs, rel=1e-4) and ours[-1] < ours[0] - 1
