@@ -43,9 +43,7 @@ def call(
 
 @shielded
 def _run(dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    values, named, attributes = sort(dispatcher, inputs, keywords)
-    template = json.dumps(split_numbers(tuple(attributes.items()))[0])
-    bound = binding(dispatcher, tuple(map(kind_of, values)), named, template)
+    values, attributes, bound = _bind(dispatcher, inputs, keywords)
     own = Call(dispatcher, bound.names, attributes)
     tensors = [as_tensor(dispatcher, k, values[n], t) for k, n, t in zip(*bound[:3])]
     if is_distributed(tensors):
@@ -65,6 +63,20 @@ def _run(dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, A
         target = _eager.target(own, tensors)
         shortcuts.remember(key, _as_passed(target, dispatcher, bound, values))
     return target(*tensors)
+
+
+def _bind(
+    dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any], Binding]:
+    """The inputs as `sort` gives them, the attributes, and what the inputs are to the op."""
+    values, named, attributes = sort(dispatcher, inputs, keywords)
+    kinds, template = tuple(map(kind_of, values)), split_numbers(tuple(attributes.items()))[0]
+    if torch.compiler.is_dynamo_compiling():
+        from einsmith.torch import _dynamo
+
+        fields = _dynamo.describe(dispatcher.label, kinds, named, template)
+        return values, attributes, Binding(*fields[1:])
+    return values, attributes, binding(dispatcher, kinds, named, json.dumps(template))
 
 
 def _are_plain(tensors: Sequence[Tensor]) -> bool:
@@ -139,7 +151,13 @@ def _into(
     if found is None:
         found = call(dispatcher, inputs, keywords, None)
     several, span = isinstance(found, tuple), dispatcher.binder.span
-    names = found._fields if several else dispatcher.definition.outputs(())
+    # Which outputs a gradient has depends on which of its inputs are floats.
+    definition = dispatcher.definition
+    names = (
+        _bind(dispatcher, inputs, keywords)[2].outputs
+        if definition.steps
+        else definition.outputs(())
+    )
     results = list(found) if several else [found]
     for n, target in enumerate(by_name("`out`", out, names, span)):
         if target is not None:

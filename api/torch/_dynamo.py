@@ -19,7 +19,7 @@ def call(dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, A
     values, named, attributes = sort(dispatcher, inputs, keywords)
     template, integers, floats = split_numbers(tuple(attributes.items()))
     kinds = tuple([kind_of(value) for value in values])
-    text, names, positions, types, outputs = _describe(dispatcher.label, kinds, named, template)
+    text, names, positions, types, outputs = describe(dispatcher.label, kinds, named, template)
     tensors = [as_tensor(dispatcher, k, values[n], t) for k, n, t in zip(names, positions, types)]
     ops = torch.ops.einsmith
     op = ops.bind if floats and not torch.compiler.is_exporting() else ops.call
@@ -31,7 +31,7 @@ def call(dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, A
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _describe(label: str, kinds: Any, named: Any, template: Any) -> Any:
+def describe(label: str, kinds: Any, named: Any, template: Any) -> Any:
     dispatcher = labelled(label)
     found = binding(dispatcher, tuple(kinds), tuple(named), json.dumps(template))
     return text_of(dispatcher, found.names, json.dumps(template)), *found

@@ -1,5 +1,7 @@
 """The custom ops that stand for any einsmith op in PyTorch's dispatcher, and so in its graphs.
 
+A saved graph may hold any of them but `bind`, so their arguments are a format.
+
 `call` is described in `_call`. Where it has a gradient, autograd replaces it by two others:
 
 - `forward` also takes the positions of the tensors to differentiate by, and the size of a

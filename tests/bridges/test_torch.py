@@ -229,6 +229,8 @@ def test_out_may_be_strided_or_an_input(size):
         version = out._version
         assert OPS.cube(inputs, out=out) is out and out._version > version
         torch.testing.assert_close(out, expected)
+    assert OPS.cube.grad()(x, x, out={"d_x": strided}) is strided
+    torch.testing.assert_close(strided, 3 * x**3)
     for wrong in (x.float(), x[:1]):
         with pytest.raises(es.ShapeError, match="the `out` for `y` must be"):
             OPS.cube(x, out=wrong)

@@ -124,14 +124,14 @@ def test_a_size_from_data(compiled):
 
 def test_einsum_and_out(compiled):
     def f(a, b, c, out):
-        OPS.cube(a.detach(), out=out)
+        OPS.cube.grad()(a.detach(), a.detach(), out=out)
         return es.einsum("ik,kj,jl->il", a, b, c)
 
     step = compiled(f, dynamic=True)
     for rows in (2, 5):
         a, b, c, out = leaf(rows, 3), leaf(3, 4), leaf(4, 6), torch.zeros(rows, 3).double()
         agree(step(a, b, c, out), a @ b @ c, (a, b, c))
-        assert_close(out, a**3)
+        assert_close(out, 3 * a**3)
 
 
 def test_transforms_and_autocast_inside_a_compiled_function(compiled):
