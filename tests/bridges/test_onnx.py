@@ -57,19 +57,21 @@ def check(case):
     "part", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, SAMPLE))]
 )
 def test_node_cases_pass_or_are_refused_by_name(part):
-    passed = 0
+    """Those in `onnx_passing.txt` must pass. Later releases of ONNX may add cases, or drop them."""
+    pinned, passed = set((ROOT / "tests/bridges/onnx_passing.txt").read_text().split()), 0
     for case in cases():
         if zlib.crc32(case.name.encode()) % SAMPLE == part:
             try:
                 check(case)
-                passed += 1
+                passed += case.name in pinned
             except es.onnx.UnsupportedError as error:
+                assert case.name not in pinned, error
                 graph = case.model.graph
                 names = [n.op_type for n in graph.node] + [
                     v.name for v in (*graph.input, *graph.output)
                 ]
                 assert any(name in str(error) for name in names), case.name
-    assert passed * SAMPLE >= 500
+    assert passed
 
 
 def parsed(text, opset=21):

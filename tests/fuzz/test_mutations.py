@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from programs import Program
 from support import ROOT, normal
+from table import CASES
 
 import einsmith as es
 from einsmith.frontend import program as ir
@@ -33,7 +34,6 @@ VALUES += [np.zeros((1,) * 9), np.array(["a"]), np.array([None]), np.ones(3, com
 
 def seeds():
     """Sources whose last op is called, with its arguments."""
-    table = pytest.importorskip("table")
     text = "\n".join(path.read_text("utf-8") for path in sorted(ROOT.glob("stdlib_ops/*.ein")))
     parts = re.split(r"\n(?=(?:op|fn|grad) )", re.sub(r"#.*", "", f"\n{text}"))[1:]
 
@@ -45,7 +45,7 @@ def seeds():
                     with_callees(callee, found)
         return found
 
-    return [("\n".join(with_callees(c.op, [])), c.op, c.inputs, c.attributes) for c in table.CASES]
+    return [("\n".join(with_callees(c.op, [])), c.op, c.inputs, c.attributes) for c in CASES]
 
 
 @pytest.fixture(scope="module")

@@ -1,17 +1,20 @@
 """A call of each standard op that computes a function, and the same in PyTorch.
 
-Float inputs are cast to the type under test. Oracles get them as `f64` tensors.
+Float inputs are cast to the type under test. Oracles get them as `f64` tensors. Without PyTorch
+the calls are still there, but no oracle may be used.
 """
 
 import dataclasses
+import importlib.util
 import math
 from collections.abc import Callable
+from unittest import mock
 
 import numpy as np
-import pytest
 from support import integers, normal
 
-torch = pytest.importorskip("torch")
+HAS_ORACLES = importlib.util.find_spec("torch") is not None
+torch = importlib.import_module("torch") if HAS_ORACLES else mock.MagicMock()
 F = torch.nn.functional
 
 

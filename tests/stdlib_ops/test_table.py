@@ -1,10 +1,13 @@
-"""Every standard op against PyTorch: values and gradients, on each backend and in each float type."""
+"""Every standard op against PyTorch: values and gradients, on each backend and in each float type.
+
+Without PyTorch, the reference backend stands in for it.
+"""
 
 import ml_dtypes
 import numpy as np
 import pytest
 from support import assemble, close, normal, same
-from table import CASES, torch
+from table import CASES, HAS_ORACLES, torch
 
 import einsmith as es
 
@@ -21,6 +24,24 @@ def inputs_of(case, dtype):
 
 
 def check(op, case, dtype):
+    (against_pytorch if HAS_ORACLES else against_the_reference)(op, case, dtype)
+
+
+def against_the_reference(op, case, dtype):
+    """This shares the front end with what it checks, so it finds only the faults of a backend."""
+    inputs = inputs_of(case, dtype)
+    exact = [x.astype(np.float64) if x.dtype == dtype else x for x in inputs]
+    results, pull = op.vjp(*inputs, **case.attributes)
+    expected, exact_pull = op.on("reference").vjp(*exact, **case.attributes)
+    seeds = [
+        normal(*y.shape, dtype=dtype, seed=7) if y.dtype == dtype else None for y in listed(results)
+    ]
+    found = [*listed(results), *pull(*seeds).values()]
+    for ours, wanted in zip(found, [*listed(expected), *exact_pull(*seeds).values()], strict=True):
+        (close if wanted.dtype.kind == "f" else same)(ours, wanted)
+
+
+def against_pytorch(op, case, dtype):
     inputs = inputs_of(case, dtype)
     tensors = [
         torch.tensor(x.astype(np.float64), requires_grad=True)
