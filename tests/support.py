@@ -70,12 +70,18 @@ def fenced(array, at_end):
     return copy
 
 
-def close(actual, expected):
-    """Equal to the precision of the type of `actual`, relative to the largest finite element."""
+def close(actual, expected, scale=None):
+    """Equal to the precision of the type of `actual`, relative to each element or to `scale`.
+
+    A sum's error follows the size of its terms, even where they cancel. By default the median
+    element stands for that size, so that a few large elements hide nothing in the others.
+    """
     expected = np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
     tolerance = _TOLERANCES[actual.dtype.name]
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    if scale is None:
+        sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
+        scale = np.median(sizes) if sizes.size else 0
     # A subnormal number has fewer digits, and none can be closer than the nearest.
     with np.errstate(over="ignore"):
         nearest = np.isfinite(actual) & (actual == expected.astype(actual.dtype))

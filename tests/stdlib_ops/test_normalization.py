@@ -99,7 +99,8 @@ def test_softmax_and_its_logarithm(on, axis, temperature):
     p = special.softmax(x / temperature, axis)
     y, pull = on(es.std.softmax).vjp(x, axis=axis, temperature=temperature)
     close(y, p)
-    close(pull(dy)["x"], p * (dy - (dy * p).sum(axis, keepdims=True)) / temperature)
+    # Where one probability is nearly 1, terms of the size of `dy` cancel.
+    close(pull(dy)["x"], p * (dy - (dy * p).sum(axis, keepdims=True)) / temperature, scale=1)
     y, pull = on(es.std.log_softmax).vjp(x, axis=axis, temperature=temperature)
     close(y, special.log_softmax(x / temperature, axis))
     close(pull(dy)["x"], (dy - p * dy.sum(axis, keepdims=True)) / temperature)
