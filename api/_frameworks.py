@@ -41,7 +41,8 @@ def find(*values: Any) -> Bridge | None:
 
 def is_dynamo_tracing() -> bool:
     """Whether `torch.compile` is reading the calling code, rather than running it."""
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.compiler.is_dynamo_compiling())
 
 
 def make(owner: object, label: str, method: str, *arguments: Any) -> Any:
