@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith._dispatch.arguments import float_names
+from einsmith._dispatch.arguments import Attribute, float_names
 from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray, row_major
 from einsmith.frontend.semantics import Array
@@ -62,13 +62,12 @@ def by_name(
     inputs: Sequence[Any],
     keywords: Mapping[str, Any],
     stand_in: Callable[[Any], Any],
-) -> tuple[dict[str, Any], dict[str, AnyArray], list[str]]:
-    """A call's arguments by name, its inputs as the op takes them, and the names of its outputs.
+) -> tuple[dict[str, Any], dict[str, AnyArray], dict[str, Attribute]]:
+    """A call's arguments by name, and its inputs and attributes as the op takes them.
 
     `stand_in` replaces a framework's array by one from `unread`, and leaves other values alone.
     """
     binder, definition = dispatcher.binder, dispatcher.definition
-    arrays, _ = binder.bind(*_mapped(stand_in, (tuple(inputs), dict(keywords))))
-    floats = float_names(arrays)
-    given = dict(zip(definition.inputs(floats), inputs)) | dict(keywords)
-    return given, arrays, definition.outputs(floats)
+    arrays, attributes = binder.bind(*_mapped(stand_in, (tuple(inputs), dict(keywords))))
+    given = dict(zip(definition.inputs(float_names(arrays)), inputs)) | dict(keywords)
+    return given, arrays, attributes

@@ -120,12 +120,11 @@ def _bind(
         name: _attribute(op, name, value) if name in op.binder.attributes else _input(value)
         for name, value in keywords.items()
     }
-    given, arrays, _ = bridges.by_name(
+    given, arrays, attributes = bridges.by_name(
         op, inputs, keywords, lambda x: stand_in(x) if owns(x) else x
     )
-    static = {name: given[name] for name in op.binder.attributes if name in given}
-    attributes = op.binder.bind((), arrays | static)[1]
     if weak := _weak_types(op, given, arrays, attributes):
+        static = {name: given[name] for name in attributes}
         cast = {name: bridges.unread((), dtype.numpy) for name, dtype in weak.items()}
         stand_ins = {name: arrays[name] if owns(given[name]) else given[name] for name in arrays}
         arrays, _ = op.binder.bind((), stand_ins | cast | static)

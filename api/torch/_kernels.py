@@ -61,15 +61,15 @@ class Passes:
     """
 
     def __init__(self, plan: Plan, names: Names, wrt: Names) -> None:
-        self._plan, self._names, self._wrt = plan, names, wrt
+        self._plan, self._wrt = plan, wrt
         self._forward = kernel = plan.forward(wrt)
         count, inputs = len(plan.output_names), [names.index(k) for k in plan.variant.tensors]
         self._residuals = kernel.outputs[count:]
         packed = workspace.layout(plan, kernel)
         offsets, self.workspace_bytes = packed.offsets, packed.size
-        self._workspace = len(names) + count
-        self._places = [(n, 0) for n in (*inputs, *range(len(names), self._workspace))]
-        self._places += [(self._workspace, offset) for offset in offsets]
+        last = len(names) + count
+        self._places = [(n, 0) for n in (*inputs, *range(len(names), last))]
+        self._places += [(last, offset) for offset in offsets]
         self.kept = sorted({n for (n, _), kept in zip(self._places, kernel.compiled.kept) if kept})
         """The numbers of the values that the backward pass needs."""
         self._stamp = packed.stamp if offsets else workspace.NO_STAMP
