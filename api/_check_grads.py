@@ -20,9 +20,9 @@ from einsmith._dispatch.arguments import Attribute, element_type
 from einsmith._op import Op
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.dsl.diagnostics import Error, ShapeError
-from einsmith.frontend import dtypes
-from einsmith.frontend.dtypes import F64, DType
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir.dtypes import F64, DType
+from einsmith.frontend.ir.semantics import Array
 
 _STEPS = {
     "f64": (1e-5, 1e-6, 1e-4, 1e-7, 1e-8),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from einsmith._dispatch.dispatcher import Dispatcher
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir.semantics import Array
 
 
 class Bridge(Protocol):

@@ -17,8 +17,9 @@ from einsmith._dispatch.labels import new_label
 from einsmith._op import Op
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import CompileError, suggest
-from einsmith.frontend.check import check
-from einsmith.frontend.units import Loader, Location, Sources, Unit
+from einsmith.frontend.sema.check import check
+from einsmith.frontend.sema.units import Loader, Location, Unit
+from einsmith.frontend.units import Sources
 
 
 class UnknownOpError(CompileError, AttributeError, KeyError):

@@ -18,7 +18,7 @@ from einsmith._dispatch.pull import Pull
 from einsmith._signature import signature
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import BackendError, ShapeError, count
-from einsmith.frontend.job import Job
+from einsmith.frontend.ir.job import Job
 
 _NUMPY = frozenset([np.ndarray])
 

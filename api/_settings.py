@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from dataclasses import dataclass
 
-from einsmith.backends.state import MOST_THREADS, STATE
+from einsmith.backends.state import MAX_THREADS, STATE
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ def stats() -> Stats:
 
 def set_num_threads(threads: int) -> None:
     """Run CPU kernels on this many threads, the caller's included."""
-    if not 1 <= operator.index(threads) <= MOST_THREADS:
-        raise ValueError(f"the number of threads must be from 1 to {MOST_THREADS}, not {threads}")
+    if not 1 <= operator.index(threads) <= MAX_THREADS:
+        raise ValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {threads}")
     STATE.chosen_threads = int(threads)
     STATE.threads_changed()
 

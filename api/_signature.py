@@ -8,10 +8,10 @@ from typing import Any
 
 from einsmith._dispatch.arguments import Binder
 from einsmith.backends.state import STATE
-from einsmith.frontend import rewrite
-from einsmith.frontend.dtypes import DType
 from einsmith.frontend.elaborate.signature import default_of
 from einsmith.frontend.elaborate.values import Scalar, Value
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.dtypes import DType
 
 
 def signature(binder: Binder) -> Signature:

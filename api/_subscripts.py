@@ -14,7 +14,7 @@ from einsmith._module import compile
 from einsmith._op import Op
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import ShapeError, Source, Span, count
-from einsmith.frontend.dtypes import BOOL, DType, wider_float
+from einsmith.frontend.ir.dtypes import BOOL, DType, wider_float
 
 Term = tuple[str, ...]
 """The index of each axis. "0" marks an axis of size 1 that is broadcast."""

@@ -9,9 +9,9 @@ from typing import Any, Protocol, cast
 
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import BackendError, suggest
-from einsmith.frontend.job import Job, Passes
-from einsmith.frontend.nodes import Number
-from einsmith.frontend.program import Program
+from einsmith.frontend.ir.job import Job, Passes
+from einsmith.frontend.ir.nodes import Number
+from einsmith.frontend.ir.program import Program
 
 Launch = Callable[[tuple[Any, ...]], object]
 """Runs a program on its inputs followed by its outputs. Only a GPU takes `DeviceArray`s."""

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 _WRITES_PER_PRUNING = 200
 _DIGEST_BYTES = 32
 _SUFFIX = ".einsmith"
@@ -82,7 +82,7 @@ def _prune(folder: Path) -> None:
         ((p.stat(), p) for p in folder.glob(f"*{_SUFFIX}")), key=lambda e: -e[0].st_mtime
     )
     for total, (_, path) in zip(itertools.accumulate(e[0].st_size for e in entries), entries):
-        if total > MOST_BYTES:
+        if total > MAX_BYTES:
             path.unlink(missing_ok=True)
 
 

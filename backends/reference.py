@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from einsmith.backends import Executable, Launch
-from einsmith.frontend import algebra, rewrite, semantics
-from einsmith.frontend import build as expressions
-from einsmith.frontend import program as ir
-from einsmith.frontend.dtypes import BOOL
-from einsmith.frontend.job import Job, Passes, recomputing
-from einsmith.frontend.nodes import (
+from einsmith.frontend.ir import algebra, rewrite, semantics
+from einsmith.frontend.ir import build as expressions
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.dtypes import BOOL
+from einsmith.frontend.ir.job import Job, Passes, recomputing
+from einsmith.frontend.ir.nodes import (
     UNBOUNDED,
     Apply,
     Checked,
@@ -29,11 +29,11 @@ from einsmith.frontend.nodes import (
     Tensor,
     Var,
 )
-from einsmith.frontend.printer import format_program
-from einsmith.frontend.semantics import Array
-from einsmith.frontend.separate import separate
+from einsmith.frontend.ir.printer import format_program
+from einsmith.frontend.ir.semantics import Array
+from einsmith.frontend.transforms.materialize import materialize
 
-_MOST_POINTS = 1 << 22
+_MAX_POINTS = 1 << 22
 _FIRST_BLOCK = 64
 _EVERYWHERE = np.asarray(True)
 _UFUNCS: dict[str, np.ufunc] = {
@@ -47,7 +47,7 @@ _UFUNCS: dict[str, np.ufunc] = {
 
 
 def build(job: Job) -> Executable:
-    program = job.program.with_body(separate(job.program.body, _is_winner))
+    program = job.program.with_body(materialize(job.program.body, _is_winner))
 
     def bind(numbers: Sequence[Number]) -> Launch:
         values = dict(zip(job.parameters, numbers))
@@ -138,7 +138,7 @@ class _Machine:
             for e in rewrite.walk(*part.expressions)
             if isinstance(e, Reduce)
         ]
-        room = _MOST_POINTS // max([1, *inner])
+        room = _MAX_POINTS // max([1, *inner])
         axes = [a for a in reversed(part.axes) if a not in steps and a.extent is not UNBOUNDED]
         pieces = []
         for axis in axes:

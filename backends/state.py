@@ -16,13 +16,13 @@ from pathlib import Path
 from einsmith.dsl.diagnostics import BackendError, CompileError, Span
 from einsmith.dsl.limits import STACK_FRAMES
 
-MOST_THREADS = 256
+MAX_THREADS = 256
 
 
 def cores() -> int:
     """How many processors this process may use."""
     available = getattr(os, "sched_getaffinity", None)
-    return min(MOST_THREADS, len(available(0)) if available else os.cpu_count() or 1, *quotas())
+    return min(MAX_THREADS, len(available(0)) if available else os.cpu_count() or 1, *quotas())
 
 
 def quotas(root: Path = Path("/")) -> Iterator[int]:
@@ -82,8 +82,8 @@ class State:
     def threads(self) -> int:
         if self.chosen_threads is None:
             text = os.environ.get("EINSMITH_NUM_THREADS", "").strip() or str(cores())
-            if not text.isdecimal() or not 1 <= int(text) <= MOST_THREADS:
-                limits = f"a whole number from 1 to {MOST_THREADS}"
+            if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
+                limits = f"a whole number from 1 to {MAX_THREADS}"
                 raise BackendError(f"EINSMITH_NUM_THREADS must be {limits}, not `{text}`")
             self.chosen_threads = int(text)
         return self.chosen_threads

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 # A source may be generated, with a line or a name of any length. These are in characters.
-_LONGEST_LINE = 150
-_LONGEST_WORD = 200
-_LONGEST_MESSAGE = 600
-_LONGEST_LISTING = 4000
-_MOST_NOTES = 7
+_MAX_LINE_LENGTH = 150
+_MAX_WORD_LENGTH = 200
+_MAX_MESSAGE_LENGTH = 600
+_MAX_LISTING_LENGTH = 4000
+_MAX_NOTES = 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,11 +69,11 @@ class Error(Exception):
 
     def __str__(self) -> str:
         # Without a place in a source, the text is often a list that is wanted in full.
-        room = _LONGEST_MESSAGE if self._labels else _LONGEST_LISTING
+        room = _MAX_MESSAGE_LENGTH if self._labels else _MAX_LISTING_LENGTH
         lines = [f"error: {_shortened(str(self.args[0]), room)}"]
         gutter = " " * max((len(str(span.line)) for span, _ in self._labels), default=1)
         if self._labels:
-            place = _elided(str(self._span or self._labels[0][0]), _LONGEST_WORD)
+            place = _elided(str(self._span or self._labels[0][0]), _MAX_WORD_LENGTH)
             lines += [f"{gutter}--> {place}", f"{gutter} |"]
         shown = None
         for span, label in self._labels:
@@ -84,11 +84,11 @@ class Error(Exception):
                 lines.append(f"{span.line:>{len(gutter)}} | {text.expandtabs(4)}")
             start = _width(before)
             carets = "^" * max(1, _width(before + marked) - start)
-            label = _shortened(label, _LONGEST_WORD)
+            label = _shortened(label, _MAX_WORD_LENGTH)
             lines.append(f"{gutter} | {' ' * start}{carets} {label}".rstrip())
         notes = self._notes
-        if len(notes) > _MOST_NOTES:
-            kept = _MOST_NOTES // 2
+        if len(notes) > _MAX_NOTES:
+            kept = _MAX_NOTES // 2
             notes = [*notes[:kept], f"… {len(notes) - 2 * kept} more …", *notes[-kept:]]
         lines += [f"{gutter} = {_shortened(note, room)}" for note in notes]
         return "\n".join(lines)
@@ -150,9 +150,9 @@ def _excerpt(span: Span) -> tuple[str, str, str]:
     line, start = span.source.text.split("\n")[span.line - 1], span.column - 1
     end = start + span.end - span.start
     before, marked, after = line[:start], line[start:end], line[end:]
-    if len(line) <= _LONGEST_LINE:
+    if len(line) <= _MAX_LINE_LENGTH:
         return before, marked, after
-    room = _LONGEST_LINE // 3
+    room = _MAX_LINE_LENGTH // 3
     before = before if len(before) <= room else "…" + before[1 - room :]
     after = after if len(after) <= room else after[: room - 1] + "…"
     return before, _elided(marked, room), after
@@ -165,5 +165,5 @@ def _elided(text: str, room: int) -> str:
 
 def _shortened(text: str, room: int) -> str:
     """Long quotations and words go first, so that the sentence around them survives."""
-    text = re.sub(r"`[^`]*`|[^\s`]+", lambda found: _elided(found[0], _LONGEST_WORD), text)
+    text = re.sub(r"`[^`]*`|[^\s`]+", lambda found: _elided(found[0], _MAX_WORD_LENGTH), text)
     return _elided(text, room)

@@ -3,7 +3,7 @@
 import re
 
 from einsmith.dsl.diagnostics import CompileError, Source, Span
-from einsmith.dsl.limits import MOST_NESTING, too_deep
+from einsmith.dsl.limits import MAX_NESTING, too_deep
 
 _TOKEN = re.compile(r'"[^"\n]*"|#[^\n]*|\w+|\.\.|\n|\S')
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
@@ -31,7 +31,7 @@ def join_lines(source: Source) -> str:
         line_ends, previous = [], token
         if token in _CLOSER:
             brackets.append(span)
-            if len(brackets) > MOST_NESTING:
+            if len(brackets) > MAX_NESTING:
                 raise too_deep(span)
         elif token in _CLOSER.values():
             if not brackets:

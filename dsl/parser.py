@@ -12,12 +12,12 @@ from typing import Any
 from einsmith.dsl import grammar
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, Source, Span
-from einsmith.dsl.limits import MOST_CHARACTERS, MOST_NESTING, too_deep
+from einsmith.dsl.limits import MAX_CHARACTERS, MAX_NESTING, too_deep
 
 
 def parse(source: Source) -> s.File:
-    if len(source.text) > MOST_CHARACTERS:
-        message = f"{source.name} has more than {MOST_CHARACTERS:,} characters"
+    if len(source.text) > MAX_CHARACTERS:
+        message = f"{source.name} has more than {MAX_CHARACTERS:,} characters"
         raise CompileError(message, note="split it, and join the parts with `use`")
     return s.File(source, _Builder(source).build(grammar.tree(source), 0))
 
@@ -40,7 +40,7 @@ class _Builder:
         start, end = (0, 0) if tree.meta.empty else (tree.meta.start_pos, tree.meta.end_pos)
         rule: Callable[..., Any] = getattr(self, tree.data)
         span = Span(self.source, start, end)
-        if depth > MOST_NESTING:
+        if depth > MAX_NESTING:
             raise too_deep(span, note="each operator in a row is a level; name a part of it")
         return rule(span, *[self.build(child, depth + 1) for child in tree.children])
 

@@ -1,4 +1,1 @@
-"""Syntax trees to the tensor IR, and the algebra and differentiation on that IR."""
-
-# `nodes` and `build` refer to each other, and load only in this order.
-from einsmith.frontend import nodes as nodes
+"""From syntax trees to the tensor IR, and the transforms that map that IR into itself."""

@@ -6,16 +6,16 @@ import functools
 import math
 from collections.abc import Iterable
 
-from einsmith.frontend import rewrite
-from einsmith.frontend.nodes import Apply, Const, Expr, Poly, Reduce, Tensor, Var
-from einsmith.frontend.semantics import TRANSCENDENTAL
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.nodes import Apply, Const, Expr, Poly, Reduce, Tensor, Var
+from einsmith.frontend.ir.semantics import TRANSCENDENTAL
 
 OPERATION = 0.5
 _CYCLES = {
     **dict.fromkeys(TRANSCENDENTAL, 10.0),
     **dict.fromkeys(("pow", "lgamma", "digamma", "threefry"), 60.0),
     **dict.fromkeys(("div", "sqrt", "floordiv", "mod"), 4.0),
-    **dict.fromkeys(("scale", "maximum", "minimum"), 1.0),
+    **dict.fromkeys(("mul_no_nan", "maximum", "minimum"), 1.0),
     **dict.fromkeys(("cast", "bitcast", "after", "stop_gradient"), 0.0),
 }
 

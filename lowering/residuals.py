@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from einsmith.frontend import program as ir
-from einsmith.frontend import rewrite
-from einsmith.frontend.job import Passes
-from einsmith.frontend.nodes import Reduce, Tensor
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.job import Passes
+from einsmith.frontend.ir.nodes import Reduce, Tensor
 from einsmith.lowering import cost, simplify
 
 _SMALL_BYTES = 1 << 16
 _SLOW_CYCLES = 10
-_LEAST_RATIO = 2
+_MIN_RATIO = 2
 _TERMS_PER_RATIO = 32
 
 
@@ -56,5 +56,5 @@ def _is_worth_saving(stage: ir.Stage, recurrent: bool, largest: int) -> bool:
             cost.size(stage.tensor) <= _SMALL_BYTES and cost.arithmetic(stage.value) >= _SLOW_CYCLES
         )
     terms = sum(cost.points(e.axes) for e in reductions)
-    ratio = max(_LEAST_RATIO, terms / _TERMS_PER_RATIO)
+    ratio = max(_MIN_RATIO, terms / _TERMS_PER_RATIO)
     return cost.size(stage.tensor) <= max(_SMALL_BYTES, ratio * largest)

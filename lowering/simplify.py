@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from einsmith.frontend import program as ir
-from einsmith.frontend import rewrite
-from einsmith.frontend.checks import untangle
-from einsmith.frontend.job import Job
-from einsmith.frontend.nodes import Apply, Expr, Tensor, is_reduction
-from einsmith.frontend.separate import separate
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.job import Job
+from einsmith.frontend.ir.nodes import Apply, Expr, Tensor, is_reduction
+from einsmith.frontend.transforms.checks import untangle
+from einsmith.frontend.transforms.materialize import materialize
 from einsmith.lowering import cost
-from einsmith.lowering.factor import factor_sums
-from einsmith.lowering.inline import inline_cheap_stages, write_outputs_in_place
-from einsmith.lowering.masks import skip_masked
-from einsmith.lowering.phases import split_phases
-from einsmith.lowering.unroll import unroll_short_reductions
+from einsmith.lowering.passes.factor import factor_sums
+from einsmith.lowering.passes.inline import inline_cheap_stages, write_outputs_in_place
+from einsmith.lowering.passes.masks import skip_masked
+from einsmith.lowering.passes.phases import split_phases
+from einsmith.lowering.passes.unroll import unroll_short_reductions
 
 Pass = Callable[[ir.Program], ir.Program]
 
@@ -29,7 +29,7 @@ def _drop_stop_gradients(program: ir.Program) -> ir.Program:
 
 
 def _separate_reductions(program: ir.Program) -> ir.Program:
-    return program.with_body(separate(program.body))
+    return program.with_body(materialize(program.body))
 
 
 def _separate_expensive(program: ir.Program) -> ir.Program:
@@ -38,7 +38,7 @@ def _separate_expensive(program: ir.Program) -> ir.Program:
     def wanted(e: Expr) -> bool:
         return is_reduction(e) or (cost.is_expensive(e) and (bool(e.free) or e.reads_memory))
 
-    return program.with_body(separate(program.body, wanted))
+    return program.with_body(materialize(program.body, wanted))
 
 
 def _untangle_checks(program: ir.Program) -> ir.Program:

@@ -11,15 +11,22 @@ from support import afresh, assemble
 from einsmith._dispatch import plan
 from einsmith.backends.cpu import backend
 from einsmith.backends.cuda import emulator, nvvm
-from einsmith.frontend.verify import verify
-from einsmith.lowering import masks, schedule, simplify, tiling
-from einsmith.lowering.cpu import across, gather, summation
+from einsmith.frontend.ir.verify import verify
+from einsmith.lowering import simplify
+from einsmith.lowering.cpu import outer_loop, prepack, summation
+from einsmith.lowering.loop_ir.verify import verify as verify_kernel
+from einsmith.lowering.nests import tasks
+from einsmith.lowering.passes import masks
+from einsmith.lowering.schedule import tiling
 from einsmith.lowering.target import Cpu
-from einsmith.lowering.verify import verify as verify_kernel
 
 VARIATIONS = ("scrambled", "sim", "sim-reversed", "sim-scrambled")
-LIMITS = [(across, "_PACKED_TERMS"), (across, "_STREAMED_TERMS"), (across, "_LEAST_REUSE")]
-LIMITS += [(summation, "_LONGEST_CHAIN"), (gather, "_LEAST_REUSE"), (masks, "_SHORTEST")]
+LIMITS = [
+    (outer_loop, "_PACKED_TERMS"),
+    (outer_loop, "_STREAMED_TERMS"),
+    (outer_loop, "_MIN_REUSE"),
+]
+LIMITS += [(summation, "_MAX_CHAIN_LENGTH"), (prepack, "_MIN_REUSE"), (masks, "_MIN_EXTENT")]
 """The lengths from which reductions are cut, packed and masked."""
 
 
@@ -66,7 +73,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True, scope="session")
 def verified_and_cold(tmp_path_factory, pytestconfig):
-    run, to_loops, load = simplify.run, schedule.Scheduler.kernel, emulator.Emulator.load
+    run, to_loops, load = simplify.run, tasks.Scheduler.module, emulator.Emulator.load
 
     def checked(rewrite):
         def step(program):
@@ -93,7 +100,7 @@ def verified_and_cold(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EINSMITH_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(simplify, "run", checked_run)
-        patch.setattr(schedule.Scheduler, "kernel", checked_kernel)
+        patch.setattr(tasks.Scheduler, "module", checked_kernel)
         poison.poison_temporaries()
         poison.poison_results(patch)
         if pytestconfig.getoption("full"):

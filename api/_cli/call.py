@@ -16,7 +16,7 @@ from einsmith._op import Lowered, Op
 from einsmith._settings import set_num_threads
 from einsmith.backends.cuda.arrays import AnyArray
 from einsmith.dsl.diagnostics import Error
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir.semantics import Array
 
 
 def module(file: str) -> Module:

@@ -17,9 +17,9 @@ from einsmith._cli.printing import checked_standard_output
 from einsmith._cli.writing import Output
 from einsmith._dispatch.arguments import element_type
 from einsmith._settings import get_num_threads
-from einsmith.backends.state import MOST_THREADS
+from einsmith.backends.state import MAX_THREADS
 from einsmith.dsl.diagnostics import Error, count
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir.semantics import Array
 
 app = typer.Typer(
     help="Compile, run and differentiate the tensor ops in a .ein file.",
@@ -47,7 +47,7 @@ Grad = Annotated[
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the random data.")]
 Backend = Annotated[str, typer.Option(help="cpu, cuda, cuda-sim or reference.")]
 Threads = Annotated[
-    int | None, typer.Option(min=1, max=MOST_THREADS, help="By default, one a core.")
+    int | None, typer.Option(min=1, max=MAX_THREADS, help="By default, one a core.")
 ]
 
 

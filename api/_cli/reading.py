@@ -15,7 +15,7 @@ from typing import IO
 from numpy.lib.format import MAGIC_PREFIX, read_array
 
 from einsmith.dsl.diagnostics import Error
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir.semantics import Array
 
 _ZIP_PREFIX = b"PK"
 _DIRECTORY_ENTRY = b"PK\x01\x02"

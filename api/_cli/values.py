@@ -11,9 +11,9 @@ import numpy as np
 
 from einsmith._cli import reading
 from einsmith.dsl.diagnostics import Error, suggest
-from einsmith.frontend import dtypes
-from einsmith.frontend.builtins import CONSTANTS
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir.semantics import Array
+from einsmith.frontend.sema.builtins import CONSTANTS
 
 _TYPE = re.compile(r"\s*(\w+)\s*\[([^\]]*)\]\s*(?:<\s*(\d+)\s*)?")
 _DEFAULT_LIMIT = 10

@@ -21,8 +21,8 @@ import numpy as np
 
 from einsmith._dispatch.arguments import element_type
 from einsmith.dsl.diagnostics import Error
-from einsmith.frontend import dtypes
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir.semantics import Array
 
 _NAME_A_FILE = "name an .npy or .npz file"
 _STANDARD_OUTPUT = 1

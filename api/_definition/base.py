@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Protocol
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import Span
-from einsmith.frontend import program as ir
+from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.elaborate.statements import elaborate
 from einsmith.frontend.elaborate.values import Value
-from einsmith.frontend.nodes import Tensor
-from einsmith.frontend.sizes import Sizes
-from einsmith.frontend.units import Unit
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import Tensor
+from einsmith.frontend.sema.units import Unit
 
 Arguments = Mapping[str, Tensor | Value]
 Step = tuple[Any, ...]

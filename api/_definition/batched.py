@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from einsmith._definition.base import Arguments, Derived
 from einsmith.dsl.diagnostics import Error, ShapeError, add_note, count
-from einsmith.frontend import program as ir
-from einsmith.frontend.nodes import Expr, Tensor
-from einsmith.frontend.sizes import Sizes
+from einsmith.frontend.elaborate.sizes import Sizes
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import Expr, Tensor
 from einsmith.frontend.transforms.batching import batch
 
 _Places = Mapping[str, tuple[Tensor, int]]

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from einsmith._definition.base import Arguments, Definition, Derived
 from einsmith.dsl.diagnostics import ShapeError, Span, suggest
-from einsmith.frontend import program as ir
 from einsmith.frontend.autodiff.forward import forward
 from einsmith.frontend.autodiff.reverse import reverse
-from einsmith.frontend.nodes import Tensor
-from einsmith.frontend.sizes import Sizes
+from einsmith.frontend.elaborate.sizes import Sizes
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from einsmith._definition.base import Arguments, Derived
 from einsmith.dsl.diagnostics import ShapeError
-from einsmith.frontend import program as ir
-from einsmith.frontend.dtypes import I64
+from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.elaborate.values import Scalar, Value
-from einsmith.frontend.nodes import Expr, Tensor, const
-from einsmith.frontend.sizes import Sizes
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.dtypes import I64
+from einsmith.frontend.ir.nodes import Expr, Tensor, const
 from einsmith.frontend.transforms.sharding import (
     Split,
     shard_along,

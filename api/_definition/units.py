@@ -9,8 +9,9 @@ from einsmith.backends import cache
 from einsmith.backends.state import STATE
 from einsmith.dsl import grammar
 from einsmith.dsl.diagnostics import Source
-from einsmith.frontend.check import check
-from einsmith.frontend.units import Library, Loader, Sources, Unit
+from einsmith.frontend.sema.check import check
+from einsmith.frontend.sema.units import Library, Loader, Unit
+from einsmith.frontend.units import Sources
 
 grammar.keep = lambda key, make: cache.cached((cache.own_version(), *key), make)[0]
 

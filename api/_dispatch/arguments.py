@@ -11,10 +11,10 @@ import numpy as np
 from einsmith._definition import Definition
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray, borrowed
 from einsmith.dsl.diagnostics import ShapeError, Span, count, suggest
-from einsmith.frontend import dtypes
-from einsmith.frontend.dtypes import BOOL, F32, F64, I64, DType
 from einsmith.frontend.elaborate.signature import attribute_kind
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir.dtypes import BOOL, F32, F64, I64, DType
+from einsmith.frontend.ir.semantics import Array
 
 Attribute = bool | int | float | str | DType | None | tuple[bool | int | float, ...]
 

@@ -11,7 +11,7 @@ import numpy as np
 from einsmith._dispatch.arguments import Attribute, float_names
 from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray, row_major
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir.semantics import Array
 
 
 @dataclass(frozen=True)

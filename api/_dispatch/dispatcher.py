@@ -17,7 +17,7 @@ from einsmith._dispatch.variants import Variants
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.backends.state import STATE
 
-MOST_PLANS = 1024
+MAX_PLANS = 1024
 _SIMPLE = frozenset([int, float, bool, str, tuple, type(None)])
 
 
@@ -94,7 +94,7 @@ class Dispatcher:
                 plan = Plan(
                     self.definition, backend, device, *self._variants.find(named, attributes)
                 )
-            if len(self._plans) >= MOST_PLANS:
+            if len(self._plans) >= MAX_PLANS:
                 self._plans.clear()
             self._plans[(exact,)] = plan
         arrays = [plan.readable(f"`{name}`", array) for name, array in named.items()]

@@ -24,18 +24,18 @@ from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.backends.cuda.device import Device
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import ShapeError, TooLargeError
-from einsmith.frontend import program as ir
-from einsmith.frontend import rewrite
 from einsmith.frontend.autodiff.forward import forward
 from einsmith.frontend.autodiff.reverse import reverse
-from einsmith.frontend.dtypes import BOOL, DType
-from einsmith.frontend.job import Job, recomputing
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.dtypes import BOOL, DType
+from einsmith.frontend.ir.job import Job, recomputing
+from einsmith.frontend.ir.nodes import Number, Param, Tensor
 from einsmith.frontend.lazy import lazy
-from einsmith.frontend.nodes import Number, Param, Tensor
 
 _Lazy = Callable[[], ir.Program]
 _Kept = Callable[[], Sequence[bool]]
-_MOST_BYTES = 2**56
+_MAX_BYTES = 2**56
 """Beyond any machine, and small enough that the offsets of temporaries cannot overflow."""
 
 
@@ -94,7 +94,7 @@ class Plan:
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         shape = tuple(int(rewrite.evaluate(n, self.values)) for n in tensor.shape)
-        if math.prod(n for n in shape if n) * tensor.dtype.size > _MOST_BYTES:
+        if math.prod(n for n in shape if n) * tensor.dtype.size > _MAX_BYTES:
             raise TooLargeError(f"`{tensor.name}` would be too large: {list(shape)}", self.span)
         return shape
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from einsmith import backends
 from einsmith.dsl.diagnostics import Span
-from einsmith.frontend import program as ir
 from einsmith.frontend.autodiff.reverse import reverse
-from einsmith.frontend.job import Passes
-from einsmith.frontend.nodes import Tensor
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.job import Passes
+from einsmith.frontend.ir.nodes import Tensor
 
 
 @dataclass(frozen=True)

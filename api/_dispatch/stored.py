@@ -13,10 +13,10 @@ from einsmith._dispatch.variants import Variant
 from einsmith.backends import Executable, cache
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import Source, Span
-from einsmith.frontend import dtypes
-from einsmith.frontend.nodes import Const, Param, Site, Tensor, const
-from einsmith.frontend.printer import Printer, format_program
-from einsmith.frontend.program import Program
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir.nodes import Const, Param, Site, Tensor, const
+from einsmith.frontend.ir.printer import Printer, format_program
+from einsmith.frontend.ir.program import Program
 
 
 @dataclass(frozen=True)

@@ -14,20 +14,20 @@ from typing import Any, TypeVar
 from einsmith._definition import Definition
 from einsmith._dispatch.arguments import Attribute, dtype_of, element_type
 from einsmith.backends.cuda.arrays import AnyArray, is_row_major
-from einsmith.frontend import rewrite
-from einsmith.frontend.dtypes import F64, I64
+from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.elaborate.values import Value, weak
-from einsmith.frontend.nodes import Expr, Number, Param, Tensor, age, const
-from einsmith.frontend.program import Program
-from einsmith.frontend.sizes import Sizes
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.dtypes import F64, I64
+from einsmith.frontend.ir.nodes import Expr, Number, Param, Tensor, age, const
+from einsmith.frontend.ir.program import Program
 
 _T = TypeVar("_T")
 
 _SMALL = 8
 """Integers up to this are often a choice among few, such as a window, so get a second chance."""
 _GROWTH = 16
-_LEAST_LIMIT = 1024
-_LEAST_HINT = 32
+_MIN_LIMIT = 1024
+_MIN_HINT = 32
 
 
 @dataclass(eq=False)
@@ -171,8 +171,8 @@ def _slot(name: str, number: Number, seen: set[Number]) -> Expr:
     size = abs(number)
     if size < 2 or len(seen) < (2 if size > _SMALL else 3):
         return const(number)
-    limit = min(max(_GROWTH * size, _LEAST_LIMIT), I64.range[1])
-    hint = max(size, _LEAST_HINT) if ".size" in name else number
+    limit = min(max(_GROWTH * size, _MIN_LIMIT), I64.range[1])
+    hint = max(size, _MIN_HINT) if ".size" in name else number
     return Param(name, I64, hint, (2, limit) if number > 0 else (-limit - 1, -2))
 
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from einsmith._dispatch.plan import Kernel, Plan
 from einsmith.backends.cache import own_version
-from einsmith.lowering.memory import ALIGNMENT
+from einsmith.lowering.loop_ir.memory import ALIGNMENT
 
 NO_STAMP = 0
 

@@ -16,9 +16,9 @@ from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._dispatch.outputs import result
 from einsmith.backends.cuda.arrays import AnyArray
 from einsmith.dsl.diagnostics import BackendError, ShapeError
-from einsmith.frontend import dtypes
-from einsmith.frontend.dtypes import I64, DType
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir.dtypes import I64, DType
+from einsmith.frontend.ir.semantics import Array
 from einsmith.jax import _primitive, _shapes
 from einsmith.jax._passes import Call, Pass, attributes_text
 

@@ -26,7 +26,7 @@ from einsmith.backends.cpu.runtime import runtime
 from einsmith.backends.dlpack import type_code
 from einsmith.backends.state import STATE, cores
 from einsmith.dsl.diagnostics import BackendError, Error
-from einsmith.frontend import dtypes
+from einsmith.frontend.ir import dtypes
 from einsmith.jax import _ffi, _kernels, _routines, _threads
 from einsmith.jax._passes import TARGET, Buffer, Pass, restore
 from einsmith.jax._routines import Entry, Table

@@ -11,7 +11,7 @@ from einsmith._dispatch.workspace import NO_STAMP, layout
 from einsmith.backends.cpu.entry import Place, Record
 from einsmith.backends.cpu.executable import Executable
 from einsmith.dsl.diagnostics import BackendError, ShapeError
-from einsmith.frontend import program as ir
+from einsmith.frontend.ir import program as ir
 from einsmith.jax._passes import Buffer, Pass, packed
 
 

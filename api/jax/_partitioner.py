@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.frontend import dtypes
+from einsmith.frontend.ir import dtypes
 from einsmith.jax import _custom_calls, _factors, _handler, _private, _shapes
 from einsmith.jax._factors import Factor
 from einsmith.jax._passes import TARGET, Buffer, Pass, Shapes

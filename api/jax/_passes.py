@@ -38,8 +38,8 @@ from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._dispatch.outputs import Names
 from einsmith._dispatch.plan import Plan
 from einsmith.dsl.diagnostics import BackendError
-from einsmith.frontend import dtypes
-from einsmith.frontend.dtypes import DType
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir.dtypes import DType
 
 TARGET = "einsmith"
 _VERSION = 1

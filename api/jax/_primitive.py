@@ -32,8 +32,8 @@ from einsmith._dispatch.outputs import Names
 from einsmith._dispatch.workspace import layout
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import BackendError, ShapeError
-from einsmith.frontend import dtypes
-from einsmith.frontend import program as ir
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir import program as ir
 from einsmith.frontend.transforms.linearity import Kind, Linearity, NotLinearError
 from einsmith.jax import _explicit, _lowering, _shapes
 from einsmith.jax._passes import TARGET, Buffer, Call, Pass, Shapes, is_float, packed

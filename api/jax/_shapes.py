@@ -23,7 +23,7 @@ import jax
 from einsmith._dispatch.variants import symbolic
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import ShapeError, add_note
-from einsmith.frontend.nodes import Apply, Expr, Param, Poly
+from einsmith.frontend.ir.nodes import Apply, Expr, Param, Poly
 from einsmith.jax import _private
 from einsmith.jax._passes import Buffer, Call, Shape, Shapes
 

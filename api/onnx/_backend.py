@@ -17,7 +17,7 @@ from einsmith.dsl.diagnostics import BackendError, CompileError, ShapeError, cou
 from einsmith.onnx._graph import Translation, flattened
 from einsmith.onnx._values import Shape, UnsupportedError, element_type
 
-_MOST_TRANSLATIONS = 64
+_MAX_TRANSLATIONS = 64
 
 
 class Model(BackendRep):
@@ -87,7 +87,7 @@ class Model(BackendRep):
             translation = Translation(self._model, arrays)
             for name in fed:
                 del translation.values.arrays[translation.given[name]]
-            kept = self._translations[:_MOST_TRANSLATIONS]
+            kept = self._translations[:_MAX_TRANSLATIONS]
             self._translations = [(shapes, translation), *kept]
         own = translation.values.arrays | {translation.given[k]: a for k, a in fed.items()}
         own |= {seed: np.random.randint(2**62, size=()) for seed in translation.values.seeds}

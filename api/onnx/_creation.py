@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
-from einsmith.frontend.dtypes import F64
+from einsmith.frontend.ir.dtypes import F64
 from einsmith.onnx._node import Node, Rule
 from einsmith.onnx._values import listed, literal
 
-_MOST_WRITTEN_OUT = 16
+_MAX_WRITTEN_OUT = 16
 
 
 def _tensor(node: Node, array: Any) -> str:
     array = np.asarray(array, node.y.dtype.numpy)
     if array.size == 1:
         return literal(array.item())
-    if array.dtype == np.int64 and array.ndim == 1 and 0 < array.size <= _MOST_WRITTEN_OUT:
+    if array.dtype == np.int64 and array.ndim == 1 and 0 < array.size <= _MAX_WRITTEN_OUT:
         return f"{literal(array.tolist())}[i0]"
     return node.values.given("constant", array).at(node.i)
 

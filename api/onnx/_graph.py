@@ -42,7 +42,7 @@ _SHAPE_INPUTS = {
     **dict.fromkeys(["Squeeze", "Unsqueeze", *(n for n in RULES if n.startswith("Reduce"))], 1),
 }
 """The first input whose values may decide the shape of the output."""
-_LONGEST_SHAPE_INPUT = 1024
+_MAX_SHAPE_INPUT_LENGTH = 1024
 
 
 def flattened(model: Any) -> Any:
@@ -161,5 +161,5 @@ class Translation:
 
 def _decides_shapes(operator: str, position: int, value: Value) -> bool:
     is_element = (operator, position) in (("Pad", 2), ("OneHot", 2))
-    short = math.prod(value.shape) <= _LONGEST_SHAPE_INPUT
+    short = math.prod(value.shape) <= _MAX_SHAPE_INPUT_LENGTH
     return position >= _SHAPE_INPUTS.get(operator, math.inf) and short and not is_element

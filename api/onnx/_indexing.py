@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from einsmith.frontend.dtypes import I64
+from einsmith.frontend.ir.dtypes import I64
 from einsmith.onnx._node import Node, Rule
 from einsmith.onnx._values import indices, listed, literal, ranges, replaced
 

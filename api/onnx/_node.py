@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from einsmith.frontend.dtypes import DType
+from einsmith.frontend.ir.dtypes import DType
 from einsmith.onnx._values import UnsupportedError, Value, Values, indices, literal
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from einsmith.frontend.dtypes import F64
+from einsmith.frontend.ir.dtypes import F64
 from einsmith.onnx._node import Node
 from einsmith.onnx._values import Value, indices, literal, reduced
 

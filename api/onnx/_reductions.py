@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from einsmith.dsl.diagnostics import ShapeError
-from einsmith.frontend.dtypes import BOOL, I64, U64
+from einsmith.frontend.ir.dtypes import BOOL, I64, U64
 from einsmith.onnx._node import Node, Rule
 from einsmith.onnx._norms import norm
 from einsmith.onnx._values import Value, indices, literal, quotient, reduced, replaced

@@ -12,9 +12,9 @@ import onnx
 
 from einsmith._module import compile
 from einsmith.dsl.diagnostics import BackendError
-from einsmith.frontend import dtypes
-from einsmith.frontend.dtypes import DType
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir.dtypes import DType
+from einsmith.frontend.ir.semantics import Array
 
 Shape = tuple[int, ...]
 _NAME = re.compile(r"\bv\d+_\w*")

@@ -15,7 +15,7 @@ from einsmith._dispatch import arguments, bridges
 from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._dispatch.outputs import Names
 from einsmith.dsl.diagnostics import ShapeError
-from einsmith.frontend import dtypes
+from einsmith.frontend.ir import dtypes
 from einsmith.torch import _tensors
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)

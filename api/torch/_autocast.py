@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from einsmith.backends.state import STATE
-from einsmith.frontend import dtypes
-from einsmith.frontend.nodes import ZERO
-from einsmith.frontend.transforms.operations import contraction_flops
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir.nodes import ZERO
+from einsmith.frontend.transforms.flops import contraction_flops
 from einsmith.torch._call import Call
 from einsmith.torch._shapes import Traced
 from einsmith.torch._tensors import torch_type

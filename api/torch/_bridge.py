@@ -25,7 +25,7 @@ from einsmith.torch._tensors import VIEWS, has_memory, is_readable, owns, stand_
 
 __all__ = ["call", "owns", "stand_in", "through"]
 
-_MOST_COPIED_BYTES = 1 << 19
+_MAX_COPIED_BYTES = 1 << 19
 """Up to this size, copying a result into `out` is quicker than arranging to write it there."""
 
 
@@ -130,7 +130,7 @@ def _listed(out: Any) -> list[Any]:
 
 
 def _are_large(tensors: Sequence[Tensor]) -> bool:
-    return any(type(t) in _modes.PLAIN_TYPES and t.nbytes > _MOST_COPIED_BYTES for t in tensors)
+    return any(type(t) in _modes.PLAIN_TYPES and t.nbytes > _MAX_COPIED_BYTES for t in tensors)
 
 
 def _into(

@@ -29,7 +29,7 @@ from einsmith._dispatch.outputs import Names
 from einsmith.frontend.lazy import lazy
 from einsmith.torch._shield import shielded
 
-_MOST_TEXTS = 4096
+_MAX_TEXTS = 4096
 _DISPATCHERS: dict[str, Dispatcher] = {}
 """By the texts that this process wrote, so that a graph shares its kernels with eager calls."""
 
@@ -93,7 +93,7 @@ def split_numbers(value: Any) -> tuple[Any, list[Any], list[Any]]:
     return value, [], []
 
 
-@functools.lru_cache(maxsize=_MOST_TEXTS)
+@functools.lru_cache(maxsize=_MAX_TEXTS)
 def text_of(dispatcher: Dispatcher, names: Names, template: str) -> str:
     """`template` is JSON, as a cache would not tell 0 from 0.0 and from False."""
     fields = {
@@ -102,13 +102,13 @@ def text_of(dispatcher: Dispatcher, names: Names, template: str) -> str:
         "attributes": json.loads(template),
     }
     text = json.dumps(fields)
-    if len(_DISPATCHERS) >= _MOST_TEXTS:
+    if len(_DISPATCHERS) >= _MAX_TEXTS:
         _DISPATCHERS.clear()
     _DISPATCHERS.setdefault(text, dispatcher)
     return text
 
 
-@functools.lru_cache(maxsize=_MOST_TEXTS)
+@functools.lru_cache(maxsize=_MAX_TEXTS)
 def _parse(text: str) -> tuple[Dispatcher, Names, Any]:
     fields = json.loads(text)
     dispatcher = _DISPATCHERS.get(text) or recipes.restore(fields["op"])

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import flop_counter
 
 from einsmith.backends.state import STATE
-from einsmith.frontend.transforms.operations import contraction_flops
+from einsmith.frontend.transforms.flops import contraction_flops
 from einsmith.torch._call import read_call
 from einsmith.torch._shapes import Traced
 

@@ -30,7 +30,7 @@ from einsmith.torch._tensors import layout, stand_in, torch_type, view
 Run = Callable[..., Any]
 _Type = tuple[tuple[int, ...], np.dtype[Any]]
 _STAMP_BYTES = 8
-_LEAST_HUGE_BYTES = 4 << 20
+_MIN_HUGE_BYTES = 4 << 20
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
 )
@@ -151,7 +151,7 @@ def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Calla
     """`empty_like` is the quickest way to a new tensor. It makes a broadcast one row-major."""
     template = torch.empty((), dtype=dtype, device=device).expand(shape)
     allocate = functools.partial(torch.empty_like, template)
-    large = device == "cpu" and template.nbytes >= _LEAST_HUGE_BYTES and sys.platform == "linux"
+    large = device == "cpu" and template.nbytes >= _MIN_HUGE_BYTES and sys.platform == "linux"
     return (lambda: _on_huge_pages(allocate())) if large else allocate
 
 

@@ -19,7 +19,7 @@ import torch
 from llvmlite import binding, ir
 from torch import Tensor
 
-from einsmith._dispatch.dispatcher import MOST_PLANS
+from einsmith._dispatch.dispatcher import MAX_PLANS
 from einsmith.backends.cpu import cpython, entry, jit
 from einsmith.backends.cpu.entry import TENSOR_BYTES, Record
 from einsmith.backends.cpu.runtime import runtime
@@ -350,7 +350,7 @@ class Shortcuts:
         self.key: Callable[[tuple[Any, ...], Mapping[str, Any]], Any] = native().key.bound(own)
 
     def remember(self, key: bytes | None, target: Callable[..., Any]) -> None:
-        if len(self._table) >= MOST_PLANS:
+        if len(self._table) >= MAX_PLANS:
             self._table.clear()
         if key is not None:
             self._table[key] = target

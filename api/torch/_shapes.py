@@ -18,11 +18,11 @@ from einsmith._dispatch.residuals import Training, training
 from einsmith._dispatch.variants import symbolic
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import ShapeError
-from einsmith.frontend import nodes, rewrite
-from einsmith.frontend.dtypes import BOOL
-from einsmith.frontend.nodes import Apply, Expr, Param, Poly
-from einsmith.frontend.program import Program
-from einsmith.frontend.sizes import Sizes
+from einsmith.frontend.elaborate.sizes import Sizes
+from einsmith.frontend.ir import nodes, rewrite
+from einsmith.frontend.ir.dtypes import BOOL
+from einsmith.frontend.ir.nodes import Apply, Expr, Param, Poly
+from einsmith.frontend.ir.program import Program
 from einsmith.torch._call import Call
 from einsmith.torch._tensors import UNKNOWN_SIZE, element_type, hint, is_symbolic, torch_type
 

@@ -13,8 +13,8 @@ from einsmith._dispatch import bridges
 from einsmith.backends.cuda import dlpack
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.dsl.diagnostics import BackendError, ShapeError
-from einsmith.frontend import dtypes
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir.semantics import Array
 
 UNKNOWN_SIZE = 64
 """What stands in for a size that depends on data, while PyTorch is tracing."""

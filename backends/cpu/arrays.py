@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir.semantics import Array
 
 _LINE = 64
-_LEAST_ALIGNED = 1 << 18
+_MIN_ALIGNED = 1 << 18
 
 
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
     """NumPy aligns to 16 bytes, with which every wide store would straddle two cache lines."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _LEAST_ALIGNED:
+    if size < _MIN_ALIGNED:
         return functools.partial(np.empty, shape, dtype)
 
     def aligned() -> Array:

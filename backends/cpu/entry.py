@@ -23,9 +23,9 @@ from einsmith.backends.cpu.executable import WRONG_ARGUMENTS, Executable
 from einsmith.backends.cpu.runtime import runtime
 from einsmith.backends.dlpack import CPU, DLTensor, type_code
 from einsmith.backends.llvm.routines import WORD_BYTES, Routine, Word
-from einsmith.frontend.dtypes import numpy_name
-from einsmith.frontend.nodes import Number
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir.dtypes import numpy_name
+from einsmith.frontend.ir.nodes import Number
+from einsmith.frontend.ir.semantics import Array
 
 Place = tuple[int, int] | None
 """Where a kernel's argument is: the number of a tensor, and bytes into it. None if it is unread."""

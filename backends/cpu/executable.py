@@ -11,7 +11,7 @@ from einsmith.backends.cpu import jit
 from einsmith.backends.cpu.runtime import runtime
 from einsmith.backends.llvm.failures import Failure, Sites
 from einsmith.dsl.diagnostics import BackendError
-from einsmith.frontend.nodes import Number
+from einsmith.frontend.ir.nodes import Number
 
 DONE, OUT_OF_RANGE, OUT_OF_MEMORY, WRONG_ARGUMENTS = range(4)
 """What a kernel returns, or the entry in front of it."""

@@ -7,14 +7,14 @@ from llvmlite import ir
 from einsmith.backends.cpu.host import host
 from einsmith.backends.llvm.address import Address, Combine, gather
 from einsmith.backends.llvm.code import I1, I32, I64, Code, Value, like, mangled
-from einsmith.lowering.nests.vectors import WIDEST_STRIDE
+from einsmith.lowering.nests.vectors import MAX_SHUFFLED_STRIDE
 
 _AHEAD_BYTES = 2048
 
 
 def load(code: Code, at: Address, mask: Value | None) -> Value:
     """Masked lanes give zero."""
-    if at.stride and -1 <= at.stride <= WIDEST_STRIDE:
+    if at.stride and -1 <= at.stride <= MAX_SHUFFLED_STRIDE:
         return _load_span(code, at, at.stride, mask)
     return gather(code, at, mask)
 

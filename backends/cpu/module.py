@@ -1,4 +1,4 @@
-"""A kernel as an LLVM module: a function for each step, and `run`, which calls them in order.
+"""The loop IR as an LLVM module: a function for each kernel, and `run`, which calls them in order.
 
 `run(arrays, parameters, failure, caller, threads)` gives a status. Its threads and its memory come
 from the `Caller`. No symbol carries a user's name.
@@ -19,10 +19,10 @@ from einsmith.backends.llvm.code import I8, I64, Code, Value, memory_type
 from einsmith.backends.llvm.expressions import Expressions
 from einsmith.backends.llvm.failures import Sites
 from einsmith.backends.llvm.statements import emit_block
-from einsmith.frontend.nodes import Site
-from einsmith.lowering import loops
-from einsmith.lowering.loops import Buffer, Kernel, Step
-from einsmith.lowering.memory import ALIGNMENT
+from einsmith.frontend.ir.nodes import Site
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Buffer, Kernel, Module
+from einsmith.lowering.loop_ir.memory import ALIGNMENT
 
 _BYTES, _WORDS = I8.as_pointer(), I64.as_pointer()
 _CONTEXT = ir.LiteralStructType([_BYTES.as_pointer(), _WORDS, _WORDS, _BYTES])
@@ -49,12 +49,12 @@ class _Expressions(Expressions):
         self.code.b.ret_void()
 
 
-class KernelModule:
-    def __init__(self, kernel: Kernel, native_f16: bool) -> None:
+class LlvmModule:
+    def __init__(self, loop_module: Module, native_f16: bool) -> None:
         self.sites = Sites()
-        self._kernel, self._native_f16 = kernel, native_f16
+        self._loops, self._native_f16 = loop_module, native_f16
         self._module = ir.Module("einsmith")
-        self._run([self._task(n, step) for n, step in enumerate(kernel.steps)])
+        self._run([self._task(n, kernel) for n, kernel in enumerate(loop_module.kernels)])
         self.text = str(self._module)
 
     def _function(self, name: str, result: Any, *arguments: Any) -> Any:
@@ -67,13 +67,13 @@ class KernelModule:
         self, code: Code, parameters: Value, failure: Value, pointers: dict[Buffer, Value]
     ) -> Expressions:
         emit = _Expressions(code, pointers, failure, self.sites)
-        emit.native_f16, wanted = self._native_f16, self._kernel.parameters
+        emit.native_f16, wanted = self._native_f16, self._loops.parameters
         emit.bind(
             wanted, (code.b.load(code.b.gep(parameters, [I64(n)])) for n in range(len(wanted)))
         )
         return emit
 
-    def _step(self, number: int, step: Step, buffers: Sequence[Buffer]) -> Any:
+    def _kernel(self, number: int, kernel: Kernel, buffers: Sequence[Buffer]) -> Any:
         """Apart from its task, so that LLVM is told that no two buffers overlap."""
         types = [memory_type(buffer.dtype).as_pointer() for buffer in buffers]
         function = self._function(f"step{number}", ir.VoidType(), I64, _WORDS, _WORDS, *types)
@@ -83,14 +83,14 @@ class KernelModule:
             pointer.add_attribute("noalias")
         code = Code(function)
         emit = self._emitter(code, parameters, failure, dict(zip(buffers, pointers)))
-        emit.bound[step.task] = task
-        emit_block(emit, step.body)
+        emit.bound[kernel.task] = task
+        emit_block(emit, kernel.body)
         code.b.ret_void()
         return function
 
-    def _task(self, number: int, step: Step) -> Any:
-        kernel, buffers = self._kernel, loops.buffers(step.body)
-        body = self._step(number, step, buffers)
+    def _task(self, number: int, kernel: Kernel) -> Any:
+        loop_module, buffers = self._loops, loops.buffers(kernel.body)
+        body = self._kernel(number, kernel, buffers)
         function = self._function(f"task{number}", ir.VoidType(), _CONTEXT.as_pointer(), I64, I64)
         context, task, thread = function.args
         code = Code(function)
@@ -99,14 +99,14 @@ class KernelModule:
             b.extract_value(b.load(context), n) for n in range(4)
         )
         emit = self._emitter(code, parameters, failure, {})
-        own = b.add(emit(kernel.shared_bytes), b.mul(thread, emit(kernel.private_bytes)))
+        own = b.add(emit(loop_module.shared_bytes), b.mul(thread, emit(loop_module.private_bytes)))
         pointers = []
         for buffer in buffers:
-            if buffer in kernel.arguments:
-                pointer = b.load(b.gep(arrays, [I64(kernel.arguments.index(buffer))]))
+            if buffer in loop_module.arguments:
+                pointer = b.load(b.gep(arrays, [I64(loop_module.arguments.index(buffer))]))
             else:
                 offset = b.add(
-                    emit(kernel.offsets[buffer]), own if buffer in step.private else I64(0)
+                    emit(loop_module.offsets[buffer]), own if buffer in kernel.private else I64(0)
                 )
                 pointer = b.gep(temporaries, [offset])
             pointers.append(b.bitcast(pointer, memory_type(buffer.dtype).as_pointer()))
@@ -115,7 +115,7 @@ class KernelModule:
         return function
 
     def _run(self, tasks: Sequence[Any]) -> None:
-        kernel = self._kernel
+        loop_module = self._loops
         function = self._function("run", I64, _BYTES.as_pointer(), _WORDS, _WORDS, _BYTES, I64)
         arrays, parameters, failure, caller, threads = function.args
         code = Code(function)
@@ -127,14 +127,15 @@ class KernelModule:
             return b.call(b.load(b.bitcast(field, signature.as_pointer().as_pointer())), arguments)
 
         def finish(status: int) -> None:
-            if kernel.offsets:
+            if loop_module.offsets:
                 ask(Caller.free, ir.VoidType(), allocation)
             b.ret(I64(status))
 
         temporaries = _BYTES(None)
-        if kernel.offsets:
+        if loop_module.offsets:
             size = b.add(
-                emit(kernel.shared_bytes + ALIGNMENT), b.mul(threads, emit(kernel.private_bytes))
+                emit(loop_module.shared_bytes + ALIGNMENT),
+                b.mul(threads, emit(loop_module.private_bytes)),
             )
             allocation = ask(Caller.allocate, _BYTES, size)
             with b.if_then(b.icmp_unsigned("==", allocation, _BYTES(None))):
@@ -146,8 +147,8 @@ class KernelModule:
         for n, field in enumerate((arrays, parameters, failure, temporaries)):
             fields = b.insert_value(fields, field, n)
         b.store(fields, context)
-        for step, task in zip(kernel.steps, tasks):
-            count = emit(step.task.extent)
+        for kernel, task in zip(loop_module.kernels, tasks):
+            count = emit(kernel.task.extent)
             ask(Caller.parallel, ir.VoidType(), caller, task, context, count, threads)
             if self.sites:
                 with b.if_then(b.icmp_unsigned("!=", b.load(failure), I64(0))):

@@ -18,7 +18,7 @@ from llvmlite import binding
 from einsmith.backends import Launch
 from einsmith.backends.cpu import cpython, jit
 from einsmith.backends.cpu.host import host
-from einsmith.backends.state import MOST_THREADS, STATE
+from einsmith.backends.state import MAX_THREADS, STATE
 
 _SYMBOLS = (
     "einsmith_run",
@@ -32,7 +32,7 @@ _SYMBOLS = (
     "threads",
 )
 _WORKER_WORDS = 16
-_MOST_SHARES = 16
+_MAX_SHARES = 16
 """Into how many parts a job is divided at most. Every thread looks at each before it is done."""
 _SPINS_IN_A_CALL = 8192
 _SPINS = 1000
@@ -100,8 +100,8 @@ def source(x86: bool) -> str:
     template = resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")
     return string.Template(template).safe_substitute(
         _X86 if x86 else _ARM,
-        most_threads=MOST_THREADS,
-        most_shares=_MOST_SHARES,
+        most_threads=MAX_THREADS,
+        most_shares=_MAX_SHARES,
         spins_in_a_call=_SPINS_IN_A_CALL,
         spins_between_calls=_SPINS,
         threads_offset=Caller.threads.offset,
@@ -123,7 +123,7 @@ class Runtime:
         """The one for calls on NumPy arrays, which has the pool's threads."""
         address = ctypes.addressof(self.caller)
         self._current = contextvars.ContextVar("caller", default=address)
-        self._workers = (word * (MOST_THREADS * _WORKER_WORDS)).from_address(find["workers"])
+        self._workers = (word * (MAX_THREADS * _WORKER_WORDS)).from_address(find["workers"])
         self._busy, self._threads = (word.from_address(find[name]) for name in ("busy", "threads"))
         self._launch = cpython.Builtin(b"launch", find["launch"], cpython.ONE_ARGUMENT)
         self._started = 1

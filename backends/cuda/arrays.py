@@ -12,8 +12,8 @@ import numpy as np
 
 from einsmith.backends.cuda import dlpack
 from einsmith.backends.dlpack import CUDA, CUDA_MANAGED
-from einsmith.frontend import dtypes
-from einsmith.frontend.semantics import Array
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir.semantics import Array
 
 if TYPE_CHECKING:
     from einsmith.backends.cuda.device import Device

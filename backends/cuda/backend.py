@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from einsmith.backends.cuda import driver, nvvm
 from einsmith.backends.cuda.launches import Executable
-from einsmith.backends.cuda.module import KernelModule
+from einsmith.backends.cuda.module import LlvmModule
 from einsmith.dsl.diagnostics import BackendError
-from einsmith.frontend.job import Job
-from einsmith.frontend.printer import format_program
+from einsmith.frontend.ir.job import Job
+from einsmith.frontend.ir.printer import format_program
 from einsmith.lowering.gpu import lower
-from einsmith.lowering.printer import format_kernel
+from einsmith.lowering.loop_ir.printer import format_module
 from einsmith.lowering.residuals import split
 from einsmith.lowering.simplify import simplified
 from einsmith.lowering.target import Gpu
@@ -34,10 +34,10 @@ def stages(job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:
         note = f"use one of {', '.join(nvvm.ARCHITECTURES)}; later GPUs run the PTX for the last"
         raise BackendError(f"unknown GPU architecture `{chosen}`", note=note)
     target = replace(TYPICAL, matrix_units=chosen >= "sm_80")
-    module = functools.cache(lambda: KernelModule(lower.lower(job, target), target))
+    module = functools.cache(lambda: LlvmModule(lower.lower(job, target), target))
     return {
         "ir": lambda: format_program(simplified(job)),
-        "loops": lambda: format_kernel(module().kernel),
+        "loops": lambda: format_module(module().loop_module),
         "llvm": lambda: module().text,
         "ptx": lambda: nvvm.ptx(module().text, chosen)[0],
     }

@@ -13,11 +13,11 @@ from einsmith.backends.cuda.arrays import DeviceArray
 from einsmith.backends.cuda.launches import Executable
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import Source, Span
-from einsmith.frontend import dtypes
-from einsmith.frontend import program as ir
-from einsmith.frontend.dtypes import I64, DType
-from einsmith.frontend.job import Job
-from einsmith.frontend.nodes import Param, Tensor
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.dtypes import I64, DType
+from einsmith.frontend.ir.job import Job
+from einsmith.frontend.ir.nodes import Param, Tensor
 
 
 @functools.cache

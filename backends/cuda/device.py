@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, SupportsInt
 from einsmith.lowering.target import Gpu
 
 if TYPE_CHECKING:
-    from einsmith.backends.cuda.module import KernelModule
+    from einsmith.backends.cuda.module import LlvmModule
 
 Function = Callable[[int, Sequence[int]], None]
 """Queues an entry, on so many blocks, with its arguments."""
@@ -38,4 +38,4 @@ class Device(Protocol):
     def synchronize(self) -> None:
         """Wait for all the work on the device, that of other libraries too."""
 
-    def load(self, module: KernelModule) -> list[Function]: ...
+    def load(self, module: LlvmModule) -> list[Function]: ...

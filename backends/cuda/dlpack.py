@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einsmith.backends.dlpack import DLTensor, capsule_pointer, type_code
-from einsmith.frontend import dtypes
+from einsmith.frontend.ir import dtypes
 
 
 class Layout(NamedTuple):

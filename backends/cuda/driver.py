@@ -12,7 +12,7 @@ from typing import Any, SupportsInt
 
 from einsmith.backends.cuda import nvvm
 from einsmith.backends.cuda.device import Device, Function
-from einsmith.backends.cuda.module import Entry, KernelModule
+from einsmith.backends.cuda.module import Entry, LlvmModule
 from einsmith.backends.cuda.pool import Pool
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import BackendError
@@ -112,15 +112,15 @@ class _Driver:
     def synchronize(self) -> None:
         self._cuda.Context.synchronize()
 
-    def load(self, module: KernelModule) -> list[Function]:
+    def load(self, module: LlvmModule) -> list[Function]:
         text, cached = nvvm.ptx(module.text, self._architecture)
         STATE.count(cached)
         loaded = self._cuda.module_from_buffer(text.encode())
 
         def function(entry: Entry) -> Function:
-            count = len(entry.buffers) + 1 + len(module.kernel.parameters)
+            count = len(entry.buffers) + 1 + len(module.loop_module.parameters)
             call = loaded.get_function(entry.name).prepare("q" * count).prepared_call
-            block, shared = (entry.threads, 1, 1), entry.step.on_chip_bytes
+            block, shared = (entry.threads, 1, 1), entry.kernel.on_chip_bytes
 
             def launch(blocks: int, words: Sequence[int]) -> None:
                 call((blocks, 1), block, *words, shared_size=shared)

@@ -24,15 +24,15 @@ from einsmith.backends.cuda.backend import TYPICAL, split, stages
 from einsmith.backends.cuda.device import Function
 from einsmith.backends.cuda.expressions import LIBDEVICE
 from einsmith.backends.cuda.launches import Executable
-from einsmith.backends.cuda.module import Entry, KernelModule
+from einsmith.backends.cuda.module import Entry, LlvmModule
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import BackendError
-from einsmith.frontend.job import Job
+from einsmith.frontend.ir.job import Job
 
 __all__ = ["build", "split", "stages"]
 
 _ORDERS = ("forward", "reversed")
-_LEAST_STACKS = 64 << 20
+_MIN_STACKS = 64 << 20
 """The bytes for all of a block's stacks. A kernel's frame is measured on the whole."""
 _CALLEE_PAGES, _PAGE = 8, 4096
 """What a stack has beyond the kernel's frame, for the C library and for signal handlers."""
@@ -72,7 +72,7 @@ class Emulator:
         self._choose = signature(self._engine.get_function_address("choose_kernel"))
         signature = ctypes.CFUNCTYPE(word, *[word] * 3, pointer, word, pointer, word)
         self._run = signature(self._engine.get_function_address("run_grid"))
-        self._stacks = np.empty(_LEAST_STACKS, np.uint8)
+        self._stacks = np.empty(_MIN_STACKS, np.uint8)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -96,7 +96,7 @@ class Emulator:
     def synchronize(self) -> None:
         """Nothing is ever queued."""
 
-    def load(self, module: KernelModule) -> list[Function]:
+    def load(self, module: LlvmModule) -> list[Function]:
         code, cached = jit.object_code(module.text)
         STATE.count(cached)
         engine = jit.load(code)
@@ -108,7 +108,7 @@ class Emulator:
             raise BackendError(f"EINSMITH_SIM_ORDER must be {' or '.join(_ORDERS)}, not `{order}`")
         # Six go in registers, and an even number keeps the stack aligned.
         arguments = (ctypes.c_int64 * max(6, len(words) + len(words) % 2))(*words)
-        shared = _Memory(entry.step.on_chip_bytes)
+        shared = _Memory(entry.kernel.on_chip_bytes)
         top = self._stacks.ctypes.data + self._stacks.size
         frame = self._choose(
             engine.get_function_address(entry.name), arguments, len(arguments), top
@@ -121,7 +121,7 @@ class Emulator:
             entry.threads,
             _ORDERS.index(order),
             int(shared),
-            entry.step.on_chip_bytes,
+            entry.kernel.on_chip_bytes,
             self._stacks.ctypes.data,
             stack_bytes,
         )

@@ -31,10 +31,10 @@ from einsmith.backends.llvm.code import (
 from einsmith.backends.llvm.expressions import Expressions
 from einsmith.backends.llvm.failures import Sites
 from einsmith.backends.llvm.maths import LIBM
-from einsmith.frontend import rewrite
-from einsmith.frontend.dtypes import F16, F32, DType
-from einsmith.frontend.nodes import UNBOUNDED, ZERO, Expr, Interval, Site
-from einsmith.lowering.loops import Buffer, Collective, Load, Store, lane_of
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.dtypes import F16, F32, DType
+from einsmith.frontend.ir.nodes import UNBOUNDED, ZERO, Expr, Interval, Site
+from einsmith.lowering.loop_ir.loops import Buffer, Collective, Load, Store, lane_of
 from einsmith.lowering.target import Gpu
 
 LIBDEVICE = (*LIBM, "fabs", "floor", "ceil", "rint", "sqrt")

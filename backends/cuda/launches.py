@@ -1,4 +1,4 @@
-"""Runs a job on a device: compiles it there, places its buffers and queues its steps."""
+"""Runs a job on a device: compiles it there, places its buffers and queues its kernels."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from einsmith.backends import Launch
 from einsmith.backends.cuda import arrays
 from einsmith.backends.cuda.arrays import DeviceArray
 from einsmith.backends.cuda.device import Device, Function
-from einsmith.backends.cuda.module import KernelModule
+from einsmith.backends.cuda.module import LlvmModule
 from einsmith.backends.llvm.expressions import parameter_layout
 from einsmith.backends.llvm.failures import Failure
 from einsmith.backends.state import STATE
-from einsmith.frontend import rewrite
-from einsmith.frontend.job import Job
-from einsmith.frontend.nodes import Expr, Number
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.job import Job
+from einsmith.frontend.ir.nodes import Expr, Number
 from einsmith.lowering.gpu import lower
-from einsmith.lowering.memory import ALIGNMENT
+from einsmith.lowering.loop_ir.memory import ALIGNMENT
 
-_Code = tuple[KernelModule, list[Function]]
+_Code = tuple[LlvmModule, list[Function]]
 
 
 class Executable:
@@ -39,60 +39,61 @@ class Executable:
         with STATE.lock:
             if (device, aligned) not in self._code:
                 target = device.target if aligned else replace(device.target, vector_bytes=1)
-                module = KernelModule(lower.lower(self.job, target), target)
+                module = LlvmModule(lower.lower(self.job, target), target)
                 with device.active():
                     self._code[device, aligned] = module, device.load(module)
             return self._code[device, aligned]
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Kernel:
     function: Function
     blocks: int
     places: list[tuple[int, int]]
     """For each pointer, the number of an array and an offset. The temporaries are number -1."""
 
 
-class _Schedule:
+class _Launches:
     """The launches for some values of the parameters. The record of a failure comes first."""
 
     def __init__(self, code: _Code, values: Sequence[Number]) -> None:
         module, functions = code
-        kernel, self.sites = module.kernel, module.sites
-        known = dict(zip(kernel.parameters, values))
+        loop_module, self.sites = module.loop_module, module.sites
+        known = dict(zip(loop_module.parameters, values))
 
         def size(e: Expr) -> int:
             return int(rewrite.evaluate(e, known))
 
-        layout = parameter_layout(kernel.parameters)
+        layout = parameter_layout(loop_module.parameters)
         self.words = struct.unpack("q" * len(layout), struct.pack(layout, *values))
         start = ALIGNMENT if self.sites else 0
-        self.size = own = start + size(kernel.shared_bytes)
-        self.steps = []
+        self.size = own = start + size(loop_module.shared_bytes)
+        self.kernels = []
         for entry, function in zip(module.entries, functions):
-            blocks = min(size(entry.step.task.extent), entry.most_blocks)
+            blocks = min(size(entry.kernel.task.extent), entry.most_blocks)
             places = [
-                (kernel.arguments.index(buffer), 0)
-                if buffer in kernel.arguments
+                (loop_module.arguments.index(buffer), 0)
+                if buffer in loop_module.arguments
                 else (
                     -1,
-                    (own if buffer in entry.step.private else start) + size(kernel.offsets[buffer]),
+                    (own if buffer in entry.kernel.private else start)
+                    + size(loop_module.offsets[buffer]),
                 )
                 for buffer in entry.buffers
             ]
-            if entry.step.private:
-                self.size = max(self.size, own + blocks * size(kernel.private_bytes))
+            if entry.kernel.private:
+                self.size = max(self.size, own + blocks * size(loop_module.private_bytes))
             if blocks > 0:
-                self.steps.append(_Step(function, blocks, [*places, (-1, 0)]))
+                self.kernels.append(_Kernel(function, blocks, [*places, (-1, 0)]))
 
     def run(self, device: Device, addresses: list[int]) -> None:
         memory = device.allocate(self.size) if self.size else 0
         addresses = [*addresses, int(memory)]
         if self.sites:
             device.upload(int(memory), failure := Failure())
-        for step in self.steps:
-            pointers = [addresses[n] + offset for n, offset in step.places]
-            step.function(step.blocks, (*pointers, *self.words))
+        for kernel in self.kernels:
+            pointers = [addresses[n] + offset for n, offset in kernel.places]
+            kernel.function(kernel.blocks, (*pointers, *self.words))
         if self.sites:
             device.download(failure, int(memory))
             if failure[0]:
@@ -106,7 +107,7 @@ class _Launch:
         flags = dict(zip(job.parameters, values))
         self._read = [True] * self._first_output
         self._read += [t in job.adds and bool(flags[job.adds[t]]) for t in job.program.outputs]
-        self._schedules: dict[tuple[Device, bool], _Schedule] = {}
+        self._launches: dict[tuple[Device, bool], _Launches] = {}
 
     def __call__(self, given: tuple[Any, ...]) -> None:
         resident = [array for array in given if isinstance(array, DeviceArray)]
@@ -116,10 +117,10 @@ class _Launch:
             placed = [_placed(device, array, read) for array, read in zip(given, self._read)]
         addresses = [array._address for array in placed]
         key = device, not any(address % device.target.vector_bytes for address in addresses)
-        if key not in self._schedules:
-            self._schedules[key] = _Schedule(self._executable.code(*key), self._values)
+        if key not in self._launches:
+            self._launches[key] = _Launches(self._executable.code(*key), self._values)
         with device.active():
-            self._schedules[key].run(device, addresses)
+            self._launches[key].run(device, addresses)
             for array, copy in zip(given[self._first_output :], placed[self._first_output :]):
                 if array is not copy and array.size:
                     device.download(arrays.host_bytes(array), copy._address)

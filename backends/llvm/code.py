@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from einsmith.frontend.dtypes import BOOL, F32, F64, DType
+from einsmith.frontend.ir.dtypes import BOOL, F32, F64, DType
+from einsmith.frontend.ir.nodes import Number
 from einsmith.frontend.lazy import lazy
-from einsmith.frontend.nodes import Number
 
 Value = Any
 Type = Any

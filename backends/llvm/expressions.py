@@ -25,9 +25,9 @@ from einsmith.backends.llvm.code import (
     width,
 )
 from einsmith.backends.llvm.operators import convert, operate
-from einsmith.frontend import algebra, build, dtypes, paths, rewrite
-from einsmith.frontend.dtypes import BOOL, DType
-from einsmith.frontend.nodes import (
+from einsmith.frontend.ir import algebra, build, dtypes, rewrite
+from einsmith.frontend.ir.dtypes import BOOL, DType
+from einsmith.frontend.ir.nodes import (
     TRUE,
     UNBOUNDED,
     Apply,
@@ -41,8 +41,18 @@ from einsmith.frontend.nodes import (
     Site,
     Var,
 )
+from einsmith.frontend.transforms import paths
 from einsmith.lowering import cost
-from einsmith.lowering.loops import Across, Buffer, Collective, Lane, Load, Local, Store, lane_of
+from einsmith.lowering.loop_ir.loops import (
+    Buffer,
+    Collective,
+    Lane,
+    LaneReduce,
+    Load,
+    Local,
+    Store,
+    lane_of,
+)
 
 _BRANCH_CYCLES = 8
 
@@ -198,8 +208,8 @@ class Expressions(abc.ABC):
                 ):
                     at = self.address(e.buffer, e.offset)
                 return self.from_memory(self.load(at, mask), e.dtype)
-            case Across():
-                return self._across(e)
+            case LaneReduce():
+                return self._lane_reduce(e)
             case Checked():
                 return self._checked(e)
             case Reduce():
@@ -320,7 +330,7 @@ class Expressions(abc.ABC):
             value, source = self.code.resized(value, 32, True), dtypes.I32
         return convert(self.code, value, source, target)
 
-    def _across(self, e: Across) -> Value:
+    def _lane_reduce(self, e: LaneReduce) -> Value:
         code = self.code
         vector = code.splat(self(e.args[0]), e.lane.width)
         while (half := width(vector) // 2) >= 1:

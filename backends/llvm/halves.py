@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from einsmith.frontend.build import apply, bitcast, cast, minimum, select
-from einsmith.frontend.dtypes import BF16, F16, F32, F64, U16, U32, DType
-from einsmith.frontend.nodes import Expr, const, node
+from einsmith.frontend.ir.build import apply, bitcast, cast, minimum, select
+from einsmith.frontend.ir.dtypes import BF16, F16, F32, F64, U16, U32, DType
+from einsmith.frontend.ir.nodes import Expr, const, node
 
 
 def rewritten(x: Expr, target: DType, native_f16: bool) -> Expr | None:

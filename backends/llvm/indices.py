@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from einsmith.backends.llvm import operators
 from einsmith.backends.llvm.code import I32, I64, Value, like, numbers, width
-from einsmith.frontend import algebra, dtypes
-from einsmith.frontend.nodes import Apply, Const, Expr, Interval, Poly
-from einsmith.lowering.loops import lane_of
+from einsmith.frontend.ir import algebra, dtypes
+from einsmith.frontend.ir.nodes import Apply, Const, Expr, Interval, Poly
+from einsmith.lowering.loop_ir.loops import lane_of
 
 if TYPE_CHECKING:
     from einsmith.backends.llvm.expressions import Expressions

@@ -13,16 +13,16 @@ from fractions import Fraction
 
 import numpy as np
 
-from einsmith.frontend import semantics
-from einsmith.frontend.build import apply, bitcast, cast, minimum, select, where
-from einsmith.frontend.dtypes import F32, F64, I32, U32, U64, DType
-from einsmith.frontend.nodes import Expr, const, node
+from einsmith.frontend.ir import semantics
+from einsmith.frontend.ir.build import apply, bitcast, cast, minimum, select, where
+from einsmith.frontend.ir.dtypes import F32, F64, I32, U32, U64, DType
+from einsmith.frontend.ir.nodes import Expr, const, node
 
 LIBM = ("sin", "cos", "erf", "lgamma", "pow", "fmod")
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494")
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
-_LARGEST_ANGLE = 2.0**20
+_MAX_ANGLE = 2.0**20
 
 
 def _libm(name: str, *args: Expr) -> Expr:
@@ -157,7 +157,7 @@ def _sine(name: str, quarter_turns: int, x: Expr) -> Expr:
     if name == "sin":
         # The series turns -0 into 0.
         value = select(x.equals(0), x, value)
-    return node("rarely", (apply("abs", x) > _LARGEST_ANGLE, _libm(name, x), value), x.dtype)
+    return node("rarely", (apply("abs", x) > _MAX_ANGLE, _libm(name, x), value), x.dtype)
 
 
 def _erf_near(square: float) -> float:

@@ -7,7 +7,7 @@ import math
 from llvmlite import ir
 
 from einsmith.backends.llvm.code import Code, Value, element, like, register_type, shaped, width
-from einsmith.frontend.dtypes import BOOL, F16, F32, DType
+from einsmith.frontend.ir.dtypes import BOOL, F16, F32, DType
 
 _ORDERS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -44,7 +44,7 @@ def _float(code: Code, op: str, dtype: DType, *args: Value) -> Value:
     match op:
         case "neg":
             return b.fsub(like(x, -0.0), x)
-        case "scale":
+        case "mul_no_nan":
             return b.select(b.fcmp_unordered("!=", x, like(x, 0.0)), b.fmul(x, y), like(x, 0.0))
         case "maximum" | "minimum":
             # The plain choice gives its second operand if either is NaN, so a constant goes first.

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from einsmith.backends.llvm.code import Value, register_type, shaped
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.nodes import TRUE, ZERO, Expr, Reduce, Var
-from einsmith.lowering.loops import Buffer, Lane, Local, Store, across, lane_of
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Reduce, Var
+from einsmith.lowering.loop_ir.loops import Buffer, Lane, Local, Store, lane_of, lane_reduce
 from einsmith.lowering.nests import ragged
 from einsmith.lowering.nests.accumulate import Accumulator
 from einsmith.lowering.nests.nest import Result
@@ -62,7 +62,7 @@ def _loops(
         assign(emit, {local: emit(value) for local, value in step.items()})
         return
     bounds = ragged.bounds(guard, axes[0], axes[1:])
-    start = across("minimum", bounds.start, lane)
+    start = lane_reduce("minimum", bounds.start, lane)
     with emit.counting(start, axes[0].extent) as (index, after), emit.at(axes[0], index):
         going = code.any(code.both(emit.active, emit(pending & (axes[0] < bounds.stop))))
         with b.if_then(code.negated(going)):

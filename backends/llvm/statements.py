@@ -11,10 +11,10 @@ from einsmith.backends.llvm import reductions
 from einsmith.backends.llvm.code import I64, Value, width
 from einsmith.backends.llvm.expressions import Expressions
 from einsmith.backends.llvm.operators import operate
-from einsmith.frontend import build
-from einsmith.frontend.dtypes import BOOL, F64
-from einsmith.frontend.nodes import FALSE, TRUE, ZERO, Apply, Const, Expr
-from einsmith.lowering.loops import (
+from einsmith.frontend.ir import build
+from einsmith.frontend.ir.dtypes import BOOL, F64
+from einsmith.frontend.ir.nodes import FALSE, TRUE, ZERO, Apply, Const, Expr
+from einsmith.lowering.loop_ir.loops import (
     Assign,
     Collective,
     For,
@@ -28,24 +28,24 @@ from einsmith.lowering.loops import (
 
 
 def emit_block(emit: Expressions, body: Iterable[Statement]) -> None:
-    for fresh, run in itertools.groupby(body, _freshness):
+    for overwrite, run in itertools.groupby(body, _overwrite_condition):
         statements = list(run)
-        if fresh is None or len(statements) == 1:
+        if overwrite is None or len(statements) == 1:
             _statements(emit, statements)
             continue
         # One branch for all the stores of a tile.
         emit.forget()
-        with emit.code.b.if_else(emit(fresh)) as sides:
+        with emit.code.b.if_else(emit(overwrite)) as sides:
             for side, known in zip(sides, (TRUE, FALSE)):
                 with side, emit.region():
                     stores = (s for s in statements if isinstance(s, Store))
-                    _statements(emit, [replace(store, fresh=known) for store in stores])
+                    _statements(emit, [replace(store, overwrite=known) for store in stores])
 
 
-def _freshness(s: Statement) -> Expr | None:
+def _overwrite_condition(s: Statement) -> Expr | None:
     """For a store of registers, the condition on which it does not combine them, if that varies."""
-    if isinstance(s, Store) and not isinstance(s.fresh, Const) and not loads(s.value):
-        return s.fresh
+    if isinstance(s, Store) and not isinstance(s.overwrite, Const) and not loads(s.value):
+        return s.overwrite
     return None
 
 
@@ -66,8 +66,8 @@ def _statements(emit: Expressions, body: Iterable[Statement]) -> None:
                 ):
                     emit_block(emit, statement.body)
                     latch = code.b.block
-                if statement.together > 1:
-                    code.unroll(latch, statement.together)
+                if statement.unroll_factor > 1:
+                    code.unroll(latch, statement.unroll_factor)
             case If(condition):
                 with code.b.if_then(emit(condition)), emit.region():
                     emit_block(emit, statement.body)
@@ -131,15 +131,15 @@ def _store(emit: Expressions, store: Store, condition: Expr) -> None:
         place = replace(at, streams=store.streams)
         emit.store(place, stored(emit.cast(value, source, dtype)), lanes, None)
 
-    if store.fresh is TRUE:
+    if store.overwrite is TRUE:
         write()
     elif store.atomic:
         emit.update(store, at, value, combine)
-    elif store.fresh is FALSE:
+    elif store.overwrite is FALSE:
         emit.store(at, value, lanes, combine)
     else:
-        with code.b.if_else(emit(store.fresh)) as (fresh, stale):
-            with fresh, emit.region():
+        with code.b.if_else(emit(store.overwrite)) as (overwrite, stale):
+            with overwrite, emit.region():
                 write()
             with stale, emit.region():
                 emit.store(at, value, lanes, combine)

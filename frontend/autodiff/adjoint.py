@@ -6,11 +6,11 @@ from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from einsmith.dsl.diagnostics import CompileError, Span
-from einsmith.frontend import algebra, build, rewrite
 from einsmith.frontend.autodiff.partials import CONSTANT, PARTIALS, Factors
-from einsmith.frontend.dtypes import BOOL
-from einsmith.frontend.nodes import Apply, Expr, Read, Reduce, Tensor, Var, const
-from einsmith.frontend.program import Update
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.dtypes import BOOL
+from einsmith.frontend.ir.nodes import Apply, Expr, Read, Reduce, Tensor, Var, const
+from einsmith.frontend.ir.program import Update
 
 Contribution = tuple[Tensor, Update]
 """A scatter-add into the cotangent of a tensor."""
@@ -44,7 +44,7 @@ def scaled(cotangent: Expr, factors: Factors) -> Expr:
         if factor.dtype is BOOL:
             cotangent = build.where(factor, cotangent)
         else:
-            cotangent = build.apply("scale", cotangent, factor)
+            cotangent = build.apply("mul_no_nan", cotangent, factor)
     return cotangent
 
 

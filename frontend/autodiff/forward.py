@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from einsmith.dsl.diagnostics import CompileError, Span
-from einsmith.frontend import program as ir
 from einsmith.frontend.autodiff.reverse import active_rules, reverse
-from einsmith.frontend.nodes import Tensor
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import Tensor
 
 
 def forward(program: ir.Program, wrt: Sequence[Tensor], span: Span) -> ir.Program:

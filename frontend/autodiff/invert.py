@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.nodes import ONE, UNBOUNDED, Apply, Expr, Var
-from einsmith.frontend.program import Update
-from einsmith.frontend.rewrite import hint
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.nodes import ONE, UNBOUNDED, Apply, Expr, Var
+from einsmith.frontend.ir.program import Update
+from einsmith.frontend.ir.rewrite import hint
 
-_MOST_EXTRA_WORK = 8
+_MAX_EXTRA_WORK = 8
 
 
 def invert(update: Update, targets: Sequence[Var]) -> Expr | None:
@@ -26,7 +26,7 @@ def invert(update: Update, targets: Sequence[Var]) -> Expr | None:
         math.prod(hint(axis.extent) for axis in axes)
         for axes in (targets, update.axes, system.unknowns)
     )
-    if elements * terms > _MOST_EXTRA_WORK * (sources + elements):
+    if elements * terms > _MAX_EXTRA_WORK * (sources + elements):
         return None
     guard = build.all_of([*system.conditions, system.guard])
     # The limit of an unbounded axis may now depend on any of the others.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from einsmith.frontend.build import apply, select, where
-from einsmith.frontend.nodes import Expr, Number, const
+from einsmith.frontend.ir.build import apply, select, where
+from einsmith.frontend.ir.nodes import Expr, Number, const
 
 Factors = tuple[Expr | Number, ...]
 """What a cotangent is multiplied by, in order. A condition lets it through or makes it zero."""
@@ -36,7 +36,7 @@ PARTIALS: dict[str, Callable[..., list[Factors | None]]] = {
     "sub": lambda r, a, b: [(), (-1,)],
     "neg": lambda r, a: [(-1,)],
     "mul": lambda r, a, b: [(b,), (a,)],
-    "scale": lambda r, a, b: [(b,), (a,)],
+    "mul_no_nan": lambda r, a, b: [(b,), (a,)],
     # Apart, so that a sum can shed those in `b`, and so that b * b cannot overflow.
     "div": lambda r, a, b: [(1 / b,), (a, 1 / b, 1 / b, -1)],
     "mod": lambda r, a, b: [(), (a // b, -1)],

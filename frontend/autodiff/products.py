@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from dataclasses import replace
 
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend import program as ir
 from einsmith.frontend.autodiff.adjoint import differentiable_reads
-from einsmith.frontend.nodes import UNBOUNDED, Reduce, Tensor, Var, product
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import UNBOUNDED, Reduce, Tensor, Var, product
 
 
 def products_as_scans(

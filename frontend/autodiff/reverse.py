@@ -12,14 +12,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from einsmith.dsl.diagnostics import Span
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend import program as ir
 from einsmith.frontend.autodiff.adjoint import Adjoint, Contribution, differentiable_reads
 from einsmith.frontend.autodiff.invert import invert
 from einsmith.frontend.autodiff.products import products_as_scans
-from einsmith.frontend.dtypes import I64
-from einsmith.frontend.nodes import TRUE, UNBOUNDED, ZERO, Expr, Tensor, Var, const, product
-from einsmith.frontend.separate import separate
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.dtypes import I64
+from einsmith.frontend.ir.nodes import TRUE, UNBOUNDED, ZERO, Expr, Tensor, Var, const, product
+from einsmith.frontend.transforms.materialize import materialize
 
 
 def reverse(program: ir.Program, wrt: Sequence[Tensor], span: Span) -> ir.Program:
@@ -28,7 +28,7 @@ def reverse(program: ir.Program, wrt: Sequence[Tensor], span: Span) -> ir.Progra
     The new inputs are a cotangent for each float output, and the new outputs the gradients by
     `wrt`. Nothing is pruned, as a gradient rule may yet need it.
     """
-    body = separate(program.body)
+    body = materialize(program.body)
     body = products_as_scans(body, _active(body, program.rules, wrt))
     sweep = _Sweep(_active(body, program.rules, wrt), program.rules)
     cotangents = []

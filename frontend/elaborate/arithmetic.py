@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
-from einsmith.frontend import build, builtins
-from einsmith.frontend.dtypes import BOOL, F32, F64, I64, U64, DType
 from einsmith.frontend.elaborate import integers
 from einsmith.frontend.elaborate.values import (
     Scalar,
@@ -19,7 +17,10 @@ from einsmith.frontend.elaborate.values import (
     unify,
     weak,
 )
-from einsmith.frontend.nodes import Const, Expr, const
+from einsmith.frontend.ir import build
+from einsmith.frontend.ir.dtypes import BOOL, F32, F64, I64, U64, DType
+from einsmith.frontend.ir.nodes import Const, Expr, const
+from einsmith.frontend.sema import builtins
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv", "%": "mod", "**": "pow"}
 _BITWISE = {"&": "and", "|": "or", "^": "xor", "<<": "shl", ">>": "shr"}

@@ -9,11 +9,8 @@ from dataclasses import dataclass
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError
-from einsmith.frontend import build, builtins, dtypes, indices, random
-from einsmith.frontend.check import binds_nothing
-from einsmith.frontend.dtypes import I64, U64, DType
-from einsmith.frontend.elaborate import arithmetic, integers, reads, reducers, tuples
-from einsmith.frontend.elaborate.ranges import Ranges, Use, uses_in
+from einsmith.frontend.elaborate import arithmetic, integers, random, reads, reducers, tuples
+from einsmith.frontend.elaborate.inference import Ranges, Use, uses_in
 from einsmith.frontend.elaborate.reducers import Range
 from einsmith.frontend.elaborate.scope import Scope, integer, require_integer
 from einsmith.frontend.elaborate.values import (
@@ -30,7 +27,11 @@ from einsmith.frontend.elaborate.values import (
     truth,
     weak,
 )
-from einsmith.frontend.nodes import FALSE, ZERO, Expr, Var
+from einsmith.frontend.ir import build, dtypes
+from einsmith.frontend.ir.dtypes import I64, U64, DType
+from einsmith.frontend.ir.nodes import FALSE, ZERO, Expr, Var
+from einsmith.frontend.sema import builtins, indices
+from einsmith.frontend.sema.check import binds_nothing
 
 
 def evaluate(node: s.Node, scope: Scope) -> Value:

@@ -10,10 +10,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from einsmith.dsl.diagnostics import ShapeError, Span
-from einsmith.frontend import build, rewrite
-from einsmith.frontend.dtypes import BOOL, I64, U64, DType
 from einsmith.frontend.elaborate.values import Scalar, Wide, promote
-from einsmith.frontend.nodes import FALSE, Apply, Checked, Const, Expr, Site, const
+from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir.dtypes import BOOL, I64, U64, DType
+from einsmith.frontend.ir.nodes import FALSE, Apply, Checked, Const, Expr, Site, const
 
 
 def are_mixed(*values: Scalar) -> bool:

@@ -18,12 +18,12 @@ from dataclasses import dataclass
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import Error
-from einsmith.frontend import indices
 from einsmith.frontend.elaborate import expressions
-from einsmith.frontend.elaborate.ranges import Use
+from einsmith.frontend.elaborate.inference import Use
 from einsmith.frontend.elaborate.scope import Scope
 from einsmith.frontend.elaborate.values import TensorValue
-from einsmith.frontend.nodes import TRUE, Expr
+from einsmith.frontend.ir.nodes import TRUE, Expr
+from einsmith.frontend.sema import indices
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from einsmith.dsl.diagnostics import CompileError, Span
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.dtypes import BOOL
 from einsmith.frontend.elaborate import arithmetic
-from einsmith.frontend.elaborate.ranges import Use, wrong_rank
+from einsmith.frontend.elaborate.inference import Use, wrong_rank
 from einsmith.frontend.elaborate.scope import Recurrent, Scope
 from einsmith.frontend.elaborate.values import Scalar, weak
-from einsmith.frontend.nodes import FALSE, TRUE, ZERO, Expr, Site, Tensor
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.dtypes import BOOL
+from einsmith.frontend.ir.nodes import FALSE, TRUE, ZERO, Expr, Site, Tensor
 
 UNTYPED = weak(build.read(Tensor("untyped", BOOL, ()), ()))
 """Stands for a read of a scan's tensor before its type is known. Any type beats it."""

@@ -6,14 +6,14 @@ import functools
 import math
 from dataclasses import dataclass
 
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.dtypes import BOOL, I64
 from einsmith.frontend.elaborate import arithmetic, integers
 from einsmith.frontend.elaborate.scope import Scope
 from einsmith.frontend.elaborate.values import Scalar, promote, truth, unify
-from einsmith.frontend.nodes import ONE, TRUE, UNBOUNDED, Expr, Poly, Var, product
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.dtypes import BOOL, I64
+from einsmith.frontend.ir.nodes import ONE, TRUE, UNBOUNDED, Expr, Poly, Var, product
 
-_WIDEST = 2**30
+_MAX_WIDTH = 2**30
 """Of a rectangle around ends that vary. An end that is just some `i32` makes a wider one."""
 
 
@@ -56,7 +56,7 @@ def _rectangle(start: Expr, stop: Expr) -> tuple[Expr, Expr] | None:
     width = algebra.extremes(stop - start, outer)[1]
     starts, stops = algebra.extremes(start, outer), algebra.extremes(stop, outer)
     farthest = max(abs(rewrite.hint(end)) for end in (*starts, *stops))
-    if outer and (farthest >= UNBOUNDED.bounds[1] or rewrite.hint(width) >= _WIDEST):
+    if outer and (farthest >= UNBOUNDED.bounds[1] or rewrite.hint(width) >= _MAX_WIDTH):
         return None
     lowest, highest = starts[0], stops[1]
     # A narrow band slides with its start; a triangle keeps the index as a plain subscript.

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field, replace
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
-from einsmith.dsl.limits import MOST_INDICES
-from einsmith.frontend import build, builtins, dtypes
-from einsmith.frontend.dtypes import DType
+from einsmith.dsl.limits import MAX_INDICES
 from einsmith.frontend.elaborate import integers
+from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.elaborate.values import Scalar, TensorValue, Value, as_vector, literal
-from einsmith.frontend.nodes import Expr, Var
-from einsmith.frontend.sizes import Sizes
-from einsmith.frontend.units import Unit
+from einsmith.frontend.ir import build, dtypes
+from einsmith.frontend.ir.dtypes import DType
+from einsmith.frontend.ir.nodes import Expr, Var
+from einsmith.frontend.sema import builtins
+from einsmith.frontend.sema.units import Unit
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,8 @@ class Scope:
 
     def inside(self, count: int, span: Span) -> Scope:
         """This scope under `count` more indices."""
-        if self.indices + count > MOST_INDICES:
-            raise ShapeError(f"more than {MOST_INDICES} indices would be in use here", span)
+        if self.indices + count > MAX_INDICES:
+            raise ShapeError(f"more than {MAX_INDICES} indices would be in use here", span)
         return replace(self, indices=self.indices + count)
 
     def values_in(self, root: s.Node) -> str | None:

@@ -8,11 +8,10 @@ from dataclasses import replace
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span, count
-from einsmith.frontend import dtypes
-from einsmith.frontend.dtypes import BOOL, F64, I64, U64, DType
 from einsmith.frontend.elaborate import tuples
 from einsmith.frontend.elaborate.expressions import evaluate, scalar
 from einsmith.frontend.elaborate.scope import Scope, integer
+from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.elaborate.values import (
     Scalar,
     TensorValue,
@@ -23,9 +22,10 @@ from einsmith.frontend.elaborate.values import (
     describe,
     weak,
 )
-from einsmith.frontend.nodes import ONE, Expr, Tensor
-from einsmith.frontend.sizes import Sizes
-from einsmith.frontend.units import Unit
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.ir.dtypes import BOOL, F64, I64, U64, DType
+from einsmith.frontend.ir.nodes import ONE, Expr, Tensor
+from einsmith.frontend.sema.units import Unit
 
 _EXPECTED = {
     "int": "an integer or a tuple of integers",

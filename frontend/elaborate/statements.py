@@ -7,15 +7,12 @@ from dataclasses import replace
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, Error, ShapeError, Span, add_note
-from einsmith.dsl.limits import MOST_INDICES
-from einsmith.frontend import build, indices
-from einsmith.frontend import program as ir
-from einsmith.frontend.check import no_range
-from einsmith.frontend.dtypes import BOOL, F32, I64, DType
+from einsmith.dsl.limits import MAX_INDICES
 from einsmith.frontend.elaborate import expressions, integers, reads, signature
+from einsmith.frontend.elaborate.inference import Use, uses_in
 from einsmith.frontend.elaborate.linked_ranges import linked_extents
-from einsmith.frontend.elaborate.ranges import Use, uses_in
 from einsmith.frontend.elaborate.scope import Recurrent, Scope, Step
+from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.elaborate.values import (
     Scalar,
     TensorValue,
@@ -26,11 +23,15 @@ from einsmith.frontend.elaborate.values import (
     truth,
     weak,
 )
-from einsmith.frontend.nodes import TRUE, ZERO, Expr, Site, Tensor, Var
-from einsmith.frontend.sizes import Sizes
-from einsmith.frontend.units import Unit
+from einsmith.frontend.ir import build
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.dtypes import BOOL, F32, I64, DType
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Site, Tensor, Var
+from einsmith.frontend.sema import indices
+from einsmith.frontend.sema.check import no_range
+from einsmith.frontend.sema.units import Unit
 
-_MOST_PASSES = 12
+_MAX_PASSES = 12
 
 
 def elaborate(
@@ -303,7 +304,7 @@ class _Frame:
         names = [name.text for name in indices.assigned_names(statement.body)]
         self.scope = replace(outside, recurrent={name: Recurrent() for name in names})
         length, assigned, scatters = len(self.body), self.assigned, self.scatters
-        for _ in range(_MOST_PASSES):
+        for _ in range(_MAX_PASSES):
             del self.body[length:]
             self.assigned, self.scatters, self.settled = set(assigned), dict(scatters), True
             self.unranged = []
@@ -427,8 +428,8 @@ class _Frame:
 
 
 def _check_rank(name: str, value: TensorValue, span: Span) -> None:
-    if len(value.shape) > MOST_INDICES:
-        raise ShapeError(f"`{name}` would have more than {MOST_INDICES} axes", span)
+    if len(value.shape) > MAX_INDICES:
+        raise ShapeError(f"`{name}` would have more than {MAX_INDICES} axes", span)
 
 
 def _holder(

@@ -7,10 +7,7 @@ import operator
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
-from einsmith.dsl.limits import MOST_ELEMENTS
-from einsmith.frontend import algebra, build
-from einsmith.frontend.check import binds_nothing
-from einsmith.frontend.dtypes import BOOL
+from einsmith.dsl.limits import MAX_ELEMENTS
 from einsmith.frontend.elaborate import arithmetic, reads
 from einsmith.frontend.elaborate.scope import Scope, integer
 from einsmith.frontend.elaborate.values import (
@@ -24,7 +21,10 @@ from einsmith.frontend.elaborate.values import (
     truth,
     weak,
 )
-from einsmith.frontend.nodes import FALSE, Expr, const, product
+from einsmith.frontend.ir import algebra, build
+from einsmith.frontend.ir.dtypes import BOOL
+from einsmith.frontend.ir.nodes import FALSE, Expr, const, product
+from einsmith.frontend.sema.check import binds_nothing
 
 FUNCTIONS = ("size", "rank", "inverse", "range", "ravel", "unravel", "among")
 
@@ -127,5 +127,5 @@ def fold(node: s.Reducer, items: Vector) -> Scalar:
 
 
 def check_length(length: int, span: Span) -> None:
-    if length > MOST_ELEMENTS:
-        raise ShapeError(f"a tuple holds at most {MOST_ELEMENTS} elements, not {length}", span)
+    if length > MAX_ELEMENTS:
+        raise ShapeError(f"a tuple holds at most {MAX_ELEMENTS} elements, not {length}", span)

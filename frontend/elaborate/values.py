@@ -7,11 +7,21 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from einsmith.dsl.diagnostics import CompileError, Span
-from einsmith.frontend import build
-from einsmith.frontend.dtypes import BOOL, DIGITS, F32, F64, I64, U64, DType, narrowest, wider_float
-from einsmith.frontend.nodes import FALSE, Expr, Number, Site, Tensor, const
-from einsmith.frontend.random import Draws
-from einsmith.frontend.sizes import Sizes
+from einsmith.frontend.elaborate.random import Draws
+from einsmith.frontend.elaborate.sizes import Sizes
+from einsmith.frontend.ir import build
+from einsmith.frontend.ir.dtypes import (
+    BOOL,
+    DIGITS,
+    F32,
+    F64,
+    I64,
+    U64,
+    DType,
+    narrowest,
+    wider_float,
+)
+from einsmith.frontend.ir.nodes import FALSE, Expr, Number, Site, Tensor, const
 
 
 class Wide(NamedTuple):

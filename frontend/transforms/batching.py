@@ -21,10 +21,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from einsmith.dsl.diagnostics import ShapeError, Span
-from einsmith.dsl.limits import MOST_INDICES
-from einsmith.frontend import build, rewrite
-from einsmith.frontend import program as ir
-from einsmith.frontend.nodes import ZERO, Expr, Read, Reduce, Tensor, Var
+from einsmith.dsl.limits import MAX_INDICES
+from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import ZERO, Expr, Read, Reduce, Tensor, Var
 from einsmith.frontend.transforms.linearity import Kind, Linearity, NotLinearError
 
 
@@ -85,8 +85,8 @@ def _is_linear(rule: ir.GradientRule) -> bool:
 
 
 def _check_rank(tensor: Tensor, span: Span) -> None:
-    if len(tensor.shape) >= MOST_INDICES:
-        message = f"with the batch axis, `{tensor.name}` would have more than {MOST_INDICES} axes"
+    if len(tensor.shape) >= MAX_INDICES:
+        message = f"with the batch axis, `{tensor.name}` would have more than {MAX_INDICES} axes"
         raise ShapeError(message, span)
 
 
@@ -129,8 +129,8 @@ class _Batcher:
         if stage.tensor not in self.places:
             return [stage]
         _check_rank(stage.tensor, stage.span)
-        if any(_indices_in_use(part) >= MOST_INDICES for part in ir.parts(stage)):
-            message = f"with that of the batch, more than {MOST_INDICES} indices would be in use"
+        if any(_indices_in_use(part) >= MAX_INDICES for part in ir.parts(stage)):
+            message = f"with that of the batch, more than {MAX_INDICES} indices would be in use"
             raise ShapeError(f"{message} here", stage.span)
         tensor, example = self.tensor(stage.tensor), self.example
         stage = stage.map(lambda e: self.expression(e, example))

@@ -17,10 +17,10 @@ import enum
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from einsmith.frontend import program as ir
-from einsmith.frontend import rewrite
-from einsmith.frontend.dtypes import DType
-from einsmith.frontend.nodes import Apply, Const, Expr, Poly, Read, Reduce, Tensor, Var
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.dtypes import DType
+from einsmith.frontend.ir.nodes import Apply, Const, Expr, Poly, Read, Reduce, Tensor, Var
 
 
 class Kind(enum.Enum):
@@ -123,7 +123,7 @@ class Linearity:
                 return kinds[0]
             case Apply("add" | "sub" | "neg" | "stop_gradient"):
                 return _sum(kinds)
-            case Apply("mul" | "scale"):
+            case Apply("mul" | "mul_no_nan"):
                 return _product(kinds)
             case Apply("div") if e.dtype.is_float:
                 _whole(kinds[1:])

@@ -29,10 +29,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from einsmith.frontend import build, rewrite
-from einsmith.frontend import program as ir
 from einsmith.frontend.autodiff.adjoint import differentiable_reads
-from einsmith.frontend.nodes import ONE, ZERO, Expr, Read, Reduce, Tensor, Var, const
+from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import ONE, ZERO, Expr, Read, Reduce, Tensor, Var, const
 from einsmith.frontend.transforms.linearity import Kind, Linearity, NotLinearError
 
 Placement = int | Literal["partial"] | None

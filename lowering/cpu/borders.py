@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.nodes import TRUE, ZERO, Apply, Const, Expr, Var
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Apply, Const, Expr, Var
 from einsmith.lowering import cost
 
-_LEAST_VECTORS = 3
+_MIN_VECTORS = 3
 
 
 class Piece(NamedTuple):
@@ -36,7 +36,7 @@ def pieces(roots: Iterable[Expr], axis: Var, width: int) -> list[Piece]:
             known[e] = TRUE
             head, tail = (max(head, border), tail) if slope.value > 0 else (head, max(tail, border))
     head = -(-head // width) * width
-    if not known or cost.length(axis) - head - tail < _LEAST_VECTORS * width:
+    if not known or cost.length(axis) - head - tail < _MIN_VECTORS * width:
         return [Piece(ZERO, axis.extent, {})]
     start = build.minimum(axis.extent, head)
     interior = build.maximum(axis.extent - head - tail, 0) // width * width

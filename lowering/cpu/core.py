@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from einsmith.frontend.dtypes import DType
-from einsmith.frontend.nodes import Expr, Var
-from einsmith.frontend.program import Scan
-from einsmith.lowering import loops
-from einsmith.lowering.loops import Block, Buffer
+from einsmith.frontend.ir.dtypes import DType
+from einsmith.frontend.ir.nodes import Expr, Var
+from einsmith.frontend.ir.program import Scan
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Block, Buffer
 from einsmith.lowering.nests.nest import Nest
 from einsmith.lowering.target import Cpu
 

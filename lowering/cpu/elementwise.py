@@ -6,12 +6,13 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.nodes import FALSE, TRUE, UNBOUNDED, Const, Expr, Var
-from einsmith.lowering import cost, loops
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.nodes import FALSE, TRUE, UNBOUNDED, Const, Expr, Var
+from einsmith.lowering import cost
 from einsmith.lowering.cpu import borders
 from einsmith.lowering.cpu.core import Core, widest
-from einsmith.lowering.loops import Assign, Block, Lane, Local, Store
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Assign, Block, Lane, Local, Store
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.nests.nest import Nest, flattened
 from einsmith.lowering.nests.stores import nested, placed, together
@@ -19,7 +20,7 @@ from einsmith.lowering.nests.vectors import Place
 
 _LOOP_CYCLES = 2
 _TRANSPOSE_CYCLES = 3
-_MOST_UNROLLED_CYCLES = 3
+_MAX_UNROLLED_CYCLES = 3
 
 
 def elementwise(nest: Nest, core: Core) -> Block:
@@ -52,7 +53,7 @@ def cheapest(nest: Nest, most: int) -> tuple[float, Var | None, Var | None]:
         cycles += sum(vectors.access_cycles(s.offset, axis, width, store=True) for s in stores)
         overhead = _LOOP_CYCLES / cost.length(axis) if axis else 0
         options.append((cycles * vectors.per_element(axis, width) + overhead, axis, None))
-    if len(stores) == 1 and stores[0].guard is TRUE and stores[0].fresh is not FALSE:
+    if len(stores) == 1 and stores[0].guard is TRUE and stores[0].overwrite is not FALSE:
         for axis, other in itertools.permutations(candidates, 2):
             if vectors.stride(stores[0].offset, other) == 1 and not stores[0].value.fallible:
                 cycles = (
@@ -64,7 +65,7 @@ def cheapest(nest: Nest, most: int) -> tuple[float, Var | None, Var | None]:
 
 
 def _innermost(stores: Sequence[Store], along: Var | None, lane: Lane) -> Block:
-    if stores[0].fresh is FALSE:
+    if stores[0].overwrite is FALSE:
         stores = [replace(store, lanes=lane.width) for store in stores]
     if along is None:
         return together(stores, lane)
@@ -81,8 +82,8 @@ def _sweep(stores: Sequence[Store], along: Var, piece: borders.Piece, lane: Lane
         shifted = [({along: piece.start + index}, inside) for index, inside in places]
         return together([placed(store, *place) for place in shifted for store in stores], lane)
 
-    light = cost.arithmetic(*(store.value for store in stores)) <= _MOST_UNROLLED_CYCLES
-    regular = isinstance(piece.extent, Const) and stores[0].fresh is not FALSE
+    light = cost.arithmetic(*(store.value for store in stores)) <= _MAX_UNROLLED_CYCLES
+    regular = isinstance(piece.extent, Const) and stores[0].overwrite is not FALSE
     return vectors.sweep(piece.extent, lane, 2 if light and regular else 1, body)
 
 

@@ -4,41 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from einsmith.frontend import build, rewrite
-from einsmith.frontend import program as ir
-from einsmith.frontend.job import Job
-from einsmith.frontend.nodes import ONE, ZERO, Expr, Var
-from einsmith.lowering import loops, simplify
-from einsmith.lowering.cpu import across, along, regular
+from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.job import Job
+from einsmith.frontend.ir.nodes import ONE, ZERO, Expr, Var
+from einsmith.lowering import simplify
+from einsmith.lowering.cpu import inner_loop, outer_loop, splitting
 from einsmith.lowering.cpu.core import Core, widest
 from einsmith.lowering.cpu.elementwise import elementwise
-from einsmith.lowering.cpu.gather import gather_small_operands
 from einsmith.lowering.cpu.prefetch import with_later_rows, with_prefetches
+from einsmith.lowering.cpu.prepack import gather_small_operands
 from einsmith.lowering.cpu.streams import with_streamed_outputs
 from einsmith.lowering.cpu.tiling import CpuTiler
-from einsmith.lowering.loops import Block, Buffer, Kernel, Step
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Block, Buffer, Kernel, Module
 from einsmith.lowering.nests.nest import Nest, flattened, without_reduction
-from einsmith.lowering.schedule import Scheduler
-from einsmith.lowering.sharing import SharedAxis
+from einsmith.lowering.nests.tasks import Scheduler
+from einsmith.lowering.schedule.groups import SharedAxis
+from einsmith.lowering.schedule.tiling import Tiling
 from einsmith.lowering.target import Cpu
-from einsmith.lowering.tiling import Tiling
 
 _TASKS_PER_THREAD = 8
-_CARRIED_TASKS_PER_THREAD = 2
+_REDUCTION_TASKS_PER_THREAD = 2
 
 
-def lower(job: Job, target: Cpu) -> Kernel:
+def lower(job: Job, target: Cpu) -> Module:
     """Turn a tensor program into loops for `target`."""
-    kernel = _Scheduler(job, gather_small_operands(simplify.simplified(job)), target).kernel()
-    return with_streamed_outputs(kernel, target)
+    module = _Scheduler(job, gather_small_operands(simplify.simplified(job)), target).module()
+    return with_streamed_outputs(module, target)
 
 
 class _Worker(Core):
     def loops(self, nest: Nest) -> Block:
         if any(axis.extent is ZERO for axis in nest.kept):
             return []
-        self.around, nest = regular.without_padded_terms(nest)
-        pieces = [self._loops(piece) for piece in regular.pieces(nest)]
+        self.around, nest = splitting.without_padded_terms(nest)
+        pieces = [self._loops(piece) for piece in splitting.pieces(nest)]
         return loops.loops(self.around, loops.interleaved(pieces))
 
     def _loops(self, nest: Nest) -> Block:
@@ -46,26 +47,26 @@ class _Worker(Core):
             return elementwise(without_reduction(nest), self)
         nest = flattened(nest)
         most = widest(nest, self.target)
-        options: list[along.Along | across.Across] = [
-            *along.options(nest, most),
-            *across.options(nest, most, self),
+        options: list[inner_loop.InnerLoopVectorized | outer_loop.OuterLoopVectorized] = [
+            *inner_loop.options(nest, most),
+            *outer_loop.options(nest, most, self),
         ]
         return min(options, key=lambda option: option.cycles).loops(nest, self)
 
-    def step(
+    def kernel(
         self,
         task: Var,
         tiles: Sequence[Var],
         written: Collection[Buffer],
         body: Callable[[], Block],
-    ) -> Step:
+    ) -> Kernel:
         if counting := [tile for tile in tiles if tile.extent is not ONE]:
             self.tile, self.written = counting[-1], written
             block = with_prefetches(body(), self.tile, self.private, self.target)
         else:
             block = body()
         block = [with_later_rows(statement, self.target) for statement in block]
-        return Step(task, tuple(loops.loops(tiles, block)), tuple(self.private))
+        return Kernel(task, tuple(loops.loops(tiles, block)), tuple(self.private))
 
 
 class _Scheduler(Scheduler):
@@ -82,9 +83,11 @@ class _Scheduler(Scheduler):
         """Tasks take the axes that need no partial results first, and others only if they must."""
         threads, tasks = self.target.threads if tiling.parallel else 1, 1
         parts: dict[SharedAxis, Expr] = {}
-        for axis in sorted(tiles, key=lambda axis: axis.carried):
-            wanted = threads * (_CARRIED_TASKS_PER_THREAD if axis.carried else _TASKS_PER_THREAD)
-            enough = threads == 1 or (axis.carried and tasks % threads == 0)
+        for axis in sorted(tiles, key=lambda axis: axis.is_reduction):
+            wanted = threads * (
+                _REDUCTION_TASKS_PER_THREAD if axis.is_reduction else _TASKS_PER_THREAD
+            )
+            enough = threads == 1 or (axis.is_reduction and tasks % threads == 0)
             parts[axis] = ONE if enough else build.minimum(tiles[axis], -(-wanted // tasks))
             tasks *= rewrite.hint(parts[axis])
         return parts

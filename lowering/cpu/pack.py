@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from einsmith.frontend import algebra, rewrite
-from einsmith.frontend.nodes import ONE, Expr, Var, const, product
+from einsmith.frontend.ir import algebra, rewrite
+from einsmith.frontend.ir.nodes import ONE, Expr, Var, const, product
 from einsmith.lowering import cost
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
-from einsmith.lowering.loops import Block, Store, load
+from einsmith.lowering.loop_ir.loops import Block, Store, load
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.nests.nest import Nest, Result, operands, upper
 

@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.nodes import Checked, Const, Expr, Var
-from einsmith.lowering import cost, loops
-from einsmith.lowering.loops import (
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.nodes import Checked, Const, Expr, Var
+from einsmith.lowering import cost
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import (
     Block,
     Buffer,
     For,

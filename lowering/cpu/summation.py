@@ -6,16 +6,16 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from einsmith.frontend import algebra
-from einsmith.frontend.dtypes import F32, F64
-from einsmith.frontend.nodes import POSITIONAL, TRUE, Var, product
+from einsmith.frontend.ir import algebra
+from einsmith.frontend.ir.dtypes import F32, F64
+from einsmith.frontend.ir.nodes import POSITIONAL, TRUE, Var, product
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
-from einsmith.lowering.loops import Block, load
+from einsmith.lowering.loop_ir.loops import Block, load
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.nests.nest import Nest, Result, block_sizes, upper
 
-_LONGEST_CHAIN = 32
+_MAX_CHAIN_LENGTH = 32
 """How many blocks may be added one after the other in `f32`."""
 
 
@@ -39,9 +39,9 @@ def accurately(
     """
     blocks = math.prod(-(-axis.extent.bounds[1] // n) for axis, n in sizes.items())
     # The chain goes on from tile to tile, where they add to the same elements.
-    tiles = {tile for result in nest.results for tile in result.store.fresh.free}
+    tiles = {tile for result in nest.results for tile in result.store.overwrite.free}
     chain = blocks * math.prod(tile.extent.bounds[1] for tile in tiles)
-    many = chain > _LONGEST_CHAIN and blocks > _LONGEST_CHAIN // 8
+    many = chain > _MAX_CHAIN_LENGTH and blocks > _MAX_CHAIN_LENGTH // 8
     axes = [*(axis for axis in nest.kept if axis not in along), *along]
     shape = [upper(axis.extent) for axis in axes]
     offset = algebra.ravel(axes, shape)
@@ -52,7 +52,7 @@ def accurately(
         if widens or (blocks > 1 and along and vectors.stride(result.store.offset, along[-1]) != 1):
             wide = core.scratch("total", F64 if widens else dtype, product(shape))
             copies.append(Result(replace(result.store, value=load(wide, offset))))
-            partial = replace(result.store, buffer=wide, offset=offset, fresh=TRUE)
+            partial = replace(result.store, buffer=wide, offset=offset, overwrite=TRUE)
             result = replace(result, store=partial)
         results.append(result)
     block = body(replace(nest, results=tuple(results)))

@@ -7,12 +7,12 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping
 
-from einsmith.frontend.nodes import Expr, Tensor
+from einsmith.frontend.ir.nodes import Expr, Tensor
 from einsmith.lowering import cost
-from einsmith.lowering.footprint import Touch, Usage
-from einsmith.lowering.sharing import Group
+from einsmith.lowering.schedule.footprint import Touch, Usage
+from einsmith.lowering.schedule.groups import Group
+from einsmith.lowering.schedule.tiling import Tile, Tiler, Tiling
 from einsmith.lowering.target import Cpu
-from einsmith.lowering.tiling import Tile, Tiler, Tiling
 
 # Cycles for a byte, from each level of the memory.
 _L1, _L2, _L3, _FAR = 0.01, 0.03, 0.09, 0.2
@@ -27,7 +27,7 @@ _SLACK = 0.3
 _NEST_CYCLES = 25
 _RUN_CYCLES = 5
 _PACK_CYCLES = 0.4
-_LEAST_REUSE = 8
+_MIN_REUSE = 8
 
 
 class CpuTiler(Tiler):
@@ -46,9 +46,12 @@ class CpuTiler(Tiler):
         threads, tasks = self.target.threads, math.prod(counts)
         busiest = max(-(-tasks // threads) / tasks, 1 / tiles) + _SLACK / tiles
         parallel = serial * busiest + _LAUNCH_CYCLES
-        if math.prod(n for n, axis in zip(counts, group.axes) if not axis.carried) < threads:
+        if math.prod(n for n, axis in zip(counts, group.axes) if not axis.is_reduction) < threads:
             summed = {
-                t for a in group.axes for t, port in a.ports.items() if port.dimension is None
+                t
+                for a in group.axes
+                for t, mapping in a.mappings.items()
+                if mapping.dimension is None
             }
             parallel += sum(3 * _FAR * cost.size(tensor) for tensor in summed)
         threaded = threads > 1 and parallel < serial
@@ -117,7 +120,7 @@ def _as_contraction(usage: Usage, lanes: int) -> float:
     kept, reduced = footprint.kept, footprint.reduced
     operands = [a.free for a in footprint.accesses[:-1] if not a.free.isdisjoint(reduced)]
     reuse = [math.prod(lengths[a] for a in kept if a not in free) for free in operands]
-    if len(reuse) < 2 or min(reuse) < 2 or max(reuse) < _LEAST_REUSE:
+    if len(reuse) < 2 or min(reuse) < 2 or max(reuse) < _MIN_REUSE:
         return math.inf
     columns = max(lengths[kept[-1]], min(lanes, max(reuse)))
     waste = max(1, 2 * lanes / columns, 4 / min(reuse))

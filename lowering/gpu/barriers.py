@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from einsmith.lowering import loops
-from einsmith.lowering.loops import BARRIER, Block, For, If, Statement
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import BARRIER, Block, For, If, Statement
 
 
 def needed_barriers(body: Iterable[Statement], repeats: bool = True) -> Block:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from einsmith.frontend import program as ir
-from einsmith.frontend import rewrite
-from einsmith.frontend.nodes import UNBOUNDED, Reduce, Var
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.nodes import UNBOUNDED, Reduce, Var
 from einsmith.lowering import cost
 
-_LEAST_SIDE = 16
-_LEAST_TERMS = 8
-_MOST_EPILOGUE_CYCLES = 4
+_MIN_SIDE = 16
+_MIN_TERMS = 8
+_MAX_EPILOGUE_CYCLES = 4
 """An epilogue is written out for each register of the tile."""
 
 
@@ -32,7 +32,7 @@ def find(stage: ir.Statement) -> Contraction | None:
     if len(reductions) != 1 or reductions[0].kind == "first":
         return None
     (e,) = reductions
-    if cost.points(e.axes) < _LEAST_TERMS or any(axis.extent is UNBOUNDED for axis in e.axes):
+    if cost.points(e.axes) < _MIN_TERMS or any(axis.extent is UNBOUNDED for axis in e.axes):
         return None
     spans = {r.free & e.free for r in rewrite.reads(e.body) if not r.free.isdisjoint(e.axes)}
     widest = [span for span in spans if not any(span < other for other in spans)]
@@ -40,7 +40,7 @@ def find(stage: ir.Statement) -> Contraction | None:
         return None
     sides = ([axis for axis in stage.axes if axis in a - b] for a, b in (widest, widest[::-1]))
     rows, columns = sorted(sides, key=lambda side: stage.axes.index(side[-1]))
-    if min(cost.points(rows), cost.points(columns)) < _LEAST_SIDE:
+    if min(cost.points(rows), cost.points(columns)) < _MIN_SIDE:
         return None
     return Contraction(stage, [a for a in stage.axes if a not in rows + columns], rows, columns)
 
@@ -58,7 +58,7 @@ def fuse_epilogues(program: ir.Program) -> ir.Program:
         read, *others = (r for r in ir.reads(user) if r.tensor is source.tensor)
         same = set(read.args) == {axis.value for axis in user.axes}
         same &= cost.points(user.axes) == cost.points(source.axes)
-        if same and not others and cost.arithmetic(user.value) <= _MOST_EPILOGUE_CYCLES:
+        if same and not others and cost.arithmetic(user.value) <= _MAX_EPILOGUE_CYCLES:
             fused = replace(user, value=rewrite.replace(user.value, {read: source.at(read.args)}))
             body[body.index(user)] = fused if find(fused) else user
     return program.with_body(body)

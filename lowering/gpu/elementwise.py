@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.nodes import FALSE, UNBOUNDED, ZERO, Expr, Var
-from einsmith.lowering import cost, loops
-from einsmith.lowering.gpu.cover import Cover, aligned_width, quotient
-from einsmith.lowering.gpu.crew import Crew, deal, power_below
-from einsmith.lowering.loops import Block, Lane, Step
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.nodes import FALSE, UNBOUNDED, ZERO, Expr, Var
+from einsmith.lowering import cost
+from einsmith.lowering.gpu.thread_block import ThreadBlock, distribute, power_below
+from einsmith.lowering.gpu.thread_mapping import ThreadMapping, aligned_width, quotient
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Block, Kernel, Lane
 from einsmith.lowering.nests import stores, vectors
 from einsmith.lowering.nests.nest import Nest, flattened
 from einsmith.lowering.target import Gpu
@@ -21,45 +22,51 @@ _HEAVY_CYCLES = 30
 _THREADS = 256
 
 
-def elementwise(nest: Nest, crew: Crew) -> Block:
+def elementwise(nest: Nest, thread_block: ThreadBlock) -> Block:
     """The whole nest, by the threads of one block."""
-    pieces = _pieces(nest, crew, cost.points(nest.kept) / crew.size)
-    return [s for piece, cover in pieces for s in _loops(piece, cover, ZERO, cover.count, crew)]
+    pieces = _pieces(nest, thread_block, cost.points(nest.kept) / thread_block.size)
+    return [
+        s for piece, cover in pieces for s in _loops(piece, cover, ZERO, cover.count, thread_block)
+    ]
 
 
-def across_blocks(nest: Nest, target: Gpu) -> list[Step]:
+def across_blocks(nest: Nest, target: Gpu) -> list[Kernel]:
     """The whole nest, by as many blocks as it fills."""
-    crew, steps = Crew(target, _THREADS), []
-    for piece, cover in _pieces(nest, crew, cost.points(nest.kept) / crew.size):
-        size = crew.size * (1 if piece.ragged else _IN_FLIGHT)
+    thread_block, kernels = ThreadBlock(target, _THREADS), []
+    for piece, cover in _pieces(nest, thread_block, cost.points(nest.kept) / thread_block.size):
+        size = thread_block.size * (1 if piece.ragged else _IN_FLIGHT)
         task = Var("task", algebra.ceildiv(cover.count, size))
         start = task.value * size
         count = build.minimum(cover.count - start, size)
-        steps.append(crew.launch(task, _loops(piece, cover, start, count, crew)))
-    return steps
+        kernels.append(thread_block.launch(task, _loops(piece, cover, start, count, thread_block)))
+    return kernels
 
 
-def _pieces(nest: Nest, crew: Crew, per_thread: float) -> list[tuple[Nest, Cover]]:
+def _pieces(
+    nest: Nest, thread_block: ThreadBlock, per_thread: float
+) -> list[tuple[Nest, ThreadMapping]]:
     """The part that whole vectors cover, then what is left."""
     nest = flattened(nest)
     bounded = [axis for axis in nest.kept if axis.extent is not UNBOUNDED]
-    axes = vectors.by_reach(bounded, nest.accesses, crew.private)
-    if not axes or nest.results[0].store.fresh is FALSE:
-        return [(nest, Cover(axes, Lane(1)))]
+    axes = vectors.by_reach(bounded, nest.accesses, thread_block.private)
+    if not axes or nest.results[0].store.overwrite is FALSE:
+        return [(nest, ThreadMapping(axes, Lane(1)))]
     *outer, last = axes
-    width = min(aligned_width(nest.accesses, last, crew.target), power_below(per_thread))
+    width = min(aligned_width(nest.accesses, last, thread_block.target), power_below(per_thread))
     if quotient(last.extent, width) is not None:
-        return [(nest, Cover(axes, Lane(width)))]
+        return [(nest, ThreadMapping(axes, Lane(width)))]
     whole = last.extent // width * width
     pieces = []
     for span, lanes in (((ZERO, whole), width), ((whole, last.extent % width), 1)):
         piece, new = nest.narrowed({last: span})
-        pieces.append((piece, Cover([*outer, new[last]], Lane(lanes))))
+        pieces.append((piece, ThreadMapping([*outer, new[last]], Lane(lanes))))
     return pieces
 
 
-def _loops(nest: Nest, cover: Cover, start: Expr, count: Expr, crew: Crew) -> Block:
-    own = [replace(r.store, atomic=r.store.fresh is FALSE) for r in nest.results]
+def _loops(
+    nest: Nest, cover: ThreadMapping, start: Expr, count: Expr, thread_block: ThreadBlock
+) -> Block:
+    own = [replace(r.store, atomic=r.store.overwrite is FALSE) for r in nest.results]
     ragged = [axis for axis in nest.kept if axis.extent is UNBOUNDED]
 
     def body(positions: Sequence[Expr]) -> Block:
@@ -74,6 +81,6 @@ def _loops(nest: Nest, cover: Cover, start: Expr, count: Expr, crew: Crew) -> Bl
         )
 
     heavy = ragged or cost.arithmetic(*nest.expressions) > _HEAVY_CYCLES
-    turns = cost.points(cover.axes) / (crew.size * cover.lane.width)
+    turns = cost.points(cover.axes) / (thread_block.size * cover.lane.width)
     together = 1 if heavy else min(max(2, _IN_FLIGHT // cover.lane.width), power_below(turns))
-    return deal(count, crew.thread, crew.size, together, body)
+    return distribute(count, thread_block.thread, thread_block.size, together, body)

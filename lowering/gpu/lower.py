@@ -4,33 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from einsmith.frontend import build
-from einsmith.frontend import program as ir
-from einsmith.frontend.job import Job
-from einsmith.frontend.nodes import TRUE, ZERO, Expr
+from einsmith.frontend.ir import build
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.job import Job
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr
 from einsmith.lowering import cost, simplify
 from einsmith.lowering.gpu import contraction
-from einsmith.lowering.gpu.crew import Crew
 from einsmith.lowering.gpu.elementwise import across_blocks, elementwise
 from einsmith.lowering.gpu.product import Product
 from einsmith.lowering.gpu.reduction import reduction
-from einsmith.lowering.gpu.tiling import CARRIED_TASKS_PER_PROCESSOR, GpuTiler
-from einsmith.lowering.loops import BARRIER, Block, Kernel, Step
+from einsmith.lowering.gpu.thread_block import ThreadBlock
+from einsmith.lowering.gpu.tiling import REDUCTION_TASKS_PER_PROCESSOR, GpuTiler
+from einsmith.lowering.loop_ir.loops import BARRIER, Block, Kernel, Module
 from einsmith.lowering.nests.from_stage import Sink, fill, nest_of
 from einsmith.lowering.nests.nest import Nest, without_reduction
-from einsmith.lowering.schedule import Scheduler
-from einsmith.lowering.sharing import SharedAxis
+from einsmith.lowering.nests.tasks import Scheduler
+from einsmith.lowering.schedule.groups import SharedAxis
+from einsmith.lowering.schedule.tiling import Tiling
 from einsmith.lowering.target import Gpu
-from einsmith.lowering.tiling import Tiling
 
 
-def lower(job: Job, target: Gpu) -> Kernel:
-    """Turn a tensor program into a step for each launch on `target`."""
+def lower(job: Job, target: Gpu) -> Module:
+    """Turn a tensor program into a kernel for each launch on `target`."""
     program = contraction.fuse_epilogues(simplify.simplified(job))
-    return _Scheduler(job, program, target).kernel()
+    return _Scheduler(job, program, target).module()
 
 
-class _Block(Crew):
+class _Block(ThreadBlock):
     def loops(self, nest: Nest) -> Block:
         if any(axis.extent is ZERO for axis in nest.kept):
             return []
@@ -50,38 +50,38 @@ class _Scheduler(Scheduler):
 
     def parts(self, tiling: Tiling, tiles: Mapping[SharedAxis, Expr]) -> dict[SharedAxis, Expr]:
         """A task for each tile. Those that need partial results are only enough to fill the GPU."""
-        parts = {axis: count for axis, count in tiles.items() if not axis.carried}
-        carried = sorted(tiles.keys() - parts.keys(), key=tiling.group.axes.index)
-        for n, axis in enumerate(carried):
-            wanted = CARRIED_TASKS_PER_PROCESSOR * self.target.processors
-            share = (wanted / cost.elements(parts.values())) ** (1 / (len(carried) - n))
+        parts = {axis: count for axis, count in tiles.items() if not axis.is_reduction}
+        reduced = sorted(tiles.keys() - parts.keys(), key=tiling.group.axes.index)
+        for n, axis in enumerate(reduced):
+            wanted = REDUCTION_TASKS_PER_PROCESSOR * self.target.processors
+            share = (wanted / cost.elements(parts.values())) ** (1 / (len(reduced) - n))
             parts[axis] = build.minimum(tiles[axis], max(1, int(share)))
         return parts
 
-    def steps(self, tiling: Tiling) -> list[Step]:
+    def kernels(self, tiling: Tiling) -> list[Kernel]:
         first = tiling.group.statements[0]
         if isinstance(first, ir.Scatter):
             return self._scatter(first)
         if found := contraction.find(first):
             return self._product(found)
-        return super().steps(tiling)
+        return super().kernels(tiling)
 
     def _sink_of(self, stage: ir.Stage) -> Sink:
         adds = self.adds.get(stage.tensor)
         return Sink(self.view(stage.tensor), TRUE if adds is None else ~adds)
 
-    def _scatter(self, stage: ir.Scatter) -> list[Step]:
+    def _scatter(self, stage: ir.Scatter) -> list[Kernel]:
         """One launch clears the tensor, and one for each update changes it atomically."""
         sink = self._sink_of(stage)
-        clear = fill(stage, {}, sink.view, sink.fresh)
+        clear = fill(stage, {}, sink.view, sink.overwrite)
         updates = (
             nest_of(stage, update, {}, self.views, sink, self.masks) for update in stage.updates
         )
-        return [step for nest in (clear, *updates) for step in across_blocks(nest, self.target)]
+        return [kernel for nest in (clear, *updates) for kernel in across_blocks(nest, self.target)]
 
-    def _product(self, found: contraction.Contraction) -> list[Step]:
+    def _product(self, found: contraction.Contraction) -> list[Kernel]:
         product = Product(found, self.views, self.target, self.program.outputs[0].dtype)
         if (split := product.split()) is None:
-            return [product.step(self._sink_of(found.stage))]
+            return [product.kernel(self._sink_of(found.stage))]
         partial, finish = split
-        return [product.step(Sink(self.view(partial), TRUE)), *self.finish(finish)]
+        return [product.kernel(Sink(self.view(partial), TRUE)), *self.finish(finish)]

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.nodes import ZERO, Expr, Var, product
-from einsmith.lowering import loops
-from einsmith.lowering.gpu.cover import Cover, whole_width
-from einsmith.lowering.gpu.crew import Crew
-from einsmith.lowering.loops import Assign, Block, Lane, Load, Local, Store, load
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.nodes import ZERO, Expr, Var, product
+from einsmith.lowering.gpu.thread_block import ThreadBlock
+from einsmith.lowering.gpu.thread_mapping import ThreadMapping, whole_width
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Assign, Block, Lane, Load, Local, Store, load
 from einsmith.lowering.nests import vectors
 
 _PADDING_BYTES = 16
@@ -33,7 +33,7 @@ class Side:
         """The values for a vector, and where they exist. Elsewhere they repeat the last."""
         first = self.origin + offset
         if self.axes[-1].extent % lane.width is ZERO:
-            cover = Cover(self.axes, lane)
+            cover = ThreadMapping(self.axes, lane)
             position = build.minimum(first // lane.width, cover.count - 1)
             return cover.at(position)[0], first < self.count
         position = build.minimum(first + lane.value, self.count - 1)
@@ -44,9 +44,11 @@ class Side:
 class Panel:
     """Two tiles of one operand: one to compute from, and one that is on its way."""
 
-    def __init__(self, operand: Expr, side: Side, terms: Side, crew: Crew, turns: bool) -> None:
+    def __init__(
+        self, operand: Expr, side: Side, terms: Side, thread_block: ThreadBlock, turns: bool
+    ) -> None:
         """A row is one term. If the panel `turns`, it is whatever is contiguous in the operand."""
-        self.operand, self.side, self._crew = operand, side, crew
+        self.operand, self.side, self._thread_block = operand, side, thread_block
         loads = loops.loads(operand)
         last, inner = side.axes[-1], terms.axes[-1]
         self._along_terms = last not in operand.free or (
@@ -56,13 +58,13 @@ class Panel:
         height, width = (side.size, terms.size) if self.turned else (terms.size, side.size)
         self._pitch = width + _PADDING_BYTES // operand.dtype.size
         self._size = height * self._pitch
-        self._buffer = crew.scratch("panel", operand.dtype, 2 * self._size)
-        each = side.size * terms.size // crew.size
-        lanes = whole_width(loads, inner if self._along_terms else last, crew.target, each)
+        self._buffer = thread_block.scratch("panel", operand.dtype, 2 * self._size)
+        each = side.size * terms.size // thread_block.size
+        lanes = whole_width(loads, inner if self._along_terms else last, thread_block.target, each)
         self._lane = Lane(lanes)
         self._registers = [Local("next", operand.dtype, self._lane) for _ in range(each // lanes)]
         run = (terms.size if self._along_terms else side.size) // lanes
-        numbers = [n * crew.size + crew.thread for n in range(len(self._registers))]
+        numbers = [n * thread_block.size + thread_block.thread for n in range(len(self._registers))]
         places = [(n // run, n % run * lanes) for n in numbers]
         self._places = places if self._along_terms else [place[::-1] for place in places]
 

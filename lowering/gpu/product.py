@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend import program as ir
-from einsmith.frontend.dtypes import BF16, F16, F32, DType
-from einsmith.frontend.nodes import (
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.dtypes import BF16, F16, F32, DType
+from einsmith.frontend.ir.nodes import (
     ONE,
     POSITIONAL,
     TRUE,
@@ -22,19 +22,20 @@ from einsmith.frontend.nodes import (
     const,
     product,
 )
-from einsmith.lowering import cost, loops
+from einsmith.lowering import cost
 from einsmith.lowering.gpu.contraction import Contraction
-from einsmith.lowering.gpu.crew import Crew, power_below
 from einsmith.lowering.gpu.panels import Panel, Side
+from einsmith.lowering.gpu.thread_block import ThreadBlock, power_below
 from einsmith.lowering.gpu.tiles import THREADS, LaneTile, MatrixTile
-from einsmith.lowering.loops import BARRIER, Block, Lane, Step, Store
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import BARRIER, Block, Kernel, Lane, Store
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.nests.from_stage import Sink
 from einsmith.lowering.nests.nest import Result, operands
-from einsmith.lowering.storage import View, with_loads
+from einsmith.lowering.nests.storage import View, with_loads
 from einsmith.lowering.target import Gpu
 
-_LEAST_PART, _MOST_PART = 256, 16384
+_MIN_PART, _MAX_PART = 256, 16384
 """In terms. The latter bounds the chain of additions in `f32`."""
 _MATRIX_DEPTH = 32
 _PANEL_BYTES = 32 << 10
@@ -57,13 +58,13 @@ class Product:
         self.found, self.views, self.target = found, views, target
         self.original = _reduction(found.stage.value)
         self.reduction = e = _reduction(with_loads(self.original, views))
-        self.tall = operands([e.body], e.axes, e.free | set(e.axes), found.columns)
-        self.wide = operands([e.body], e.axes, found.columns, found.rows)
+        self.lhs = operands([e.body], e.axes, e.free | set(e.axes), found.columns)
+        self.rhs = operands([e.body], e.axes, found.columns, found.rows)
         parts = build.conjuncts(e.guard)
         self.guard = build.all_of(p for p in parts if not p.free.isdisjoint(e.axes))
         self.applies = build.all_of(p for p in parts if p.free.isdisjoint(e.axes))
         multiplies = isinstance(e.body, Apply) and e.body.op == "mul" and e.kind == "sum"
-        self.plain = multiplies and set(e.body.args) == {*self.tall, *self.wide}
+        self.plain = multiplies and set(e.body.args) == {*self.lhs, *self.rhs}
         self.plain &= self.guard is TRUE
         self.half = self._half(result) if self.plain and target.matrix_units else None
         self.shape = self._shape()
@@ -73,7 +74,7 @@ class Product:
         if self.reduction.dtype is not F32:
             return None
         for half in (F16, BF16):
-            exact = [_is_exactly(e, half) for e in (*self.tall, *self.wide)]
+            exact = [_is_exactly(e, half) for e in (*self.lhs, *self.rhs)]
             if all(exact) or (any(exact) and result is half):
                 return half
         return None
@@ -86,14 +87,14 @@ class Product:
             return cost.points(found.batch) * math.prod(-(-n // s) for n, s in zip(counts, sizes))
 
         sizes = [128 if -n % 128 <= -n % 64 + n // 8 else 64 for n in counts]
-        few = tiles(sizes) * max(1, terms // (4 * _LEAST_PART)) < self.target.processors
+        few = tiles(sizes) * max(1, terms // (4 * _MIN_PART)) < self.target.processors
         if few or not self.plain or e.dtype.size > 4:
             sizes = [64, 64]
-        each = sum(n * x.dtype.size for n, side in zip(sizes, (self.tall, self.wide)) for x in side)
+        each = sum(n * x.dtype.size for n, side in zip(sizes, (self.lhs, self.rhs)) for x in side)
         depth = min(8 if min(sizes) == 128 else 16, max(4, power_below(_PANEL_BYTES / 2 / each)))
         depth = _MATRIX_DEPTH if self.half else depth
-        parts = min(2 * self.target.processors // tiles(sizes), terms // _LEAST_PART)
-        parts = 1 if e.kind in POSITIONAL else max(parts, -(-terms // _MOST_PART))
+        parts = min(2 * self.target.processors // tiles(sizes), terms // _MIN_PART)
+        parts = 1 if e.kind in POSITIONAL else max(parts, -(-terms // _MAX_PART))
         return _Shape(
             sizes[0], sizes[1], depth, -(-terms // (depth * parts)) if parts > 1 else None
         )
@@ -118,9 +119,9 @@ class Product:
         total = build.reduce(self.original.kind, [part], each)
         return partial, replace(stage, value=rewrite.replace(stage.value, {self.original: total}))
 
-    def step(self, sink: Sink) -> Step:
+    def kernel(self, sink: Sink) -> Kernel:
         """`sink` is for the tensor that `split` gives, if it gives one."""
-        found, shape, crew = self.found, self.shape, Crew(self.target, THREADS)
+        found, shape, thread_block = self.found, self.shape, ThreadBlock(self.target, THREADS)
         counts = [
             algebra.ceildiv(product(axis.extent for axis in axes), size)
             for axes, size in ((found.rows, shape.height), (found.columns, shape.width))
@@ -133,28 +134,32 @@ class Product:
             return rewrite.substitute(e, dict(zip(found.batch, batch)))
 
         store = self._store(sink, part)
-        tall, wide = (loops.loads(*side) for side in (self.tall, self.wide))
-        rows = Side(vectors.by_reach(found.rows, tall), top * shape.height, shape.height)
-        columns = vectors.by_reach(found.columns, [*wide, store])
+        lhs, rhs = (loops.loads(*side) for side in (self.lhs, self.rhs))
+        rows = Side(vectors.by_reach(found.rows, lhs), top * shape.height, shape.height)
+        columns = vectors.by_reach(found.columns, [*rhs, store])
         sides = rows, Side(columns, left * shape.width, shape.width)
         terms = Side(self.reduction.axes, ZERO, shape.depth)
         if self.reduction.kind not in POSITIONAL:
-            terms = replace(terms, axes=vectors.by_reach(terms.axes, [*tall, *wide]))
+            terms = replace(terms, axes=vectors.by_reach(terms.axes, [*lhs, *rhs]))
         first, second = (
             [
                 Panel(
-                    build.cast(fixed(e), self.half or e.dtype), side, terms, crew, bool(self.half)
+                    build.cast(fixed(e), self.half or e.dtype),
+                    side,
+                    terms,
+                    thread_block,
+                    bool(self.half),
                 )
                 for e in chosen
             ]
-            for chosen, side in zip((self.tall, self.wide), sides)
+            for chosen, side in zip((self.lhs, self.rhs), sides)
         )
         tile: LaneTile | MatrixTile
         if self.half:
-            tile = MatrixTile(first[0], second[0], crew)
+            tile = MatrixTile(first[0], second[0], thread_block)
         else:
             whole = self.plain or terms.count % shape.depth is ZERO
-            tile = LaneTile(self._term(store).map(fixed), first, second, crew, whole)
+            tile = LaneTile(self._term(store).map(fixed), first, second, thread_block, whole)
         body = tile.start() + self._pipeline(tile, [*first, *second], terms, part)
         for cell in tile.cells():
             row, row_inside = sides[0].at(cell.row, Lane(1))
@@ -162,14 +167,14 @@ class Product:
             finished = self._finished(store, cell.value).map(fixed)
             body.append(_at(finished, row | column, row_inside & inside))
         largest = min(self.shape.height, self.shape.width) == 128
-        return replace(crew.launch(task, body), all_registers=largest and not self.half)
+        return replace(thread_block.launch(task, body), all_registers=largest and not self.half)
 
     def _store(self, sink: Sink, part: Expr) -> Store:
         stage, indices = self.found.stage, [axis.value for axis in self.found.stage.axes]
         if self._parts is not ONE:
             return Store(sink.view.buffer, sink.view.offset([part, *indices]), self.reduction)
         value = with_loads(stage.value, self.views)
-        return Store(sink.view.buffer, sink.view.offset(indices), value, fresh=sink.fresh)
+        return Store(sink.view.buffer, sink.view.offset(indices), value, overwrite=sink.overwrite)
 
     def _term(self, store: Store) -> Result:
         e = self.reduction

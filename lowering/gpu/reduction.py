@@ -7,19 +7,35 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from einsmith.frontend import algebra, build
-from einsmith.frontend.nodes import POSITIONAL, TRUE, ZERO, Expr, Var, const
-from einsmith.lowering import cost, loops
-from einsmith.lowering.gpu.cover import Cover, whole_width
-from einsmith.lowering.gpu.crew import WARP, Crew, deal, power_above, power_below
-from einsmith.lowering.loops import BARRIER, Assign, Block, Collective, Lane, Local, Store, load
+from einsmith.frontend.ir import algebra, build
+from einsmith.frontend.ir.nodes import POSITIONAL, TRUE, ZERO, Expr, Var, const
+from einsmith.lowering import cost
+from einsmith.lowering.gpu.thread_block import (
+    WARP,
+    ThreadBlock,
+    distribute,
+    power_above,
+    power_below,
+)
+from einsmith.lowering.gpu.thread_mapping import ThreadMapping, whole_width
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import (
+    BARRIER,
+    Assign,
+    Block,
+    Collective,
+    Lane,
+    Local,
+    Store,
+    load,
+)
 from einsmith.lowering.nests import accumulate, vectors
 from einsmith.lowering.nests.accumulate import Accumulator, Term
 from einsmith.lowering.nests.nest import Nest, flattened
 
 _IN_FLIGHT = 4
 _HEAVY_CYCLES = 30
-_LONGEST_CHAIN = 512
+_MAX_CHAIN_LENGTH = 512
 """How many additions a thread may make one after the other in `f32`."""
 
 
@@ -27,17 +43,21 @@ _LONGEST_CHAIN = 512
 class _Team:
     """`size` threads, `stride` apart."""
 
-    crew: Crew
+    thread_block: ThreadBlock
     size: int
     stride: int
 
     @property
     def member(self) -> Expr:
-        return self.crew.thread // self.stride % self.size
+        return self.thread_block.thread // self.stride % self.size
 
     @property
     def number(self) -> Expr:
-        return self.crew.thread // self.size if self.stride == 1 else self.crew.thread % self.stride
+        return (
+            self.thread_block.thread // self.size
+            if self.stride == 1
+            else self.thread_block.thread % self.stride
+        )
 
     def join(self, sums: Sequence[Accumulator]) -> Block:
         """Leaves the team's result with its first member: by shuffles, then through memory."""
@@ -58,8 +78,11 @@ class _Team:
         merges: dict[Local, Expr] = {}
         for own in sums:
             width = own.lane.width
-            mine = self.crew.thread * width + own.lane.value
-            slots = [self.crew.scratch(x.name, x.dtype, self.crew.size * width) for x in own.start]
+            mine = self.thread_block.thread * width + own.lane.value
+            slots = [
+                self.thread_block.scratch(x.name, x.dtype, self.thread_block.size * width)
+                for x in own.start
+            ]
             block += [Store(slot, mine, x) for slot, x in zip(slots, own.start)]
             offset = mine + (other.value + 1) * (distance * width)
             merges |= own.merged([load(slot, offset) for slot in slots])
@@ -67,29 +90,38 @@ class _Team:
         return [*block, BARRIER, *gather, BARRIER]
 
 
-def reduction(nest: Nest, crew: Crew) -> Block:
+def reduction(nest: Nest, thread_block: ThreadBlock) -> Block:
     nest = flattened(nest)
     streams = [x for x in nest.loads if not x.offset.free.isdisjoint(nest.reduced)]
     positional = any(result.kind in POSITIONAL for result in nest.results)
-    kept = vectors.by_reach(vectors.by_reach(nest.kept, nest.accesses), streams, crew.private)
+    kept = vectors.by_reach(
+        vectors.by_reach(nest.kept, nest.accesses), streams, thread_block.private
+    )
     reduced = list(nest.reduced)
     if not (positional or nest.ragged):
-        reduced = vectors.by_reach(reduced, streams, crew.private)
+        reduced = vectors.by_reach(reduced, streams, thread_block.private)
     outputs, terms = cost.points(kept), cost.points(reduced)
     along = not kept or vectors.reach(reduced[-1], streams) < vectors.reach(kept[-1], streams)
     axis = reduced[-1] if along else kept[-1]
     guarded = any(axis in result.guard.free for result in nest.results)
     lane = Lane(
-        whole_width(streams, axis, crew.target, 1 if guarded else outputs * terms / crew.size)
+        whole_width(
+            streams,
+            axis,
+            thread_block.target,
+            1 if guarded else outputs * terms / thread_block.size,
+        )
     )
     if along:
-        size = max(WARP, crew.size // power_above(outputs))
-        team = _Team(crew, min(size, power_below(terms / (2 * lane.width))), 1)
+        size = max(WARP, thread_block.size // power_above(outputs))
+        team = _Team(thread_block, min(size, power_below(terms / (2 * lane.width))), 1)
     else:
-        size = min(max(1, crew.size // power_above(outputs / lane.width)), power_below(terms / 2))
-        team = _Team(crew, size, crew.size // size)
+        size = min(
+            max(1, thread_block.size // power_above(outputs / lane.width)), power_below(terms / 2)
+        )
+        team = _Team(thread_block, size, thread_block.size // size)
     sweep = _Sweep(nest, reduced, team, lane, along)
-    cover, teams = Cover(kept, Lane(1) if along else lane), crew.size // team.size
+    cover, teams = ThreadMapping(kept, Lane(1) if along else lane), thread_block.size // team.size
     turn = Var("turn", algebra.ceildiv(cover.count, teams))
     position = turn.value * teams + team.number
     values, inside = cover.at(position)
@@ -119,9 +151,9 @@ class _Sweep:
         heavy = cost.arithmetic(*nest.expressions) > _HEAVY_CYCLES
         single = heavy or any(result.kind in POSITIONAL for result in nest.results)
         turns = power_below(cost.points(self.dealt) / span)
-        self.together = 1 if single else min(turns, _IN_FLIGHT)
+        self.unroll_factor = 1 if single else min(turns, _IN_FLIGHT)
         most = math.prod(axis.extent.bounds[1] for axis in axes)
-        self.long = most > _LONGEST_CHAIN * span * self.together
+        self.long = most > _MAX_CHAIN_LENGTH * span * self.unroll_factor
 
     def loops(self, terms: Sequence[Term], sums: Sequence[Accumulator]) -> Block:
         return accumulate.reduction_loops(
@@ -133,7 +165,7 @@ class _Sweep:
         if len(axes) == 1 and self.lane.width == 1:
             index, terms = accumulate.narrowed(terms, axes[0], [])
             axes = [index]
-        cover = Cover(axes, self.lane)
+        cover = ThreadMapping(axes, self.lane)
 
         def body(positions: Sequence[Expr]) -> Block:
             changes: dict[Local, Expr] = {}
@@ -149,4 +181,4 @@ class _Sweep:
                 changes |= own.step(total, TRUE, ZERO)
             return [Assign(changes)]
 
-        return deal(cover.count, self.team.member, self.team.size, self.together, body)
+        return distribute(cover.count, self.team.member, self.team.size, self.unroll_factor, body)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.dtypes import F32, U32
-from einsmith.frontend.nodes import TRUE, ZERO, Expr, Var, const
-from einsmith.lowering import loops
-from einsmith.lowering.gpu.crew import WARP, Crew
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.dtypes import F32, U32
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Var, const
 from einsmith.lowering.gpu.panels import Panel, Side
-from einsmith.lowering.loops import Assign, Block, Collective, Lane, Local
+from einsmith.lowering.gpu.thread_block import WARP, ThreadBlock
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Assign, Block, Collective, Lane, Local
 from einsmith.lowering.nests import accumulate
 from einsmith.lowering.nests.accumulate import Accumulator
 from einsmith.lowering.nests.nest import Result
@@ -35,20 +35,20 @@ class LaneTile:
     def __init__(
         self,
         term: Result,
-        tall: Sequence[Panel],
-        wide: Sequence[Panel],
-        crew: Crew,
+        lhs: Sequence[Panel],
+        rhs: Sequence[Panel],
+        thread_block: ThreadBlock,
         whole_depth: bool,
     ) -> None:
         """With `whole_depth`, the zeros that pad a panel may be taken as terms."""
-        self._term, self._tall, self._wide, self._whole_depth = term, tall, wide, whole_depth
+        self._term, self._lhs, self._rhs, self._whole_depth = term, lhs, rhs, whole_depth
         self._lane = Lane(4)
-        top, left = crew.thread // 16 * 4, crew.thread % 16 * 4
+        top, left = thread_block.thread // 16 * 4, thread_block.thread % 16 * 4
         self._sums = {
             (top + (n + row), left + column): Accumulator(term, self._lane, wide=False)
-            for n in range(0, tall[0].side.size, 64)
+            for n in range(0, lhs[0].side.size, 64)
             for row in range(4)
-            for column in range(0, wide[0].side.size, 64)
+            for column in range(0, rhs[0].side.size, 64)
         }
 
     def start(self) -> Block:
@@ -60,10 +60,10 @@ class LaneTile:
         place = terms.at(k.value, Lane(1))[0]
         pairs = []
         for (row, column), own in self._sums.items():
-            staged = {p.operand: p.element(slot, row, k.value) for p in self._tall}
-            staged |= {p.operand: p.element(slot, column + self._lane, k.value) for p in self._wide}
-            values = place | self._tall[0].side.at(row, Lane(1))[0]
-            values |= self._wide[0].side.at(column, self._lane)[0]
+            staged = {p.operand: p.element(slot, row, k.value) for p in self._lhs}
+            staged |= {p.operand: p.element(slot, column + self._lane, k.value) for p in self._rhs}
+            values = place | self._lhs[0].side.at(row, Lane(1))[0]
+            values |= self._rhs[0].side.at(column, self._lane)[0]
             pairs.append((own, _placed(self._term, staged, values)))
         unrolled = k.extent.bounds[0] == terms.size and self._term.guard is TRUE
         return loops.loop(k, [accumulate.step(pairs)], unrolled=unrolled)
@@ -81,9 +81,9 @@ def _placed(term: Result, staged: dict[Expr, Expr], values: dict[Var, Expr]) -> 
 class MatrixTile:
     """The warps form 2 rows of 4. Each multiplies pieces of 16 by 16 with pieces of 16 by 8."""
 
-    def __init__(self, tall: Panel, wide: Panel, crew: Crew) -> None:
-        self._panels, self._in_warp = (tall, wide), crew.thread % WARP
-        warp, height, width = crew.thread // WARP, tall.side.size // 2, wide.side.size // 4
+    def __init__(self, lhs: Panel, rhs: Panel, thread_block: ThreadBlock) -> None:
+        self._panels, self._in_warp = (lhs, rhs), thread_block.thread % WARP
+        warp, height, width = thread_block.thread // WARP, lhs.side.size // 2, rhs.side.size // 4
         self._rows = [warp // 4 * height + n for n in range(0, height, 16)]
         self._columns = [warp % 4 * width + n for n in range(0, width, 16)]
         self._sums = {

@@ -6,17 +6,18 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from einsmith.frontend import program as ir
-from einsmith.frontend.nodes import Expr, Tensor
-from einsmith.lowering import cost, sharing
-from einsmith.lowering.footprint import Touch, Usage
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import Expr, Tensor
+from einsmith.lowering import cost
 from einsmith.lowering.gpu import contraction
-from einsmith.lowering.gpu.crew import WARP, power_above
-from einsmith.lowering.sharing import Group
+from einsmith.lowering.gpu.thread_block import WARP, power_above
+from einsmith.lowering.schedule import groups
+from einsmith.lowering.schedule.footprint import Touch, Usage
+from einsmith.lowering.schedule.groups import Group
+from einsmith.lowering.schedule.tiling import Tile, Tiler, Tiling
 from einsmith.lowering.target import Gpu
-from einsmith.lowering.tiling import Tile, Tiler, Tiling
 
-CARRIED_TASKS_PER_PROCESSOR = 4
+REDUCTION_TASKS_PER_PROCESSOR = 4
 
 _LAUNCH_CYCLES = 6000
 _MEMORY_CYCLES, _CHIP_CYCLES = 500, 60
@@ -39,7 +40,7 @@ class GpuTiler(Tiler):
     def single(self, statement: ir.Statement) -> Group:
         """Contractions and scatters divide their work in ways of their own, so share no axes."""
         alone = isinstance(statement, ir.Scatter) or contraction.find(statement)
-        return Group((statement,), ()) if alone else sharing.single(statement)
+        return Group((statement,), ()) if alone else groups.single(statement)
 
     def threads(self, tiling: Tiling) -> int:
         whole = [cost.elements([axis.extent]) for axis in tiling.group.axes]
@@ -57,8 +58,8 @@ class GpuTiler(Tiler):
         processors, usages = self.target.processors, self.usages(group, tile)
         counts = [-(-n // size) for n, size in zip(whole, tile)]
         tiles = math.prod(counts)
-        free = math.prod(n for n, axis in zip(counts, group.axes) if not axis.carried)
-        tasks = min(tiles, max(free, CARRIED_TASKS_PER_PROCESSOR * processors))
+        free = math.prod(n for n, axis in zip(counts, group.axes) if not axis.is_reduction)
+        tasks = min(tiles, max(free, REDUCTION_TASKS_PER_PROCESSOR * processors))
         threads = self._threads(usages, tiles)
         touches: defaultdict[Tensor, list[Touch]] = defaultdict(list)
         for touch in (touch for usage in usages for touch in usage.largest):
@@ -81,7 +82,7 @@ class GpuTiler(Tiler):
         cycles += instructions * tiles / (busy * _LANES)
         cycles += moved / min(busy * _PEAK_BYTES, processors * _MEMORY_BYTES)
         for tensor in group.stages:
-            cuts = [n for n, a in zip(counts, group.axes) if a.ports[tensor].dimension is None]
+            cuts = [n for n, a in zip(counts, group.axes) if a.mappings[tensor].dimension is None]
             if (copies := min(math.prod(cuts), tasks / free)) > 1:
                 partials = 2 * copies * cost.size(tensor)
                 cycles += _LAUNCH_CYCLES + partials / (processors * _MEMORY_BYTES)

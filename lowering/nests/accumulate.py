@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from einsmith.frontend import build, rewrite
-from einsmith.frontend.dtypes import F32, F64, I32, I64
-from einsmith.frontend.nodes import POSITIONAL, TRUE, Const, Expr, Var, const
-from einsmith.lowering import loops
-from einsmith.lowering.loops import Assign, Block, Lane, Local, Store, across
+from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir.dtypes import F32, F64, I32, I64
+from einsmith.frontend.ir.nodes import POSITIONAL, TRUE, Const, Expr, Var, const
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Assign, Block, Lane, Local, Store, lane_reduce
 from einsmith.lowering.nests import ragged, vectors
 from einsmith.lowering.nests.nest import Nest, Result
 
-_MOST_UNROLLED = 4
+_MAX_UNROLLED = 4
 
 
 def registers(result: Result) -> int:
@@ -74,11 +74,14 @@ class Accumulator:
         """What all lanes of this accumulator and of `others` hold, in the order of `start`."""
         join = functools.partial(build.apply, self.op)
         partial: list[Expr] = [accumulator.best for accumulator in (self, *others)]
-        best = across(self.op, functools.reduce(join, partial), self.lane)
+        best = lane_reduce(self.op, functools.reduce(join, partial), self.lane)
         if self.kind not in POSITIONAL:
             return [best]
         ties = self.best.equals(best) | self.best.differs(self.best)
-        return [best, across("minimum", build.select(ties, self.where, self.nowhere), self.lane)]
+        return [
+            best,
+            lane_reduce("minimum", build.select(ties, self.where, self.nowhere), self.lane),
+        ]
 
     def total(self, others: Sequence[Accumulator]) -> Expr:
         """The result over all lanes, of this accumulator and of `others`."""
@@ -153,7 +156,7 @@ def reduction_loops(
     if not axes:
         return body(terms)
     index, terms = narrowed(terms, axes[0], [*axes[1:], *inner])
-    short = isinstance(index.extent, Const) and index.extent.value <= _MOST_UNROLLED
+    short = isinstance(index.extent, Const) and index.extent.value <= _MAX_UNROLLED
     unrolled = short and len(axes) == 1 and not inner
     guards = [t.result.guard for t in terms]
     if len(axes) == 1 and not inner and (parts := ragged.around_common(guards, index)):

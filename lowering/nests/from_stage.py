@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from einsmith.frontend import algebra, build
-from einsmith.frontend import program as ir
-from einsmith.frontend.nodes import FALSE, POSITIONAL, TRUE, Apply, Expr, Reduce, Tensor, Var
-from einsmith.lowering.loops import Store
-from einsmith.lowering.masks import StoredMasks, zero_outside
+from einsmith.frontend.ir import algebra, build
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import FALSE, POSITIONAL, TRUE, Apply, Expr, Reduce, Tensor, Var
+from einsmith.lowering.loop_ir.loops import Store
 from einsmith.lowering.nests.nest import Nest, Result
-from einsmith.lowering.storage import View, unused_checks, with_loads
+from einsmith.lowering.nests.storage import View, unused_checks, with_loads
+from einsmith.lowering.passes.masks import StoredMasks, zero_outside
 
 
 class Range(NamedTuple):
@@ -24,7 +24,7 @@ class Sink(NamedTuple):
     """Where a stage writes, and the condition that nothing is there yet to combine with."""
 
     view: View
-    fresh: Expr
+    overwrite: Expr
 
 
 def nest_of(
@@ -46,7 +46,7 @@ def nest_of(
 
 def _definition(stage: ir.Define, sink: Sink) -> Nest:
     offset = sink.view.offset([axis.value for axis in stage.axes])
-    store = Store(sink.view.buffer, offset, stage.value, fresh=sink.fresh)
+    store = Store(sink.view.buffer, offset, stage.value, overwrite=sink.overwrite)
     e = stage.value
     if isinstance(e, Apply) and e.op == "cast":
         e = e.args[0]

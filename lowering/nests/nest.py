@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.lazy import lazy
-from einsmith.frontend.nodes import (
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.nodes import (
     ONE,
     POSITIONAL,
     TRUE,
@@ -20,8 +19,10 @@ from einsmith.frontend.nodes import (
     Var,
     const,
 )
-from einsmith.lowering import cost, loops
-from einsmith.lowering.loops import Block, Load, Store
+from einsmith.frontend.lazy import lazy
+from einsmith.lowering import cost
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Block, Load, Store
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,8 @@ def in_blocks(
     assert first is TRUE or all(r.store.combine == build.COMBINERS[r.kind] for r in nest.results)
     block, new = nest.narrowed(ranges)
     results = (
-        replace(r, store=replace(r.store, fresh=r.store.fresh & first)) for r in block.results
+        replace(r, store=replace(r.store, overwrite=r.store.overwrite & first))
+        for r in block.results
     )
     return loops.loops(counters.values(), body(replace(block, results=tuple(results)), new))
 

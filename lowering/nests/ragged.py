@@ -6,12 +6,12 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from einsmith.frontend import algebra, build
-from einsmith.frontend.nodes import ONE, UNBOUNDED, ZERO, Apply, Expr, Var
+from einsmith.frontend.ir import algebra, build
+from einsmith.frontend.ir.nodes import ONE, UNBOUNDED, ZERO, Apply, Expr, Var
 from einsmith.lowering import cost
-from einsmith.lowering.loops import across, lane_of
+from einsmith.lowering.loop_ir.loops import lane_of, lane_reduce
 
-_SHORTEST = 16
+_MIN_EXTENT = 16
 """Shorter loops gain less from bounds than they lose by no longer being regular."""
 
 
@@ -54,7 +54,7 @@ def narrowed(
 
     Where its hint is false, a guard need not be covered.
     """
-    if axis.extent is not UNBOUNDED and cost.length(axis) < _SHORTEST:
+    if axis.extent is not UNBOUNDED and cost.length(axis) < _MIN_EXTENT:
         return axis, axis, list(guards)
     conditions = [build.all_of(pair) for pair in zip(hints, guards)]
     found = [bounds(condition, axis, inner) for condition in conditions]
@@ -93,7 +93,7 @@ def around_common(guards: Sequence[Expr], axis: Var) -> list[Part]:
     found = [bounds(guard, axis, ()) for guard in guards]
     starts, stops = (list(dict.fromkeys(b[n] for b in found)) for n in (0, 1))
     irregular = any(lane_of(e) or e.reads_memory for e in (*starts, *stops, axis.extent))
-    if irregular or len(starts) == len(stops) == 1 or axis.extent.bounds[1] < _SHORTEST:
+    if irregular or len(starts) == len(stops) == 1 or axis.extent.bounds[1] < _MIN_EXTENT:
         return []
     low = ZERO if starts == [ZERO] else build.minimum(_hull("maximum", starts), axis.extent)
     high = axis.extent if stops == [axis.extent] else build.maximum(_hull("minimum", stops), low)
@@ -103,4 +103,4 @@ def around_common(guards: Sequence[Expr], axis: Var) -> list[Part]:
 
 def _hull(op: str, values: Sequence[Expr]) -> Expr:
     value = functools.reduce(functools.partial(build.apply, op), values)
-    return across(op, value, lane) if (lane := lane_of(value)) else value
+    return lane_reduce(op, value, lane) if (lane := lane_of(value)) else value

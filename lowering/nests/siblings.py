@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from einsmith.frontend import rewrite
-from einsmith.frontend.nodes import FALSE, POSITIONAL
-from einsmith.lowering import loops
-from einsmith.lowering.loops import Block, Buffer
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.nodes import FALSE, POSITIONAL
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Block, Buffer
 from einsmith.lowering.nests.nest import Nest
 
-_MOST_RESULTS = 4
+_MAX_RESULTS = 4
 
 
 def merge(items: Iterable[Nest | Block]) -> list[Nest | Block]:
@@ -51,9 +51,9 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
     shapes = [
         [[axis.extent for axis in axes] for axes in (n.kept, n.reduced)] for n in (first, second)
     ]
-    if shapes[0] != shapes[1] or len(results) > _MOST_RESULTS or first.ragged:
+    if shapes[0] != shapes[1] or len(results) > _MAX_RESULTS or first.ragged:
         return None
-    if any(result.store.fresh is FALSE for result in results):
+    if any(result.store.overwrite is FALSE for result in results):
         return None
     axes = (*first.kept, *first.reduced)
     same = dict(zip((*second.kept, *second.reduced), axes))

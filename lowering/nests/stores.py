@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from einsmith.frontend import build, rewrite
-from einsmith.frontend.nodes import TRUE, Expr, Var
-from einsmith.lowering import loops
-from einsmith.lowering.loops import Assign, Block, Lane, Local, Store
+from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir.nodes import TRUE, Expr, Var
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Assign, Block, Lane, Local, Store
 from einsmith.lowering.nests import ragged, vectors
 
 

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.nodes import TRUE, UNBOUNDED, Const, Expr, Reduce, Var
-from einsmith.lowering import cost, loops
-from einsmith.lowering.loops import Block, Buffer, Lane, Load, Store
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.nodes import TRUE, UNBOUNDED, Const, Expr, Reduce, Var
+from einsmith.lowering import cost
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Block, Buffer, Lane, Load, Store
 
-WIDEST_STRIDE = 4
+MAX_SHUFFLED_STRIDE = 4
 """Loads up to this stride are wide loads and a shuffle. Beyond it they are gathers."""
 
 
@@ -111,7 +112,7 @@ def access_cycles(offset: Expr, axis: Var | None, width: int, store: bool = Fals
     step = parts[0].value if parts and isinstance(parts[0], Const) else None
     if step == 1:
         return 2 * cost.OPERATION if store else cost.OPERATION
-    if step is not None and -1 <= step <= WIDEST_STRIDE and not store:
+    if step is not None and -1 <= step <= MAX_SHUFFLED_STRIDE and not store:
         return 1.0 + abs(step)
     return width * (2.0 if store else 1.5)
 

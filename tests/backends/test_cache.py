@@ -112,7 +112,7 @@ def test_a_folder_that_is_a_file(folder):
 
 
 def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 2500)
+    monkeypatch.setattr(cache, "MAX_BYTES", 2500)
     for n, key in enumerate("abc"):
         cache.write(key, bytes(1000))
         os.utime(cache._path(key), (n, n))

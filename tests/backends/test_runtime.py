@@ -21,7 +21,7 @@ import einsmith as es
 from einsmith._dispatch.plan import Plan
 from einsmith.backends.cpu import jit, runtime
 from einsmith.backends.cpu.host import host
-from einsmith.backends.cpu.module import KernelModule
+from einsmith.backends.cpu.module import LlvmModule
 from einsmith.backends.state import quotas
 from einsmith.dsl import grammar
 from einsmith.lowering.cpu.lower import lower
@@ -289,7 +289,7 @@ def test_the_runtime_compiles_for_arm():
 def test_the_workloads_compile_for_arm(name):
     workload, neon = STANDARD[name], Cpu(16, 32, 64 << 10, 1 << 20, 32 << 20, threads=8)
     for job in jobs(find(workload), *workload.inputs(), **workload.attributes):
-        assert ".4s" in for_arm(KernelModule(lower(job, neon), True).text) or name == "embedding"
+        assert ".4s" in for_arm(LlvmModule(lower(job, neon), True).text) or name == "embedding"
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from einsmith.frontend import algebra, build, rewrite
-from einsmith.frontend.dtypes import I64
-from einsmith.frontend.nodes import Param, Var, const
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.dtypes import I64
+from einsmith.frontend.ir.nodes import Param, Var, const
 
 N = Param("n", I64, 4, (2, 5))
 ROW, COLUMN = Var("i", N), Var("j", const(4))

@@ -11,10 +11,10 @@ from support import TOUR, afresh, close, integers, kernel, normal, op, passes, s
 import einsmith as es
 from einsmith._definition import identity
 from einsmith._op import Op
-from einsmith.frontend import program as ir
-from einsmith.frontend import rewrite
-from einsmith.frontend.verify import verify
-from einsmith.lowering.loops import For, If
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.verify import verify
+from einsmith.lowering.loop_ir.loops import For, If
 
 
 def vmap(f, backend="reference", **axes):
@@ -310,7 +310,7 @@ def outline(kernel):
             (isinstance(s, For) and rewrite.hint(s.index.extent), loops(s.body)) for s in nested
         ]
 
-    steps = [(rewrite.hint(step.task.extent), loops(step.body)) for step in kernel.steps]
+    steps = [(rewrite.hint(step.task.extent), loops(step.body)) for step in kernel.kernels]
     return steps, rewrite.hint(kernel.shared_bytes), rewrite.hint(kernel.private_bytes)
 
 

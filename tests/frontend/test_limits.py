@@ -8,7 +8,7 @@ import pytest
 from support import close, kernel, normal, op
 
 import einsmith as es
-from einsmith.lowering import tiling
+from einsmith.lowering.schedule import tiling
 
 OP = "op f(x: T[N]) -> y {{\n{}\n}}"
 

@@ -6,8 +6,8 @@ from support import TOUR, afresh, op, shaped
 
 import einsmith as es
 from einsmith._dispatch.variants import symbolic
-from einsmith.frontend import rewrite
-from einsmith.frontend.transforms.operations import contraction_flops
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.transforms.flops import contraction_flops
 
 std = es.std
 RNN = op("""op f(x: T[L, B, H], u: T[H, H]) -> h {

@@ -6,7 +6,7 @@ from support import close, normal, op
 
 import einsmith as es
 from einsmith.backends.llvm.expressions import Expressions
-from einsmith.frontend import rewrite
+from einsmith.frontend.ir import rewrite
 
 HEAD = "op f(x: T[N], c: T[M], ids: i64[M]) -> y"
 STEPS = [

@@ -5,8 +5,8 @@ from scipy import stats
 from support import close, op, same
 
 import einsmith as es
-from einsmith.frontend import semantics
-from einsmith.frontend.dtypes import U64
+from einsmith.frontend.ir import semantics
+from einsmith.frontend.ir.dtypes import U64
 
 DRAWS = op("""
     op draws(seed: i64[]; n: int) -> (u, z, bits, wide) {

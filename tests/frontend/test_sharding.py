@@ -12,9 +12,9 @@ import einsmith as es
 from einsmith._definition import identity
 from einsmith._dispatch.partitioning import rules
 from einsmith._op import Op
-from einsmith.frontend.nodes import const
+from einsmith.frontend.ir.nodes import const
+from einsmith.frontend.ir.verify import verify
 from einsmith.frontend.transforms.sharding import Split, shard, splits
-from einsmith.frontend.verify import verify
 
 
 def several(results):

@@ -14,7 +14,7 @@ from support import fenced
 from einsmith._dispatch import plan
 from einsmith.backends.cpu.runtime import runtime
 from einsmith.backends.cuda import emulator
-from einsmith.lowering.memory import ALIGNMENT
+from einsmith.lowering.loop_ir.memory import ALIGNMENT
 
 _temporaries = {}
 

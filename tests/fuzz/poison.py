@@ -14,9 +14,10 @@ from llvmlite import binding
 from einsmith._dispatch import plan
 from einsmith.backends.cpu import jit
 from einsmith.backends.cpu.runtime import runtime
-from einsmith.lowering import memory, schedule
+from einsmith.lowering.loop_ir import memory
+from einsmith.lowering.nests import tasks
 
-_MOST_BYTES = 1 << 28
+_MAX_BYTES = 1 << 28
 """A larger allocation is left alone, as the tests of limits never touch its pages."""
 
 # Machine code, because a callback into Python would need the GIL in every call of a kernel.
@@ -26,7 +27,7 @@ declare ptr @memset(ptr, i32, i64)
 
 define ptr @poisoned_malloc(i64 %size) {{
   %memory = call ptr @calloc(i64 %size, i64 1)
-  %small = icmp ule i64 %size, {_MOST_BYTES}
+  %small = icmp ule i64 %size, {_MAX_BYTES}
   %exists = icmp ne ptr %memory, null
   %wanted = and i1 %small, %exists
   br i1 %wanted, label %fill, label %done
@@ -53,7 +54,7 @@ def poison_temporaries():
 
 def poisoned(array):
     """`array`, which is contiguous, with every bit set."""
-    if array.nbytes <= _MOST_BYTES:
+    if array.nbytes <= _MAX_BYTES:
         array.reshape(-1).view(np.uint8).fill(0xFF)
     return array
 
@@ -81,4 +82,4 @@ def separate_temporaries(patch):
             offsets=offsets,
         )
 
-    patch.setattr(schedule, "assign_buffers", assign_buffers)
+    patch.setattr(tasks, "assign_buffers", assign_buffers)

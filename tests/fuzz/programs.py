@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 SIZES = (0, 1, 1, 2, 2, 3, 3, 4, 5, 5, 7, 8, 9, 13, 15, 16, 17, 31, 33, 65)
-MOST_POINTS = 20_000
+MAX_POINTS = 20_000
 INTEGERS = ("i1", "i2", "i4", "i8", "u1", "u2", "u4")
 HELPERS = """
 fn blend(p, q) {
@@ -55,7 +55,7 @@ class Program:
         self.ragged, self.awkward = rng.choice([(0.2, 0.13)] * 3 + [(0.7, 0.4)])
         for index in rng.sample("ijkl", 4):
             room = (
-                MOST_POINTS
+                MAX_POINTS
                 // math.prod(n + 3 for n in self.sizes.values())
                 // 4 ** (3 - len(self.sizes))
             )

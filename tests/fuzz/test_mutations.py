@@ -11,10 +11,10 @@ from support import ROOT, normal
 from table import CASES
 
 import einsmith as es
-from einsmith.frontend import program as ir
-from einsmith.frontend import rewrite
-from einsmith.frontend.builtins import FUNCTION_NAMES, VALUE_NAMES
-from einsmith.frontend.nodes import Reduce
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.nodes import Reduce
+from einsmith.frontend.sema.builtins import FUNCTION_NAMES, VALUE_NAMES
 from einsmith.lowering import cost
 
 MUTANTS_IN_A_BATCH = 100

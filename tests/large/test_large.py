@@ -7,7 +7,7 @@ import pytest
 from support import close, kernel, same
 
 import einsmith as es
-from einsmith.frontend import rewrite
+from einsmith.frontend.ir import rewrite
 
 std = es.std
 ROWS, COLUMNS = SHAPE = 100_000_000, 50

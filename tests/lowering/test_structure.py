@@ -10,11 +10,11 @@ from support import TARGET, TOUR, jobs, kernel, op, passes, shaped
 
 import einsmith as es
 from einsmith.backends.cpu import jit
-from einsmith.backends.cpu.module import KernelModule
-from einsmith.frontend import rewrite
-from einsmith.lowering import loops
+from einsmith.backends.cpu.module import LlvmModule
+from einsmith.frontend.ir import rewrite
 from einsmith.lowering.cpu import lower
-from einsmith.lowering.loops import Assign, For, If, Load, Store, lane_of
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Assign, For, If, Load, Store, lane_of
 
 
 def executed(body, around=()):
@@ -31,7 +31,7 @@ def executed(body, around=()):
 def accesses(kernel, name=None):
     """About how many elements the kernel loads and stores, in all buffers or in one."""
     total = 0
-    for step in kernel.steps:
+    for step in kernel.kernels:
         for statement, around in executed(step.body, (step.task,)):
             nodes = [e for e in rewrite.walk(*statement.expressions) if isinstance(e, Load)]
             for access in [*nodes, *[statement] * isinstance(statement, Store)]:
@@ -52,7 +52,7 @@ def all_bytes(kernel):
 
 
 def steps_that_touch(kernel, name):
-    return [step for step in kernel.steps if name in [b.name for b in loops.buffers(step.body)]]
+    return [step for step in kernel.kernels if name in [b.name for b in loops.buffers(step.body)]]
 
 
 def test_batch_norm_goes_backward_in_two_passes():
@@ -89,7 +89,7 @@ def test_attention_never_holds_all_its_scores():
     ],
 )
 def test_contractions_get_a_packed_register_tile(f, inputs, least):
-    (step,) = kernel(f, *inputs).steps
+    (step,) = kernel(f, *inputs).kernels
     updates = [
         s
         for s, _ in executed(step.body)
@@ -102,14 +102,14 @@ def test_contractions_get_a_packed_register_tile(f, inputs, least):
 
 def test_a_short_step_of_a_register_tile_is_unrolled():
     lowered = kernel(es.std.batch_dot, shaped(48, 512), shaped(512, 48))
-    assembly = jit.assembly(KernelModule(lowered, True).text)
-    assert max(s.together for s in found_in(lowered, For)) == 4
+    assembly = jit.assembly(LlvmModule(lowered, True).text)
+    assert max(s.unroll_factor for s in found_in(lowered, For)) == 4
     assert len(re.findall("fmadd|fmla|mulps", assembly)) >= 4 * 12
 
 
 def test_small_work_stays_on_the_calling_thread():
     assert [
-        rewrite.hint(step.task.extent) for step in kernel(es.std.softmax, shaped(8, 100)).steps
+        rewrite.hint(step.task.extent) for step in kernel(es.std.softmax, shaped(8, 100)).kernels
     ] == [1]
 
 
@@ -151,7 +151,7 @@ def test_the_gradient_of_a_scan_runs_in_reverse():
     f = op("op f(x: T[L, B]) -> y { scan t < L { y[t, b] = x[t, b] * (y[t - 1, b] ?? 1) } }")
     for lowered, reverse in zip(passes(f, shaped(100, 64)), (False, True)):
         found = [
-            s for step in lowered.steps for s in loops.statements(step.body) if isinstance(s, For)
+            s for step in lowered.kernels for s in loops.statements(step.body) if isinstance(s, For)
         ]
         assert [s.reverse for s in found if s.index.name == "t"] == [reverse]
 
@@ -160,14 +160,14 @@ def test_ragged_loops_skip_what_is_outside_their_bounds():
     ids = shaped(1001, dtype=np.int64), shaped(9000, dtype=np.int64)
     for lowered in passes(TOUR.csr_matmul, *ids, shaped(9000), shaped(500, 64)):
         found = [
-            s for step in lowered.steps for s in loops.statements(step.body) if isinstance(s, For)
+            s for step in lowered.kernels for s in loops.statements(step.body) if isinstance(s, For)
         ]
         assert {s.index.extent.reads_memory for s in found if s.index.name == "p"} == {True}
     triangle = kernel(
         op("op f(x: T[N, N]) -> y { y[i] = sum[j in 0..i](x[i, j]) }"), shaped(999, 999)
     )
     found = [
-        s for step in triangle.steps for s in loops.statements(step.body) if isinstance(s, For)
+        s for step in triangle.kernels for s in loops.statements(step.body) if isinstance(s, For)
     ]
     assert found[-1].index.extent.free
 
@@ -204,7 +204,9 @@ def test_a_gradient_grows_as_its_forward_pass_does(name):
 
 
 def found_in(lowered, kind):
-    return [s for step in lowered.steps for s in loops.statements(step.body) if isinstance(s, kind)]
+    return [
+        s for step in lowered.kernels for s in loops.statements(step.body) if isinstance(s, kind)
+    ]
 
 
 @pytest.mark.parametrize("f", [TOUR.causal_attention, es.std.attention])
@@ -234,7 +236,7 @@ def test_a_scan_packs_its_weights_once():
     f = op(
         "op f(x: T[L, B, H], u: T[H, H]) -> h { scan t < L { h[t, b, j] = x[t, b, j] + sum((h[t - 1, b, k] ?? 0) * u[j, k]) } }"
     )
-    (step,) = kernel(f, shaped(64, 26, 288), shaped(288, 288)).steps
+    (step,) = kernel(f, shaped(64, 26, 288), shaped(288, 288)).kernels
     packs = [
         s
         for s, around in executed(step.body)
@@ -248,7 +250,7 @@ def test_a_scan_packs_its_weights_once():
 def test_attention_packs_its_keys_once_for_all_queries_and_never_its_scores():
     q = shaped(8, 512, 64)
     lowered, _ = passes(TOUR.causal_attention, q, q, q)
-    (step,) = lowered.steps
+    (step,) = lowered.kernels
     guarded = [s for s in found_in(lowered, If) if s.condition.free and loops.written(s.body)]
     assert [b.name for s in guarded for b in loops.written(s.body)] == ["panels"] * 2
     assert "rows" not in [buffer.name for buffer in step.private]
@@ -260,7 +262,7 @@ def test_the_gradient_of_a_strided_convolution_lays_out_its_weights_once_and_pad
     assert accesses(lowered, "w") < 2 * w.size
     tiles = [
         around
-        for s in lowered.steps
+        for s in lowered.kernels
         for a, around in executed(s.body)
         if isinstance(a, Assign) and len(a.values) > 8
     ]
@@ -275,7 +277,7 @@ def test_a_function_of_a_scalar_is_called_outside_the_loop():
 
 
 def test_the_pieces_of_a_row_are_written_together():
-    (step,) = kernel(es.std.concat, shaped(100, 64), shaped(100, 32), axis=1).steps
+    (step,) = kernel(es.std.concat, shaped(100, 64), shaped(100, 32), axis=1).kernels
     assert len({around[0] for _, around in executed(step.body)}) == 1
 
 

@@ -21,7 +21,7 @@ def _remembering(device, module):
 )
 def _launch(text, name, blocks, threads, shared, arguments, size):
     entry, function = _entries[text, name]
-    if (threads, shared) != (entry.threads, entry.step.on_chip_bytes):
+    if (threads, shared) != (entry.threads, entry.kernel.on_chip_bytes):
         return _LAUNCH_FAILED
     function(blocks, list((ctypes.c_int64 * (size // 8)).from_address(arguments)))
     return 0

@@ -4,7 +4,7 @@ from support import close, normal, same
 
 import einsmith as es
 from einsmith._definition.units import standard_unit
-from einsmith.frontend.check import check
+from einsmith.frontend.sema.check import check
 
 
 def test_the_library_passes_the_checks_that_users_files_get():

@@ -10,8 +10,8 @@ from support import TOUR, afresh, normal
 import einsmith as es
 from einsmith.backends.cuda import module
 from einsmith.backends.llvm.code import I1, I8, I64
-from einsmith.lowering import loops
-from einsmith.lowering.gpu import crew
+from einsmith.lowering.gpu import thread_block
+from einsmith.lowering.loop_ir import loops
 
 
 def in_both_orders(monkeypatch):
@@ -29,8 +29,8 @@ def test_a_removed_barrier_gives_a_wrong_result(monkeypatch, removed):
         places = [n for n, s in enumerate(body) if s is loops.BARRIER]
         return body if removed is None else [s for n, s in enumerate(body) if n != places[removed]]
 
-    needed = crew.needed_barriers
-    monkeypatch.setattr(crew, "needed_barriers", without)
+    needed = thread_block.needed_barriers
+    monkeypatch.setattr(thread_block, "needed_barriers", without)
     assert all(in_both_orders(monkeypatch)) == (removed is None)
 
 
@@ -41,8 +41,8 @@ def test_a_barrier_that_some_threads_skip_is_an_error(monkeypatch):
             whole, body=tuple(loops.when(self.thread < 32, list(whole.body)))
         )
 
-    step = crew.Crew.step
-    monkeypatch.setattr(crew.Crew, "step", skipping)
+    step = thread_block.ThreadBlock.kernel
+    monkeypatch.setattr(thread_block.ThreadBlock, "kernel", skipping)
     with pytest.raises(es.BackendError, match="did not all reach a barrier"):
         list(in_both_orders(monkeypatch))
 

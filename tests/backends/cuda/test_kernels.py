@@ -97,7 +97,7 @@ def test_scatters_are_atomic(run, dtype, operator, ufunc):
 
 
 def test_a_block_takes_several_tasks_past_the_launch_limit(run, monkeypatch):
-    monkeypatch.setattr(module, "MOST_BLOCKS", 3)
+    monkeypatch.setattr(module, "MAX_BLOCKS", 3)
     x = normal(50, 2048, dtype=np.float32)
     close(run(TOUR.softmax)(x), TOUR.softmax.on("reference")(x.astype(float)))
 

@@ -1,0 +1,338 @@
+"""The index algebra: `i64` polynomials over atoms, with floor division, and proofs about them.
+
+Sums and products wrap like machine integers, so they are always rearranged. Rules that rely on
+order or division apply only to `exact` expressions, which cannot have wrapped.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection, Iterable, Iterator
+
+from einsmith.frontend.ir.dtypes import BOOL, I64
+from einsmith.frontend.ir.nodes import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Apply,
+    Checked,
+    Const,
+    Expr,
+    Monomial,
+    Param,
+    Poly,
+    Var,
+    age,
+    const,
+    intern,
+    node,
+)
+
+Terms = dict[Monomial, int]
+
+_MAX_TERMS = 64
+_MAX_FACTORS = 12
+_PROOF_STEPS = 60
+_REMEMBERED = 1 << 13
+
+
+def terms(e: Expr) -> Terms:
+    if isinstance(e, Poly):
+        return e.terms
+    if isinstance(e, Const):
+        return {(): int(e.value)} if e.value else {}
+    return {(e,): 1}
+
+
+def from_terms(items: Iterable[tuple[Monomial, int]]) -> Expr:
+    return _collected(tuple(items))
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _collected(items: tuple[tuple[Monomial, int], ...]) -> Expr:
+    total: Terms = {}
+    for monomial, coefficient in items:
+        total[monomial] = (total.get(monomial, 0) + coefficient + 2**63) % 2**64 - 2**63
+    constant = total.pop((), 0)
+    ordered = sorted([t for t in total.items() if t[1]], key=lambda t: [*map(age, t[0])])
+    match ordered:
+        case []:
+            return const(constant)
+        case [((atom,), 1)] if not constant:
+            return atom
+    ordered += [((), constant)] if constant else []
+    return intern(tuple(ordered), lambda: Poly(dict(ordered)))
+
+
+def scaled(e: Expr, factor: int) -> list[tuple[Monomial, int]]:
+    return [(monomial, factor * coefficient) for monomial, coefficient in terms(e).items()]
+
+
+def add(a: Expr, b: Expr, sign: int = 1) -> Expr:
+    return from_terms([*terms(a).items(), *scaled(b, sign)])
+
+
+def mul(a: Expr, b: Expr) -> Expr:
+    if isinstance(b, Const):
+        return from_terms(scaled(a, int(b.value)))
+    left, right = terms(a), terms(b)
+    degree = max(map(len, left), default=0) + max(map(len, right), default=0)
+    expands = len(left) > 1 and len(right) > 1 and len(left) * len(right) > _MAX_TERMS
+    if expands or (degree > _MAX_FACTORS and (a.reads_memory or b.reads_memory)):
+        return node("mul", (a, b), I64)
+    return from_terms(
+        (tuple(sorted(m + n, key=age)), c * d) for m, c in left.items() for n, d in right.items()
+    )
+
+
+def exact(e: Expr) -> bool:
+    """Whether `e` has the value that unbounded integers would give it, with room to add."""
+    if e.bounds[0] >= -(2**61) and e.bounds[1] <= 2**61:
+        return True
+    # Products of sizes and indices count the elements of something, whatever their bounds allow.
+    if isinstance(e, Poly):
+        return all(abs(c) <= 2**40 for c in e.terms.values()) and all(map(_is_position, e.args))
+    return _is_position(e)
+
+
+def _is_position(atom: Expr) -> bool:
+    if isinstance(atom, Apply) and atom.op in ("floordiv", "mod", "minimum", "maximum"):
+        return all(map(exact, atom.args))
+    return isinstance(atom, Var | Checked) or max(map(abs, atom.bounds)) <= 2**48
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def split(e: Expr, atom: Expr) -> tuple[Expr, Expr]:
+    """`(k, rest)` such that `e = k * atom + rest`."""
+    inside, outside = [], []
+    for monomial, coefficient in terms(e).items():
+        if atom in monomial:
+            at = monomial.index(atom)
+            inside.append((monomial[:at] + monomial[at + 1 :], coefficient))
+        else:
+            outside.append((monomial, coefficient))
+    return from_terms(inside), from_terms(outside)
+
+
+def linear(e: Expr, index: Var) -> tuple[Expr, Expr] | None:
+    """`split`, if neither part depends on `index`."""
+    if index not in e.free:
+        return ZERO, e
+    slope, rest = split(e, index)
+    return None if index in slope.free or index in rest.free else (slope, rest)
+
+
+def _multiples(e: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    """`(q, r)` such that `e = q * divisor + r`, with the evident multiples in `q`."""
+    if len(terms(divisor)) != 1:
+        return (ONE, ZERO) if e is divisor else _polynomial_multiples(e, divisor)
+    ((factors, scale),) = terms(divisor).items()
+    quotient, rest = [], []
+    for monomial, coefficient in terms(e).items():
+        remaining = _without(monomial, factors)
+        if remaining is not None and coefficient % scale == 0:
+            quotient.append((remaining, coefficient // scale))
+        elif not monomial and not factors:
+            quotient.append((monomial, coefficient // scale))
+            rest.append((monomial, coefficient % scale))
+        else:
+            rest.append((monomial, coefficient))
+    return from_terms(quotient), from_terms(rest)
+
+
+def _polynomial_multiples(e: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    quotient: Expr = ZERO
+    for index in [a for a in e.args if isinstance(a, Var) and isinstance(e, Poly)]:
+        slope, rest = split(e, index)
+        if slope is divisor:
+            quotient, e = quotient + index, rest
+    return quotient, e
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    remaining = list(monomial)
+    for factor in factors:
+        if factor not in remaining:
+            return None
+        remaining.remove(factor)
+    return tuple(remaining)
+
+
+def floordiv(a: Expr, b: Expr) -> Expr:
+    if b is ONE:
+        return a
+    if b.bounds[0] < 1 or not exact(a):
+        return node("floordiv", (a, b), I64)
+    quotient, rest = _multiples(a, b)
+    corners = [x // y for x in rest.bounds for y in b.bounds]
+    if not rest.fallible:
+        if min(corners) == max(corners):
+            return quotient + corners[0]
+        if proves(rest) and proves(b - rest - 1):
+            return quotient
+    if isinstance(rest, Apply) and rest.op == "floordiv" and rest.args[1].bounds[0] >= 1:
+        inner = rest.args[1] * b
+        if exact(inner):
+            return quotient + floordiv(rest.args[0], inner)
+    if isinstance(b, Const):
+        # (g * x + y) // (g * n) is x // n where 0 <= y < g.
+        for step in sorted({math.gcd(c, int(b.value)) for c in terms(rest).values()} - {1}):
+            coarse, fine = _multiples(rest, const(step))
+            if step != b.value and fine.bounds[0] >= 0 and fine.bounds[1] < step:
+                if not fine.fallible:
+                    return quotient + floordiv(coarse, const(int(b.value) // step))
+    return quotient + node("floordiv", (rest, b), I64, (min(corners), max(corners)))
+
+
+def mod(a: Expr, b: Expr) -> Expr:
+    if b.bounds[0] < 1:
+        return node("mod", (a, b), I64)
+    if exact(a):
+        a = _multiples(a, b)[1]
+        quotient = floordiv(a, b)
+        if isinstance(quotient, Const):
+            return a - quotient * b
+    return node("mod", (a, b), I64, (0, b.bounds[1] - 1))
+
+
+def recombine(e: Expr) -> Expr:
+    """Fold `(x // n) * n + x % n` back into `x`, as in the offset of a reshaped element."""
+    for atom in _atoms(e):
+        if isinstance(atom, Apply) and atom.op == "mod" and atom.args[1].bounds[0] >= 1:
+            x, n = atom.args
+            slope, rest = split(e, atom)
+            folded = rest + slope * (x - n * floordiv(x, n))
+            if _divisions(folded) < _divisions(e):
+                return recombine(folded)
+    return e
+
+
+def _divisions(e: Expr) -> int:
+    found: set[Expr] = set()
+    pending = [e]
+    while pending:
+        for atom in _atoms(pending.pop()):
+            if isinstance(atom, Apply) and atom.op in ("floordiv", "mod") and atom not in found:
+                found.add(atom)
+                pending.append(atom.args[0])
+    return len(found)
+
+
+def _atoms(e: Expr) -> tuple[Expr, ...]:
+    return e.args if isinstance(e, Poly) else () if isinstance(e, Const) else (e,)
+
+
+def extremum(op: str, a: Expr, b: Expr) -> Expr:
+    """`minimum` or `maximum`."""
+    if exact(a) and exact(b) and not (a.fallible or b.fallible):
+        for low, high in ((a, b), (b, a)):
+            if proves(high - low):
+                return low if op == "minimum" else high
+    pick = min if op == "minimum" else max
+    return node(op, (a, b), I64, (pick(a.bounds[0], b.bounds[0]), pick(a.bounds[1], b.bounds[1])))
+
+
+def nonneg(e: Expr) -> Expr:
+    """The condition `e >= 0`, which is the normal form of an order between exact expressions."""
+    if not e.fallible:
+        if proves(e):
+            return TRUE
+        if proves(-1 - e):
+            return FALSE
+    divisor = math.gcd(*(c for m, c in terms(e).items() if m))
+    if divisor > 1:
+        e = from_terms((m, c // divisor) for m, c in terms(e).items())
+    return node("nonneg", (e,), BOOL)
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def proves(e: Expr) -> bool:
+    """Whether `e >= 0` can be shown for every value of its indices and sizes."""
+    return e.bounds[0] >= 0 or (exact(e) and _search(e, iter(range(_PROOF_STEPS))))
+
+
+def _search(e: Expr, budget: Iterator[int]) -> bool:
+    """Replace the youngest atom by its worst case, until the numeric bounds settle it."""
+    low, high = e.unwrapped if isinstance(e, Poly) else e.bounds
+    if low >= 0 or high < 0 or next(budget, None) is None:
+        return low >= 0
+    atom = max(_atoms(e), key=lambda a: (not isinstance(a, Param), a.serial))
+    slope, rest = split(e, atom)
+    rising = _search(slope, budget)
+    if not rising and not _search(-slope, budget):
+        return False
+
+    def holds_at(bound: Expr) -> bool:
+        worst = rest + slope * bound
+        return exact(bound) and exact(worst) and _search(worst, budget)
+
+    match atom:
+        case Var() if not rising:
+            return holds_at(atom.extent - 1)
+        case Checked() | Apply("mod") if not rising and atom.bounds[0] >= 0:
+            if holds_at(atom.args[1] - 1):
+                return True
+        case Apply("floordiv", (x, n)) if n.bounds[0] >= 1 and exact(x):
+            # n * (x // n) lies within n - 1 below x, and n * e > -n implies e >= 0.
+            scaled = n * rest + slope * (x - n + 1 if rising else x) + n - 1
+            if exact(scaled) and _search(scaled, budget):
+                return True
+        case Apply("minimum" | "maximum" as op, sides):
+            if (all if (op == "minimum") == rising else any)(map(holds_at, sides)):
+                return True
+        case Apply("select", (_, *sides)):
+            return all(map(holds_at, sides))
+    return holds_at(const(atom.bounds[0 if rising else 1]))
+
+
+def extremes(e: Expr, indices: Collection[Var]) -> tuple[Expr, Expr]:
+    """Bounds below and above `e` that do not depend on `indices`."""
+    if e.free.isdisjoint(indices):
+        return e, e
+    match e:
+        case Var():
+            return ZERO, extremes(e.extent - 1, indices)[1]
+        case Poly() if exact(e):
+            atom = max((a for a in e.args if not a.free.isdisjoint(indices)), key=age)
+            slope, rest = split(e, atom)
+            rising = proves(slope)
+            if atom not in _atoms(slope) and (rising or proves(-slope)):
+                ends = extremes(atom, indices)
+                low, high = (rest + slope * end for end in (ends if rising else ends[::-1]))
+                return extremes(low, indices)[0], extremes(high, indices)[1]
+        case Apply("floordiv", (x, n)) if n.bounds[0] >= 1 and n.free.isdisjoint(indices):
+            low, high = extremes(x, indices)
+            return low // n, high // n
+        case Checked() | Apply("mod") if e.bounds[0] >= 0:
+            return ZERO, extremes(e.args[1] - 1, indices)[1]
+        case Apply("minimum" | "maximum" as op, (a, b)):
+            lows, highs = zip(extremes(a, indices), extremes(b, indices))
+            return extremum(op, *lows), extremum(op, *highs)
+        case Apply("select", (_, a, b)):
+            lows, highs = zip(extremes(a, indices), extremes(b, indices))
+            return extremum("minimum", *lows), extremum("maximum", *highs)
+    return const(e.bounds[0]), const(e.bounds[1])
+
+
+def ceildiv(a: Expr, b: Expr | int) -> Expr:
+    return (a + b - 1) // b
+
+
+def ravel(indices: Iterable[Expr], shape: Iterable[Expr]) -> Expr:
+    position: Expr = ZERO
+    for index, extent in zip(indices, shape):
+        position = position * extent + index
+    return position
+
+
+def unravel(position: Expr, shape: Iterable[Expr]) -> tuple[Expr, ...]:
+    """The inverse of `ravel`. A position past the end overflows into the first index."""
+    indices: list[Expr] = []
+    extents = list(shape)
+    for extent in reversed(extents[1:]):
+        extent = extremum("maximum", extent, ONE)
+        indices.insert(0, position % extent)
+        position = position // extent
+    return (position, *indices) if extents else ()

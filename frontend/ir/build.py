@@ -1,0 +1,307 @@
+"""Constructors that simplify as they build. No rule here reassociates floats."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from einsmith.frontend.ir import algebra, semantics
+from einsmith.frontend.ir.dtypes import BOOL, F32, F64, I64, DType
+from einsmith.frontend.ir.nodes import (
+    FALSE,
+    ONE,
+    POSITIONAL,
+    TRUE,
+    ZERO,
+    Apply,
+    Checked,
+    Const,
+    Expr,
+    Number,
+    Read,
+    Reduce,
+    Site,
+    Tensor,
+    Var,
+    const,
+    intern,
+    node,
+    product,
+)
+
+COMBINERS = {
+    "sum": "add",
+    "prod": "mul",
+    "max": "maximum",
+    "min": "minimum",
+    "any": "or",
+    "all": "and",
+}
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def apply(op: str, *args: Expr) -> Expr:
+    """`op` on operands of one type."""
+    operand = args[-1].dtype
+    assert op == "after" or all(arg.dtype is operand for arg in args), (op, args)
+    if operand is I64 and op in ("add", "sub", "mul", "neg"):
+        return _ring(op, args)
+    dtype = BOOL if op in semantics.COMPARISONS else operand
+    if all(isinstance(arg, Const) for arg in args):
+        return _fold(op, dtype, args)
+    if op == "after":
+        return node(op, args, dtype, args[1].bounds) if args[0].fallible else args[1]
+    if operand is BOOL:
+        simple = _logic(op, args)
+    elif operand.is_float:
+        simple = _float(op, args)
+    else:
+        simple = _index(op, args) if operand is I64 else None
+    return node(op, args, dtype) if simple is None else simple
+
+
+def _fold(op: str, dtype: DType, args: Sequence[Expr]) -> Const:
+    arrays = [np.asarray(arg.value, arg.dtype.numpy) for arg in args if isinstance(arg, Const)]
+    return const(semantics.compute(op, dtype, *arrays).item(), dtype)
+
+
+def is_constant(e: Expr, value: Number) -> bool:
+    return isinstance(e, Const) and e.value == value
+
+
+def _ring(op: str, args: tuple[Expr, ...]) -> Expr:
+    if op == "mul":
+        return algebra.mul(*args)
+    if op == "neg":
+        return algebra.add(ZERO, args[0], -1)
+    return algebra.add(args[0], args[1], 1 if op == "add" else -1)
+
+
+def _index(op: str, args: tuple[Expr, ...]) -> Expr | None:
+    a, b = args[0], args[-1]
+    ordered = algebra.exact(a) and algebra.exact(b)
+    match op:
+        case "floordiv":
+            return algebra.floordiv(a, b)
+        case "mod":
+            return algebra.mod(a, b)
+        case "minimum" | "maximum":
+            return algebra.extremum(op, a, b)
+        case "nonneg":
+            return algebra.nonneg(a)
+        case "lt" | "le" if ordered:
+            return algebra.nonneg(b - a - int(op == "lt"))
+        case "eq" if ordered:
+            above, below = algebra.nonneg(a - b), algebra.nonneg(b - a)
+            if isinstance(above, Const) or isinstance(below, Const):
+                return above & below
+        case "ne":
+            return ~a.equals(b)
+        case "and" if a.bounds[0] >= 0 or b.bounds[0] >= 0:
+            return node(op, args, I64, (0, min(x.bounds[1] for x in args if x.bounds[0] >= 0)))
+    return None
+
+
+def _logic(op: str, args: tuple[Expr, ...]) -> Expr | None:
+    match op, args:
+        case "not", (Apply("not", (inner,)),):
+            return inner
+        case "not", (Apply("nonneg", (e,)),):
+            return algebra.nonneg(-1 - e)
+        case "xor", (a, b) if a is FALSE or b is FALSE:
+            return b if a is FALSE else a
+        case (("and" | "or"), (a, b)):
+            neutral, absorbing = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
+            if a is neutral or a is b:
+                return b
+            if b is neutral or a is absorbing:
+                return a
+            if b is absorbing and not a.fallible:
+                return b
+    return None
+
+
+def _float(op: str, args: tuple[Expr, ...]) -> Expr | None:
+    match op, args:
+        case ("add" | "sub", (a, Const(0))) | ("add", (Const(0), a)):
+            return a
+        case ("mul" | "div" | "mul_no_nan" | "pow", (a, Const(1))) | ("mul", (Const(1), a)):
+            return a
+        case "neg", (Apply("neg", (a,)),):
+            return a
+        case "add", (a, Apply("neg", (b,))):
+            return a - b
+        case "mul_no_nan", (Const(0) as zero, _):
+            return zero
+        case "mul_no_nan", (Const() as a, b):
+            return a * b
+        case "mul_no_nan", (a, Const(factor) as b) if math.isfinite(factor):
+            return -a if factor == -1 else a * b
+        case "mul_no_nan", (Apply("select", (condition, a, Const(0) as zero)), b):
+            return select(condition, apply(op, a, b), zero)
+        case "pow", (a, Const(0)):
+            return apply("after", a, const(1, a.dtype))
+        case "pow", (a, Const(2 | 3 | 4 as exponent)):
+            return a * a if exponent == 2 else a * a * (a if exponent == 3 else a * a)
+        case "pow", (a, Const(-1)):
+            return 1 / a
+        case "stop_gradient", (a,) if not a.reads_memory:
+            return a
+    return None
+
+
+def select(condition: Expr, a: Expr, b: Expr) -> Expr:
+    """`a` where `condition` holds, else `b`. Only the side that is taken can fail."""
+    assert condition.dtype is BOOL and a.dtype is b.dtype, (condition, a, b)
+    if isinstance(condition, Const):
+        return a if condition.value else b
+    if a is b:
+        return apply("after", condition, a)
+    if isinstance(condition, Apply) and condition.op == "not":
+        return select(condition.args[0], b, a)
+    if a.dtype is BOOL and b is FALSE:
+        return condition & a
+    if isinstance(a, Apply) and a.op == "select" and a.args[2] is b and isinstance(b, Const):
+        return select(all_of([condition, a.args[0]]), a.args[1], b)
+    if isinstance(a, Read) and b is const(0, b.dtype) and not a.fallible:
+        implied = conjuncts(in_range(a.args, a.tensor.shape))
+        if all(part in implied for part in conjuncts(condition)):
+            return a
+    bounds = min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])
+    return node("select", (condition, a, b), a.dtype, bounds)
+
+
+def where(condition: Expr, value: Expr, otherwise: Number = 0) -> Expr:
+    return select(condition, value, const(otherwise, value.dtype))
+
+
+def is_masked(e: Expr) -> bool:
+    """Whether `e` is what `where` makes: zero unless its first operand holds."""
+    return isinstance(e, Apply) and e.op == "select" and e.args[2] is const(0, e.dtype)
+
+
+def minimum(a: Expr, b: Expr | Number) -> Expr:
+    return apply("minimum", a, b if isinstance(b, Expr) else const(b, a.dtype))
+
+
+def maximum(a: Expr, b: Expr | Number) -> Expr:
+    return apply("maximum", a, b if isinstance(b, Expr) else const(b, a.dtype))
+
+
+def cast(e: Expr, dtype: DType) -> Expr:
+    if e.dtype is dtype:
+        return e
+    match e:
+        case Const():
+            return _fold("cast", dtype, [e])
+        case Apply("cast", (inner,)) if _widens(inner, e.dtype):
+            return cast(inner, dtype)
+        case Apply("select", (condition, a, b)) if isinstance(a, Const) or isinstance(b, Const):
+            return select(condition, cast(a, dtype), cast(b, dtype))
+    if dtype is BOOL:
+        return cast(e, e.dtype.computed).differs(0)
+    return node("cast", (e,), dtype, None if e.dtype.is_float else e.bounds)
+
+
+def _widens(e: Expr, dtype: DType) -> bool:
+    """Whether every value of `e` is a value of `dtype`."""
+    if e.dtype.is_float:
+        return dtype is F64 or (dtype is F32 and e.dtype is not F64)
+    return dtype.is_integer and dtype.range[0] <= e.bounds[0] and e.bounds[1] <= dtype.range[1]
+
+
+def bitcast(e: Expr, dtype: DType) -> Expr:
+    return _fold("bitcast", dtype, [e]) if isinstance(e, Const) else node("bitcast", (e,), dtype)
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if isinstance(condition, Apply) and condition.op == "and":
+        return [part for side in condition.args for part in conjuncts(side)]
+    return [] if condition is TRUE else [condition]
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    parts = dict.fromkeys(part for condition in conditions for part in conjuncts(condition))
+    return functools.reduce(lambda a, b: a & b, parts, TRUE)
+
+
+def implied(condition: Expr, facts: Sequence[Expr]) -> bool:
+    """Whether `condition` holds wherever all the `facts` do."""
+    known = [f.args[0] for f in facts if isinstance(f, Apply) and f.op == "nonneg"]
+
+    def follows(part: Expr) -> bool:
+        if part in facts:
+            return True
+        if not isinstance(part, Apply) or part.op != "nonneg":
+            return False
+        e = part.args[0]
+        return algebra.proves(e) or any(algebra.proves(e - fact) for fact in known)
+
+    return FALSE in facts or all(map(follows, conjuncts(condition)))
+
+
+def in_range(indices: Iterable[Expr], shape: Iterable[Expr]) -> Expr:
+    """The condition that each index lies within its extent."""
+    parts = []
+    for index, extent in zip(indices, shape):
+        # Unlike a comparison, this need not keep a fallible index alive: its reader does.
+        if not algebra.proves(index):
+            parts.append(index >= 0)
+        if not (algebra.exact(index) and algebra.proves(extent - index - 1)):
+            parts.append(index < extent)
+    return all_of(parts)
+
+
+def read(tensor: Tensor, indices: Iterable[Expr]) -> Expr:
+    indices = tuple(indices)
+    assert len(indices) == len(tensor.shape), (tensor, indices)
+    constant = [(i, n) for i, n in zip(indices, tensor.shape) if not i.free]
+    if ZERO in tensor.shape or any(in_range([i], [n]) is FALSE for i, n in constant):
+        return after_checks(indices, const(0, tensor.dtype))
+    return intern((tensor, indices), lambda: Read(tensor, indices))
+
+
+def after_checks(operands: Iterable[Expr], value: Expr) -> Expr:
+    """`value`, once any checks in `operands` have passed."""
+    for operand in operands:
+        value = apply("after", operand, value) if operand.fallible else value
+    return value
+
+
+def checked(index: Expr, extent: Expr, site: Site) -> Expr:
+    if in_range([index], [extent]) is TRUE:
+        return index
+    return intern((index, extent, site), lambda: Checked(index, extent, site))
+
+
+def asserted(condition: Expr, site: Site) -> Expr:
+    """A check that fails unless `condition` holds. It has no value of use."""
+    return checked(select(condition, ZERO, const(-1)), ONE, site)
+
+
+def identity(kind: str, dtype: DType) -> Const:
+    """What a reduction over nothing gives. For argmax and argmin, the value that never wins."""
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.range
+    values = {"prod": 1, "all": 1, "max": low, "argmax": low, "min": high, "argmin": high}
+    return const(values.get(kind, 0), dtype)
+
+
+def reduce(kind: str, axes: Iterable[Var], body: Expr, guard: Expr = TRUE) -> Expr:
+    """A `Reduce`. Its body and guard refer to each axis as `axis.value`."""
+    axes = tuple(axis for axis in axes if axis.extent is not ONE)
+    count = product(axis.extent for axis in axes)
+    neutral = identity(kind, body.dtype)
+    if kind not in POSITIONAL:
+        while isinstance(body, Apply) and body.op == "select" and body.args[2] is neutral:
+            guard, body = all_of([guard, body.args[0]]), body.args[1]
+    nothing = count if kind == "first" else ZERO if kind in POSITIONAL else neutral
+    if guard is FALSE or count is ZERO:
+        return nothing
+    if kind not in POSITIONAL and ((body is neutral and not guard.fallible) or not axes):
+        return select(guard, body, neutral)
+    if not axes:
+        return select(guard & body, ZERO, ONE) if kind == "first" else after_checks([body], ZERO)
+    return intern((kind, axes, body, guard), lambda: Reduce(kind, axes, body, guard))

@@ -1,0 +1,40 @@
+"""What a backend is asked to compile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from einsmith.frontend.ir.nodes import Expr, Param, Tensor
+from einsmith.frontend.ir.program import Program
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A program, and how its arguments arrive. No output overlaps another argument."""
+
+    program: Program
+    parameters: tuple[Param, ...] = ()
+    strides: Mapping[Tensor, tuple[Expr, ...]] = field(default_factory=dict)
+    """In elements, for the inputs that are not row-major."""
+    adds: Mapping[Tensor, Param] = field(default_factory=dict)
+    """For some outputs, the flag that says to add to what the array holds."""
+
+
+@dataclass(frozen=True, eq=False)
+class Passes:
+    """A program and its gradient, as two programs that run one after the other.
+
+    `forward` may have more outputs than were asked for. The inputs of `backward` are the inputs
+    of `forward`, then its outputs, then the cotangents.
+    """
+
+    forward: Program
+    backward: Program
+
+
+def recomputing(primal: Program, joint: Program, saved: Iterable[Tensor]) -> Program:
+    """The backward pass of `joint` that takes what a forward pass `saved`, and reads none of it."""
+    unread = (Tensor(t.name, t.dtype, t.shape) for t in saved)
+    inputs = (*primal.inputs, *unread, *joint.inputs[len(primal.inputs) :])
+    return Program(inputs, joint.body, joint.outputs[len(primal.outputs) :])

@@ -1,0 +1,156 @@
+"""The tensor IR as text."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.nodes import (
+    TRUE,
+    Apply,
+    Checked,
+    Const,
+    Expr,
+    Param,
+    Poly,
+    Read,
+    Reduce,
+    Tensor,
+    Var,
+)
+from einsmith.frontend.ir.program import Define, Program, Scan, Statement, Update
+
+_INFIX = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "floordiv": "//",
+    "mod": "%",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shl": "<<",
+    "shr": ">>",
+}
+_MAX_REPEATED_DEPTH = 5
+_MAX_DEPTH = 40
+_T = TypeVar("_T")
+
+
+class Printer:
+    """Prints expressions, and gives different things of one name a suffix each."""
+
+    def __init__(self) -> None:
+        self._names: dict[object, str] = {}
+        self._taken: Counter[str] = Counter()
+        self._shared: dict[Expr, str] = {}
+
+    def name(self, thing: object, name: str) -> str:
+        if thing not in self._names:
+            self._names[thing] = f"{name}.{self._taken[name]}" if self._taken[name] else name
+            self._taken[name] += 1
+        return self._names[thing]
+
+    def expression(self, root: Expr) -> str:
+        return self.line([root], self.text, root)
+
+    def line(self, roots: Iterable[Expr], show: Callable[[_T], str], thing: _T) -> str:
+        """`thing`, with the parts of its `roots` that repeat or lie deep named after a `with`."""
+        nodes = list(rewrite.walk(*roots))
+        uses = Counter(arg for e in nodes for arg in e.args)
+        self._shared = {}
+        definitions: list[str] = []
+        heights: dict[Expr, int] = {}
+        for e in nodes:
+            heights[e] = 1 + max((heights[arg] for arg in e.args), default=0)
+            if (uses[e] > 1 and e.depth > _MAX_REPEATED_DEPTH) or heights[e] > _MAX_DEPTH:
+                definitions.append(f"%{len(definitions)} = {self.text(e)}")
+                self._shared[e], heights[e] = f"%{len(self._shared)}", 0
+        text, self._shared = show(thing), {}
+        return f"{text} with {'; '.join(definitions)}" if definitions else text
+
+    def text(self, e: Expr) -> str:
+        match e:
+            case _ if e in self._shared:
+                return self._shared[e]
+            case Const(value):
+                return f"{value:.9g}" if e.dtype.is_float else str(value).lower()
+            case Var() | Param():
+                return self.name(e, e.name)
+            case Poly():
+                terms = [
+                    " * ".join([*map(self._operand, m), *([str(c)] if c != 1 or not m else [])])
+                    for m, c in e.terms.items()
+                ]
+                return " + ".join(terms).replace("+ -", "- ")
+            case Apply("nonneg", (a,)):
+                return f"{self.text(a)} >= 0"
+            case Apply(op, (a, b)) if op in _INFIX:
+                return f"{self._operand(a)} {_INFIX[op]} {self._operand(b)}"
+            case Apply(op, args):
+                return f"{e.dtype if op == 'cast' else op}({self.listed(args)})"
+            case Read(tensor, indices):
+                return f"{self.name(tensor, tensor.name)}[{self.listed(indices)}]"
+            case Checked():
+                return f"checked({self.listed(e.args)})"
+            case Reduce(kind, axes, body, guard):
+                return f"{kind}[{self.ranges(axes)}{self.guard(guard)}]({self.text(body)})"
+        raise TypeError(type(e))
+
+    def _operand(self, e: Expr) -> str:
+        infix = isinstance(e, Poly) or (isinstance(e, Apply) and e.op in (*_INFIX, "nonneg"))
+        return f"({self.text(e)})" if infix and e not in self._shared else self.text(e)
+
+    def listed(self, items: Iterable[Expr]) -> str:
+        return ", ".join(map(self.text, items))
+
+    def ranges(self, axes: Iterable[Var]) -> str:
+        return ", ".join(f"{self.text(axis)} < {self.text(axis.extent)}" for axis in axes)
+
+    def guard(self, guard: Expr) -> str:
+        return "" if guard is TRUE else f" if {self.text(guard)}"
+
+    def declaration(self, tensor: Tensor) -> str:
+        return f"{self.name(tensor, tensor.name)}: {tensor.dtype}[{self.listed(tensor.shape)}]"
+
+
+def format_program(program: Program) -> str:
+    printer = Printer()
+    inputs = ", ".join(map(printer.declaration, program.inputs))
+    outputs = ", ".join(map(printer.declaration, program.outputs))
+    lines = [f"program({inputs}) -> ({outputs}) {{", *_lines(printer, program.body, "    "), "}"]
+    return "\n".join(lines) + "\n"
+
+
+def _lines(printer: Printer, body: Iterable[Statement], indent: str) -> Iterator[str]:
+    for statement in body:
+        if isinstance(statement, Scan):
+            direction = " reversed" * statement.reverse
+            yield f"{indent}scan {printer.ranges([statement.index])}{direction} {{"
+            yield from _lines(printer, statement.body, indent + "    ")
+            yield f"{indent}}}"
+            continue
+        name = printer.name(statement.tensor, statement.tensor.name)
+        if isinstance(statement, Define):
+            left = f"{name}[{printer.ranges(statement.axes)}]: {statement.tensor.dtype}"
+            yield f"{indent}{left} = {printer.expression(statement.value)}"
+            continue
+        yield f"{indent}let {printer.declaration(statement.tensor)}"
+        operator = "+" if statement.kind == "sum" else statement.kind
+        show = functools.partial(_update, printer, f"{indent}{name}", operator)
+        yield from (printer.line(update.expressions, show, update) for update in statement.updates)
+
+
+def _update(printer: Printer, name: str, operator: str, update: Update) -> str:
+    return (
+        f"{name}[{printer.listed(update.indices)}] {operator}= {printer.text(update.value)} "
+        f"for {printer.ranges(update.axes)}{printer.guard(update.guard)}"
+    )

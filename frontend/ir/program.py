@@ -1,0 +1,250 @@
+"""The statements of the tensor IR.
+
+Each tensor is written by one statement. A statement inside a scan has the scan's index among its
+axes, and the scan, not the statement, runs over it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from einsmith.dsl.diagnostics import Span
+from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir.nodes import FALSE, TRUE, ZERO, Expr, Read, Tensor, Var, const
+from einsmith.frontend.lazy import lazy
+
+Rewrite = Callable[[Expr], Expr]
+
+
+class _Part:
+    """One loop nest."""
+
+    @property
+    def expressions(self) -> list[Expr]:
+        raise NotImplementedError
+
+    @lazy
+    def sources(self) -> frozenset[Tensor]:
+        return frozenset(read.tensor for read in rewrite.reads(*self.expressions))
+
+
+@dataclass(frozen=True, eq=False)
+class Define(_Part):
+    """`tensor[axes] = value`"""
+
+    tensor: Tensor
+    axes: tuple[Var, ...]
+    value: Expr
+    span: Span
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.value]
+
+    def map(self, change: Rewrite) -> Define:
+        return replace(self, value=change(self.value))
+
+    def element(self) -> Expr:
+        """A read of the element that is being defined."""
+        return build.read(self.tensor, (axis.value for axis in self.axes))
+
+    def at(self, indices: Sequence[Expr]) -> Expr:
+        """What a read at `indices` gives."""
+        inside = build.in_range(indices, self.tensor.shape)
+        value = build.where(inside, rewrite.substitute(self.value, dict(zip(self.axes, indices))))
+        kept = set(rewrite.walk(value)) if any(i.fallible for i in indices) else set()
+        return build.after_checks((i for i in indices if i not in kept), value)
+
+
+@dataclass(frozen=True, eq=False)
+class Update(_Part):
+    """Combine `value` into `indices` for all `axes` where `guard` holds and they are in range."""
+
+    axes: tuple[Var, ...]
+    indices: tuple[Expr, ...]
+    value: Expr
+    guard: Expr = TRUE
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [*self.indices, self.value, self.guard]
+
+    @property
+    def empty(self) -> bool:
+        return self.guard is FALSE or any(axis.extent is ZERO for axis in self.axes)
+
+    def map(self, change: Rewrite) -> Update:
+        indices = tuple(map(change, self.indices))
+        return Update(self.axes, indices, change(self.value), change(self.guard))
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """`tensor` starts at the identity of `kind` (sum, max or min), then takes the updates.
+
+    In a scan it starts once, before the first step, and an element is read only after its last
+    update.
+    """
+
+    tensor: Tensor
+    kind: str
+    updates: tuple[Update, ...]
+    span: Span
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [e for update in self.updates for e in update.expressions]
+
+    def map(self, change: Rewrite) -> Scatter:
+        return replace(self, updates=tuple(update.map(change) for update in self.updates))
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    index: Var
+    reverse: bool
+    body: tuple[Statement, ...]
+    span: Span
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [e for statement in self.body for e in statement.expressions]
+
+    def map(self, change: Rewrite) -> Scan:
+        return replace(self, body=tuple(statement.map(change) for statement in self.body))
+
+
+Stage = Define | Scatter
+Statement = Define | Scatter | Scan
+
+
+@dataclass(frozen=True, eq=False)
+class GradientRule:
+    """A `grad` block: given the `cotangents` of `outputs`, `body` defines the inputs' gradients."""
+
+    outputs: tuple[Tensor, ...]
+    cotangents: tuple[Tensor, ...]
+    body: tuple[Statement, ...]
+    gradients: tuple[tuple[Tensor, Tensor], ...]
+    """Pairs of an input and its gradient."""
+    name: str
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    inputs: tuple[Tensor, ...]
+    body: tuple[Statement, ...]
+    outputs: tuple[Tensor, ...]
+    rules: tuple[GradientRule, ...] = ()
+
+    def with_body(self, body: Iterable[Statement]) -> Program:
+        """This program with another body, less what no output needs."""
+        return replace(self, body=prune(tuple(body), self.outputs))
+
+
+def define(name: str, axes: Iterable[Var], value: Expr, span: Span) -> Define:
+    """The definition of a new tensor."""
+    axes = tuple(axes)
+    shape = tuple(axis.extent for axis in axes)
+    bounds = min(0, value.bounds[0]), max(0, value.bounds[1])
+    return Define(Tensor(name, value.dtype, shape, bounds), axes, value, span)
+
+
+def axes_of(tensor: Tensor) -> tuple[Var, ...]:
+    return tuple(Var(f"i{n}", extent) for n, extent in enumerate(tensor.shape))
+
+
+def copy(source: Tensor, target: Tensor, span: Span) -> Define:
+    """Define `target` as `source`, converted."""
+    axes = axes_of(target)
+    value = build.read(source, (axis.value for axis in axes))
+    return Define(target, axes, build.cast(value, target.dtype), span)
+
+
+def zeros(tensor: Tensor, span: Span) -> Define:
+    return Define(tensor, axes_of(tensor), const(0, tensor.dtype), span)
+
+
+def stages(body: Iterable[Statement]) -> Iterator[Stage]:
+    for stage, _ in stages_in_scans(body):
+        yield stage
+
+
+def stages_in_scans(
+    body: Iterable[Statement], scans: tuple[Scan, ...] = ()
+) -> Iterator[tuple[Stage, tuple[Scan, ...]]]:
+    """Each stage, with the scans around it, outermost first."""
+    for statement in body:
+        if isinstance(statement, Scan):
+            yield from stages_in_scans(statement.body, (*scans, statement))
+        else:
+            yield statement, scans
+
+
+def expand(
+    body: Iterable[Statement],
+    rule: Callable[[Stage, tuple[Var, ...]], Iterable[Statement]],
+    steps: tuple[Var, ...] = (),
+) -> tuple[Statement, ...]:
+    """Replace each stage by what `rule` gives for it and the indices of the scans around it."""
+    result: list[Statement] = []
+    for statement in body:
+        if not isinstance(statement, Scan):
+            result += rule(statement, steps)
+        elif inner := expand(statement.body, rule, (*steps, statement.index)):
+            result.append(replace(statement, body=inner))
+    return tuple(result)
+
+
+def parts(stage: Stage) -> Sequence[Define | Update]:
+    """The loop nests of a stage."""
+    return [stage] if isinstance(stage, Define) else stage.updates
+
+
+def written(statement: Statement) -> list[Tensor]:
+    return [stage.tensor for stage in stages([statement])]
+
+
+def reads(statement: Statement) -> list[Read]:
+    return rewrite.reads(*statement.expressions)
+
+
+def sources(statement: Statement) -> set[Tensor]:
+    return {t for stage in stages([statement]) for part in parts(stage) for t in part.sources}
+
+
+def readers(body: Iterable[Statement]) -> defaultdict[Tensor, dict[Tensor, Stage]]:
+    """For each tensor, the stages that read it, in order and by their own tensors."""
+    found: defaultdict[Tensor, dict[Tensor, Stage]] = defaultdict(dict)
+    for stage in stages(body):
+        for tensor in sources(stage):
+            found[tensor][stage.tensor] = stage
+    return found
+
+
+def needed(
+    body: Iterable[Statement], roots: Iterable[Tensor], given: Iterable[Tensor] = ()
+) -> set[Tensor]:
+    """The tensors that `roots` depend on, themselves included. It does not look behind `given`."""
+    leaves = set(given)
+    producers = {stage.tensor: stage for stage in stages(body) if stage.tensor not in leaves}
+    found: set[Tensor] = set()
+    pending = list(roots)
+    while pending:
+        tensor = pending.pop()
+        if tensor not in found:
+            found.add(tensor)
+            if tensor in producers:
+                pending += sources(producers[tensor])
+    return found
+
+
+def prune(
+    body: Sequence[Statement], roots: Iterable[Tensor], given: Sequence[Tensor] = ()
+) -> tuple[Statement, ...]:
+    """The statements that compute `roots` from `given`."""
+    live = needed(body, roots, given).difference(given)
+    return expand(body, lambda stage, _: [stage] if stage.tensor in live else [])

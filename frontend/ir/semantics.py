@@ -1,0 +1,151 @@
+"""What each operator means, on NumPy arrays: for constant folding and the reference backend."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from einsmith.frontend.ir.dtypes import BF16, BOOL, F64, DType
+
+Array = NDArray[Any]
+
+THREEFRY_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+THREEFRY_PARITY = 0x1BD11BDA
+DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
+"""B(2k) / 2k, for the asymptotic series, which is accurate to an ULP from `DIGAMMA_SHIFT` on."""
+DIGAMMA_SHIFT = 10
+
+
+def convert(x: Array, dtype: DType) -> Array:
+    """Casts. Float to integer saturates, and NaN gives 0."""
+    if x.dtype.kind not in "iub" and dtype.is_integer:
+        low, high = dtype.range
+        wide = x.astype(np.float64)
+        inside = np.where((wide > low) & (wide < high), wide, 0).astype(dtype.numpy)
+        limits = np.array([low, high], dtype.numpy)
+        return np.where(wide >= high, limits[1], np.where(wide <= low, limits[0], inside))
+    if dtype is BF16 and x.dtype.itemsize > 2:
+        # Rounding to odd first keeps the second rounding from being a double rounding.
+        single = x.astype(np.float32)
+        bits = single.view(np.uint32) - (abs(single) > abs(x.astype(np.float64)))
+        x = np.asarray(bits | (single != x), np.uint32).view(np.float32)
+    return np.asarray(x != 0) if dtype is BOOL else x.astype(dtype.numpy)
+
+
+def round_to(value: float, dtype: DType) -> float:
+    if dtype is F64:
+        return float(value)
+    with np.errstate(all="ignore"):
+        return float(convert(np.asarray(value, np.float64), dtype))
+
+
+def compute(op: str, dtype: DType, *args: Array) -> Array:
+    """Apply `op`, whose result has type `dtype`."""
+    with np.errstate(all="ignore"):
+        if op == "cast":
+            return convert(args[0], dtype)
+        if op == "bitcast":
+            return args[0].view(dtype.numpy)
+        return np.asarray(_OPERATORS[op](*args), dtype.numpy)
+
+
+def _lgamma(x: float) -> float:
+    pole = x <= 0 and (math.isinf(x) or x == math.floor(x))
+    return math.inf if pole or x > 2.5e305 else math.lgamma(x)
+
+
+def _digamma(x: Array) -> Array:
+    x = x.astype(np.float64)
+    z = np.where(x < 0, 1 - x, x)
+    shifted = z + DIGAMMA_SHIFT
+    series = sum(c / shifted ** (2 * k + 2) for k, c in enumerate(DIGAMMA_SERIES))
+    value = np.log(shifted) - 0.5 / shifted - series
+    value = value - sum(1 / (z + k) for k in range(DIGAMMA_SHIFT))
+    fraction = x - np.round(x)
+    reflected = np.where(fraction == 0, np.nan, value - np.pi / np.tan(np.pi * fraction))
+    return np.where(x < 0, reflected, value)
+
+
+def _power(a: Array, b: Array) -> Array:
+    if a.dtype.kind == "f":
+        return np.asarray(np.power(a, b))
+    return np.where((b < 0) & (abs(a) != 1), 0, np.power(a, abs(b)))
+
+
+def _sigmoid(x: Array) -> Array:
+    small = np.exp(-abs(x))
+    return np.asarray(np.where(x < 0, small, 1) / (1 + small))
+
+
+def _threefry(key: Array, counter: Array) -> Array:
+    """Threefry-2x32 with 20 rounds (Salmon et al., 2011); the first word is the low half."""
+    k0, k1 = key.astype(np.uint32), (key >> 32).astype(np.uint32)
+    keys = (k0, k1, k0 ^ k1 ^ THREEFRY_PARITY)
+    a: Array = counter.astype(np.uint32) + k0
+    b: Array = (counter >> 32).astype(np.uint32) + k1
+    for step in range(20):
+        rotation = THREEFRY_ROTATIONS[step % 8]
+        a = a + b
+        b = ((b << rotation) | (b >> (32 - rotation))) ^ a
+        if step % 4 == 3:
+            n = step // 4 + 1
+            a, b = a + keys[n % 3], b + keys[(n + 1) % 3] + np.uint32(n)
+    return np.asarray(a.astype(np.uint64) | (b.astype(np.uint64) << 32))
+
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "pow": _power,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.logical_not,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "nonneg": lambda x: x >= 0,
+    "select": np.where,
+    "abs": np.abs,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+    "sigmoid": _sigmoid,
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "lgamma": np.vectorize(_lgamma, otypes=[float]),
+    "digamma": _digamma,
+    "logaddexp": np.logaddexp,
+    "threefry": _threefry,
+    "stop_gradient": lambda x: x,
+    # A cotangent times a partial derivative: a zero cotangent wins over NaN and infinity.
+    "mul_no_nan": lambda cotangent, partial: np.where(cotangent == 0, 0, cotangent * partial),
+    # The second operand, once the first has passed its checks.
+    "after": lambda checked, value: np.broadcast_arrays(checked, value)[1],
+}
+
+COMPARISONS = frozenset(("lt", "le", "eq", "ne", "nonneg"))
+TRANSCENDENTAL = frozenset(
+    ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "lgamma", "digamma")
+) | {"logaddexp", "pow"}

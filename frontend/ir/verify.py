@@ -1,0 +1,60 @@
+"""The invariants of the tensor IR. A failure here is a bug in the compiler."""
+
+from __future__ import annotations
+
+from einsmith.frontend.ir.dtypes import BOOL, I64
+from einsmith.frontend.ir.nodes import Tensor, Var
+from einsmith.frontend.ir.printer import format_program
+from einsmith.frontend.ir.program import Define, Program, Stage, parts, reads, stages, written
+from einsmith.frontend.ir.program import stages_in_scans as located
+
+
+class InvalidProgramError(AssertionError):
+    pass
+
+
+def verify(program: Program) -> None:
+    try:
+        _check_order(program)
+        for stage, scans in located(program.body):
+            _check_stage(stage, {scan.index for scan in scans})
+    except InvalidProgramError as error:
+        error.add_note(format_program(program))
+        raise
+
+
+def expect(condition: bool, problem: str) -> None:
+    if not condition:
+        raise InvalidProgramError(problem)
+
+
+def _check_order(program: Program) -> None:
+    known: set[Tensor] = set(program.inputs)
+    for statement in program.body:
+        own = written(statement)
+        expect(len(set(own) - known) == len(own), "a tensor is written twice")
+        for stage in stages([statement]):
+            visible = known if stage is statement else known.union(own)
+            for read in reads(stage):
+                expect(read.tensor in visible, f"`{read.tensor.name}` is read but not defined")
+                expect(all(i.dtype is I64 for i in read.args), "a subscript is not i64")
+        known.update(own)
+    for output in program.outputs:
+        expect(output in known - set(program.inputs), f"`{output.name}` is not defined")
+
+
+def _check_stage(stage: Stage, steps: set[Var]) -> None:
+    name = f"`{stage.tensor.name}`"
+    if isinstance(stage, Define):
+        shape = tuple(axis.extent for axis in stage.axes)
+        expect(shape == stage.tensor.shape, f"the axes of {name} do not span it")
+    for part in parts(stage):
+        axes = set(part.axes)
+        expect(len(axes) == len(part.axes), f"{name} repeats an axis")
+        expect(steps <= axes, f"{name} lacks the index of its scan")
+        expect(not any(axis.extent.free for axis in axes), f"an extent of {name} varies")
+        expect(all(e.free <= axes for e in part.expressions), f"{name} has an unbound index")
+        expect(part.value.dtype is stage.tensor.dtype, f"{name} stores the wrong type")
+        if not isinstance(part, Define):
+            expect(part.guard.dtype is BOOL, f"a guard of {name} is not bool")
+            expect(len(part.indices) == len(stage.tensor.shape), f"{name} has the wrong rank")

@@ -1,0 +1,70 @@
+"""Refuses calls that cannot be inlined: recursive ones, and those that are too deep or too many."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from einsmith.dsl import syntax as s
+from einsmith.dsl.diagnostics import CompileError
+from einsmith.dsl.limits import MAX_INLINED_NODES, MAX_NESTING
+from einsmith.frontend.sema.units import Unit
+
+_Callable = s.Operator | s.Function
+
+
+@dataclass
+class _Size:
+    """Of a definition in which every call has been inlined."""
+
+    nodes: int = 0
+    depth: int = 0
+
+
+def check_calls(unit: Unit) -> None:
+    sizes: dict[_Callable, _Size] = {}
+    for definition in unit.callables.values():
+        _measure(unit, definition, {definition: definition.name.text}, 0, sizes)
+
+
+def _measure(
+    unit: Unit,
+    definition: _Callable,
+    path: dict[_Callable, str],
+    above: int,
+    sizes: dict[_Callable, _Size],
+) -> _Size:
+    """`path` has the calls that lead here, which take `above` levels."""
+    if definition in sizes:
+        return sizes[definition]
+    size, gradient = _Size(), unit.gradients.get(definition.name.text)
+    pending: list[tuple[s.Node, int]] = [(root, 1) for root in (definition, gradient) if root]
+    while pending:
+        node, depth = pending.pop()
+        pending += [(child, depth + 1) for child in node.children()]
+        size.nodes += 1
+        if isinstance(node, s.Call) and above + depth <= MAX_NESTING:
+            if found := _callee(unit, node.callee):
+                owner, callee = found
+                if callee in path:
+                    cycle = [*list(path.values())[list(path).index(callee) :], node.callee.text]
+                    message = f"calls cannot be recursive: {' -> '.join(cycle)}"
+                    raise CompileError(message, node.callee.span)
+                inner = _measure(
+                    owner, callee, {**path, callee: node.callee.text}, above + depth, sizes
+                )
+                size.nodes, depth = size.nodes + inner.nodes, depth + inner.depth
+        size.depth = max(size.depth, depth)
+        if above + depth > MAX_NESTING:
+            raise CompileError(f"calls nest this more than {MAX_NESTING} levels deep", node.span)
+        if size.nodes > MAX_INLINED_NODES:
+            message = f"with its calls inlined, this has more than {MAX_INLINED_NODES:,} terms"
+            raise CompileError(
+                message, definition.name.span, note="a `scan` repeats without copies"
+            )
+    return sizes.setdefault(definition, size)
+
+
+def _callee(unit: Unit, name: s.Name) -> tuple[Unit, _Callable] | None:
+    """None for a built-in or a cast."""
+    defined = "." in name.text or (name.text in unit.callables and not unit.is_builtin(name.text))
+    return unit.resolve(name) if defined else None

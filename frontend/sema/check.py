@@ -1,0 +1,385 @@
+"""Finds the mistakes in a unit that show without any arguments."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping, Sequence
+
+from einsmith.dsl import syntax as s
+from einsmith.dsl.diagnostics import CompileError, count, suggest
+from einsmith.frontend.ir import dtypes
+from einsmith.frontend.sema import builtins, indices
+from einsmith.frontend.sema.calls import check_calls
+from einsmith.frontend.sema.units import Unit
+
+Kinds = MutableMapping[str, str]
+"""What each name in scope is, in the words of the messages: "an input", "a size", "an index"."""
+
+_TENSORS = ("an input", "an output", "a local")
+
+
+def check(unit: Unit) -> None:
+    for name, gradient in unit.gradients.items():
+        if name not in unit.operators:
+            note = suggest(name, unit.operators)
+            raise CompileError(f"there is no op `{name}` here", gradient.name.span, note=note)
+    for name, definition in unit.callables.items():
+        checker = _Checker(unit)
+        if isinstance(definition, s.Function):
+            checker.function(definition)
+        else:
+            checker.operator(definition, unit.gradients.get(name))
+    check_calls(unit)
+
+
+class _Checker:
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self.names: dict[str, str] = {}
+        """What is defined so far, on some path."""
+        self.locals: dict[str, str] = {}
+        """What is defined anywhere in the op."""
+        self.declared: dict[str, s.Type] = {}
+        self.steps: dict[str, str] = {}
+
+    # Definitions
+
+    def function(self, function: s.Function) -> None:
+        for parameter in function.parameters:
+            self._introduce(parameter, "a parameter")
+        for local in function.locals:
+            self.expression(local.value, self.names)
+            self._introduce(s.Name(local.name, span=local.span), "a value")
+        self.expression(function.result, self.names)
+
+    def operator(self, op: s.Operator, gradient: s.Gradient | None) -> None:
+        self._signature(op)
+        for output in op.outputs:
+            if output.name.text in self.names or output.name.text in self.locals:
+                self._introduce(output.name, "an output", self.locals)
+            self.locals[output.name.text] = "an output"
+            if output.type:
+                self._type(output.type)
+                self.declared[output.name.text] = output.type
+        self._body(op.body)
+        for output in op.outputs:
+            if output.name.text not in self.names:
+                message = f"the output `{output.name.text}` is never assigned"
+                raise CompileError(message, output.name.span)
+        if gradient:
+            self.names |= {f"d.{output.name.text}": "an input" for output in op.outputs}
+            self.declared |= {f"d.{i.name.text}": i.type for i in op.inputs}
+            self._body(gradient.body)
+
+    def _signature(self, op: s.Operator) -> None:
+        parameters = [(i.name, "an input") for i in op.inputs]
+        for name, kind in parameters + [(a.name, "an attribute") for a in op.attributes]:
+            if name.text in ("out", "wrt"):
+                note = "calls from Python take a keyword of that name"
+                raise CompileError(f"`{name.text}` cannot name a parameter", name.span, note=note)
+            self._introduce(name, kind)
+        for attribute in op.attributes:
+            if attribute.kind and attribute.kind.text not in builtins.ATTRIBUTE_KINDS:
+                note = f"the kinds are {', '.join(builtins.ATTRIBUTE_KINDS)}"
+                message = f"unknown kind of attribute `{attribute.kind.text}`"
+                raise CompileError(message, attribute.kind.span, note=note)
+            if attribute.default:
+                self.expression(attribute.default, {})
+        for parameter in op.inputs:
+            if parameter.type.element.text not in dtypes.BY_NAME:
+                self.names.setdefault(parameter.type.element.text, "a type")
+            for dimension in parameter.type.dimensions:
+                if isinstance(dimension.size, s.Name):
+                    self.names.setdefault(dimension.size.text, "a size")
+        for parameter in op.inputs:
+            self._type(parameter.type)
+            self.declared[parameter.name.text] = parameter.type
+
+    def _type(self, type_: s.Type) -> None:
+        element = type_.element
+        known = self.names.get(element.text) in ("a type", "an attribute", "a constant")
+        if not known and element.text not in dtypes.BY_NAME:
+            note = suggest(element.text, dtypes.BY_NAME)
+            raise CompileError(f"unknown type `{element.text}`", element.span, note=note)
+        for dimension in type_.dimensions:
+            for part in dimension.children():
+                self.expression(part, self.names)
+
+    def _introduce(self, name: s.Name, kind: str, others: Kinds | None = None) -> None:
+        if taken := self.names.get(name.text) or (others or {}).get(name.text):
+            raise CompileError(f"`{name.text}` is already {taken}", name.span)
+        self.names[name.text] = kind
+
+    # Statements
+
+    def _body(self, body: Sequence[s.Node]) -> None:
+        for name in indices.assigned_names(body):
+            if "." in name.text and name.text not in self.declared:
+                note = "a `grad` block assigns `d.x` for the inputs `x` of its op"
+                raise CompileError(f"`{name.text}` cannot be assigned", name.span, note=note)
+            self.locals.setdefault(name.text, "a local")
+        for node in (node for statement in body for node in s.walk(statement)):
+            if isinstance(node, s.Const):
+                self.locals.setdefault(node.name.text, "a constant")
+        self._block(body, {})
+
+    def _block(self, body: Iterable[s.Node], written: dict[str, str]) -> None:
+        """`written` says how each name has been assigned on every path to here."""
+        for statement in body:
+            self._statement(statement, written)
+
+    def _statement(self, statement: s.Node, written: dict[str, str]) -> None:
+        scope = ChainMap(self.steps, self.names)
+        match statement:
+            case s.Assign(target, None, value):
+                self._require_steps(statement, [])
+                self._whole(value, 1)
+                self._assign(target, "=", written)
+            case s.Unpack(targets, value):
+                self._require_steps(statement, [])
+                self._whole(value, len(targets))
+                for target in targets:
+                    self._assign(target, "=", written)
+            case s.Assign(target, tuple() as binders, value):
+                self._require_steps(statement, [b.name for b in binders if not b.stop])
+                own = [b for b in binders if b.name not in self.steps]
+                self._distinct(binders)
+                inner = self._bind(own, scope)
+                self.expression(value, inner)
+                if target.text not in self.declared:
+                    self._require_ranges(own, [value], scope)
+                self._assign(target, "=", written)
+            case s.Scatter():
+                self._scatter(statement, scope, written)
+            case s.Let(name, type_):
+                self._type(type_)
+                if name.text in written or self.names.get(name.text, "a local") not in _TENSORS[1:]:
+                    self._introduce(name, "a local")
+                self.declared[name.text] = type_
+            case s.Const(name, value):
+                self.expression(value, self.names)
+                self._assign(name, "const", written)
+            case s.Require(condition):
+                self.expression(condition, self.names)
+            case s.If(condition, then, otherwise):
+                self.expression(condition, self.names)
+                first, second = dict(written), dict(written)
+                self._block(then, first)
+                self._block(otherwise, second)
+                written |= {name: how for name, how in first.items() if name in second}
+            case s.Scan(index, stop, _, body):
+                self.expression(stop, self.names)
+                self._bind([s.Binder(index.text, False, span=index.span)], scope)
+                for name in indices.assigned_names(body):
+                    self.names.setdefault(name.text, self.locals[name.text])
+                self.steps[index.text] = "an index"
+                self._block(body, written)
+                del self.steps[index.text]
+
+    def _scatter(self, statement: s.Scatter, scope: Kinds, written: dict[str, str]) -> None:
+        target = statement.target.base
+        assert isinstance(target, s.Name)
+        if target.text not in self.declared:
+            message = f"`{target.text}` needs a declared type before a scatter"
+            note = f"write `let {target.text}: T[…]`, or give the output a type"
+            raise CompileError(message, target.span, note=note)
+        self._require_steps(statement, map(indices.bare_index, statement.target.subscripts))
+        parts = [statement.target, statement.value, *([statement.guard] if statement.guard else [])]
+        bounds = [bound for binder in statement.binders for bound in binder.children()]
+        named = {*scope, *(binder.name for binder in statement.binders)}
+        binders = [*self._implicit([*parts, *bounds], named), *statement.binders]
+        inner = self._bind(binders, scope)
+        for part in [*statement.target.subscripts, *parts[1:]]:
+            self.expression(part, inner)
+        self._require_ranges(binders, parts, scope)
+        self._assign(target, statement.kind, written)
+
+    def _assign(self, name: s.Name, how: str, written: dict[str, str]) -> None:
+        kind = self.locals[name.text]
+        if self.names.get(name.text, kind) != kind or (how == "const") != (kind == "a constant"):
+            self._introduce(name, kind, self.locals)
+        if name.text in written and (how in ("=", "const") or written[name.text] != how):
+            note = "every tensor is assigned once; give the new value a new name"
+            raise CompileError(f"`{name.text}` is assigned twice", name.span, note=note)
+        written[name.text] = how
+        self.names[name.text] = kind
+
+    def _require_steps(self, statement: s.Node, left: Iterable[str | None]) -> None:
+        for step in sorted(set(self.steps).difference(left)):
+            message = f"a statement in this scan needs `{step}` on its left side"
+            raise CompileError(message, statement.span)
+
+    def _whole(self, value: s.Node, results: int) -> None:
+        """The right side of a statement without indices, which may be a call of an op."""
+        callee = self._callee(value, self.names) if isinstance(value, s.Call) else None
+        given = len(callee.outputs) if isinstance(callee, s.Operator) else 1
+        if given != results:
+            message = f"this gives {count(given, 'tensor')}, but {results} expected here"
+            raise CompileError(message, value.span)
+        if isinstance(value, s.Call) and isinstance(callee, s.Operator):
+            inputs = [parameter.name.text for parameter in callee.inputs]
+            _match_arguments(value, callee, inputs)
+            for argument in [*value.arguments, *(keyword.value for keyword in value.keywords)]:
+                self._whole(argument, 1)
+        else:
+            self.expression(value, self.names)
+
+    # Expressions
+
+    def expression(self, node: s.Node, scope: Kinds) -> None:
+        match node:
+            case s.Name(name) if name not in scope and name not in builtins.VALUE_NAMES:
+                raise self._unknown(name, node, scope)
+            case s.Binder():
+                raise CompileError(
+                    "a range stands only on the left side or in a reducer", node.span
+                )
+            case s.Call(name, arguments, keywords):
+                self._scalar_call(node, self._callee(node, scope))
+                for argument in (*arguments, *keywords):
+                    self.expression(argument, scope)
+            case s.Reducer():
+                self._reducer(node, scope)
+            case _:
+                for child in node.children():
+                    self.expression(child, scope)
+                if isinstance(node, s.Subscript) and isinstance(node.base, s.Name):
+                    self._rank(node, node.base.text)
+
+    def _rank(self, read: s.Subscript, name: str) -> None:
+        declared = self.declared.get(name) if self.names.get(name) == "an input" else None
+        if declared is None or any(dimension.pack for dimension in declared.dimensions):
+            return
+        rank, given = len(declared.dimensions), len(read.subscripts)
+        if rank != given and not any(isinstance(item, s.Star) for item in read.subscripts):
+            message = f"`{name}` has {count(rank, 'axis', 'axes')}"
+            raise CompileError(f"{message}, but {count(given, 'subscript')} here", read.span)
+
+    def _callee(self, call: s.Call, scope: Kinds) -> s.Operator | s.Function | None:
+        name = call.callee.text
+        if self.unit.is_builtin(name) or scope.get(name) in (
+            "a type",
+            "an attribute",
+            "a constant",
+        ):
+            return None
+        if scope.get(name) in _TENSORS and name not in self.unit.callables:
+            note = f"a tensor is read with brackets: `{name}[…]`"
+            raise CompileError(f"`{name}` cannot be called", call.callee.span, note=note)
+        return self.unit.resolve(call.callee)[1]
+
+    def _scalar_call(self, call: s.Call, callee: s.Operator | s.Function | None) -> None:
+        name = call.callee.text
+        if isinstance(callee, s.Operator):
+            note = f"call it on a line of its own, `t = {name}(…)`, and read `t[…]` here"
+            raise CompileError(f"the op `{name}` works on whole tensors", call.span, note=note)
+        if callee:
+            _match_arguments(call, callee, [parameter.text for parameter in callee.parameters])
+            return
+        if call.keywords:
+            raise CompileError(f"`{name}` takes no keywords", call.keywords[0].span)
+        wanted, given = builtins.ARITY.get(name, 1), len(call.arguments)
+        if given != wanted and (wanted or not given):
+            message = f"`{name}` takes {count(wanted or 1, 'argument')}, not {given}"
+            raise CompileError(message, call.span)
+
+    def _reducer(self, node: s.Reducer, scope: Kinds) -> None:
+        binders = node.binders
+        if binders is None:
+            binders = tuple(self._implicit([node.body], scope))
+        self.expression(node.body, self._bind(binders, scope))
+        self._require_ranges(binders, [node.body], scope)
+        if not binders and self._is_scalar(node.body, scope):
+            raise binds_nothing(node)
+        if node.kind in ("argmax", "argmin", "first") and (len(binders) != 1 or binders[0].pack):
+            raise CompileError(f"`{node.kind}` binds exactly one index", node.span)
+
+    def _is_scalar(self, node: s.Node, scope: Kinds) -> bool:
+        """Whether `node` is plainly an element of a tensor, and so not a tuple."""
+        match node:
+            case s.Subscript(s.Name(name)):
+                return scope.get(name) in _TENSORS
+            case s.Binary() | s.Unary() | s.Fallback():
+                return all(self._is_scalar(child, scope) for child in node.children())
+        return isinstance(node, s.Literal | s.Reducer)
+
+    def _implicit(self, roots: list[s.Node], scope: Iterable[str]) -> list[s.Binder]:
+        binders = indices.implicit_binders(roots, set(scope))
+        for binder in binders:
+            if binder.name in self.locals or "." in binder.name:
+                raise self._unknown(binder.name, binder, dict.fromkeys(scope, ""))
+        return binders
+
+    def _bind(self, binders: Sequence[s.Binder], scope: Kinds) -> Kinds:
+        self._distinct(binders)
+        inner: dict[str, str] = {}
+        scope = ChainMap(inner, scope)
+        for binder in binders:
+            if taken := scope.get(binder.name) or self.locals.get(binder.name):
+                raise CompileError(f"the index `{binder.name}` shadows {taken}", binder.span)
+            for bound in binder.children():
+                self.expression(bound, scope)
+            inner[binder.name] = "an index"
+        return scope
+
+    def _distinct(self, binders: Sequence[s.Binder]) -> None:
+        for n, binder in enumerate(binders):
+            if binder.name in (earlier.name for earlier in binders[:n]):
+                raise CompileError(f"the index `{binder.name}` is listed twice", binder.span)
+
+    def _require_ranges(
+        self, binders: Iterable[s.Binder], roots: list[s.Node], scope: Kinds
+    ) -> None:
+        reads = indices.subscripted(roots)
+        bare = {indices.bare_index(item) for read in reads for item in read.subscripts}
+        inside = {n.text for read in reads for n in s.walk(read) if isinstance(n, s.Name)}
+        for binder in binders:
+            if binder.stop is None and binder.name not in bare:
+                misspelt = binder.name not in inside and suggest(binder.name, scope)
+                raise self._unknown(binder.name, binder, scope) if misspelt else no_range(binder)
+
+    def _unknown(self, name: str, node: s.Node, scope: Kinds) -> CompileError:
+        if name in self.locals:
+            return CompileError(f"`{name}` is used before it is assigned", node.span)
+        if name in self.steps:
+            return CompileError(f"this is decided before `{name}` has a value", node.span)
+        note = suggest(name, [*scope, *builtins.CONSTANTS])
+        if len(name) == 1 and name.islower():
+            note = f"if `{name}` is an index, put it on the left side or inside `sum(…)`"
+        return CompileError(f"unknown name `{name}`", node.span, note=note)
+
+
+def _match_arguments(call: s.Call, callee: s.Operator | s.Function, positional: list[str]) -> None:
+    name = call.callee.text
+    optional: set[str] = set()
+    known = list(positional)
+    if isinstance(callee, s.Operator):
+        known += [attribute.name.text for attribute in callee.attributes]
+        optional = {i.name.text for i in callee.inputs if i.optional}
+        optional |= {a.name.text for a in callee.attributes if a.default}
+    if len(call.arguments) > len(positional):
+        note = "attributes are passed by keyword" if len(known) > len(positional) else None
+        message = f"`{name}` takes {count(len(positional), 'argument')}, not {len(call.arguments)}"
+        raise CompileError(message, call.span, note=note)
+    given = set(positional[: len(call.arguments)])
+    for keyword in call.keywords:
+        if keyword.name not in known:
+            message = f"`{name}` has no parameter `{keyword.name}`"
+            raise CompileError(message, keyword.span, note=suggest(keyword.name, known))
+        if keyword.name in given:
+            raise CompileError(f"`{keyword.name}` is given twice", keyword.span)
+        given.add(keyword.name)
+    for missing in known:
+        if missing not in given | optional:
+            raise CompileError(f"this call of `{name}` lacks `{missing}`", call.span)
+
+
+def no_range(binder: s.Binder) -> CompileError:
+    star = "*" * binder.pack
+    note = f"use it as a bare subscript, or give it one: `{star}{binder.name} < N`"
+    return CompileError(f"the index `{binder.name}` has no range", binder.span, note=note)
+
+
+def binds_nothing(node: s.Reducer) -> CompileError:
+    note = "it binds the indices in its body that nothing outside it has bound"
+    return CompileError(f"this `{node.kind}` binds no index", node.span, note=note)

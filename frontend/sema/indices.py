@@ -1,0 +1,67 @@
+"""Which indices a reducer or a scatter binds, read off the syntax."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator
+
+from einsmith.dsl import syntax as s
+from einsmith.frontend.sema.builtins import VALUE_NAMES
+
+
+def implicit_binders(roots: Iterable[s.Node], bound: Container[str]) -> list[s.Binder]:
+    """The names in `roots`, outside any reducer, that are not yet bound."""
+    roots = list(roots)
+    starred = {
+        node.operand.text
+        for root in roots
+        for node in s.walk(root)
+        if isinstance(node, s.Star) and isinstance(node.operand, s.Name)
+    }
+    found: dict[str, s.Binder] = {}
+    for name in (name for root in roots for name in _value_names(root)):
+        if name.text not in bound and name.text not in VALUE_NAMES:
+            found.setdefault(name.text, s.Binder(name.text, name.text in starred, span=name.span))
+    return list(found.values())
+
+
+def _value_names(node: s.Node) -> Iterator[s.Name]:
+    match node:
+        case s.Name():
+            yield node
+        case s.Subscript(s.Name(), children):
+            yield from (name for child in children for name in _value_names(child))
+        case s.Call(_, arguments, keywords):
+            yield from (name for child in (*arguments, *keywords) for name in _value_names(child))
+        case s.Reducer():
+            pass
+        case _:
+            yield from (name for child in node.children() for name in _value_names(child))
+
+
+def bare_index(subscript: s.Node) -> str | None:
+    """The index or pack that a subscript consists of, if that is all it is."""
+    match subscript:
+        case s.Name(name) | s.Star(s.Name(name)):
+            return name
+    return None
+
+
+def as_subscript(binder: s.Binder) -> s.Node:
+    name = s.Name(binder.name, span=binder.span)
+    return s.Star(name, span=binder.span) if binder.pack else name
+
+
+def subscripted(roots: Iterable[s.Node]) -> list[s.Subscript]:
+    """Every `name[…]` in `roots`, nested reducers included."""
+    nodes = (node for root in roots for node in s.walk(root))
+    return [n for n in nodes if isinstance(n, s.Subscript) and isinstance(n.base, s.Name)]
+
+
+def assigned_names(body: Iterable[s.Node]) -> Iterator[s.Name]:
+    """The tensors that statements write, in any branch."""
+    for node in (node for statement in body for node in s.walk(statement)):
+        match node:
+            case s.Assign(name) | s.Scatter(s.Subscript(s.Name() as name)):
+                yield name
+            case s.Unpack(names):
+                yield from names

@@ -1,0 +1,67 @@
+"""Numbers the points of several axes, so that adjacent threads touch adjacent memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from einsmith.frontend.ir import algebra, build
+from einsmith.frontend.ir.nodes import ZERO, Apply, Expr, Var, product
+from einsmith.lowering.loop_ir.loops import Lane, Load, Store
+from einsmith.lowering.nests.nest import upper
+from einsmith.lowering.target import Gpu
+
+_MAX_LANES = 8
+
+
+class ThreadMapping:
+    """A position stands for a vector along the last axis, whose extent its width must divide."""
+
+    def __init__(self, axes: Sequence[Var], lane: Lane) -> None:
+        self.axes, self.lane = axes, lane
+        self._extents = [axis.extent for axis in axes]
+        if lane.width > 1:
+            vectors = quotient(axes[-1].extent, lane.width)
+            assert vectors is not None
+            self._extents[-1] = vectors
+        # Dividing by a bound that is the same in every tile is cheap, if it is a constant.
+        self._shape = [*self._extents[:1], *map(upper, self._extents[1:])]
+        self.count = product(self._shape)
+
+    def at(self, position: Expr) -> tuple[dict[Var, Expr], Expr]:
+        """For a position below `count`, the axes' values, and the condition that they exist."""
+        indices = list(algebra.unravel(position, self._shape))
+        short = [(i, n) for i, n, most in zip(indices, self._extents, self._shape) if n is not most]
+        if indices:
+            indices[-1] = indices[-1] * self.lane.width + self.lane.value
+        return dict(zip(self.axes, indices)), build.all_of(i < n for i, n in short)
+
+
+def quotient(e: Expr, divisor: int) -> Expr | None:
+    """`e // divisor`, if nothing is left over."""
+    if isinstance(e, Apply) and e.op in ("minimum", "maximum"):
+        a, b = (quotient(side, divisor) for side in e.args)
+        return None if a is None or b is None else build.apply(e.op, a, b)
+    return e // divisor if e % divisor is ZERO else None
+
+
+def aligned_width(accesses: Iterable[Load | Store], axis: Var, target: Gpu) -> int:
+    """How many elements along `axis` one instruction can move, in each access that moves."""
+    moving = [access for access in accesses if axis in access.offset.free]
+    if not moving or any(axis in access.guard.free for access in moving):
+        return 1
+    width = min(_MAX_LANES, target.vector_bytes // max(a.buffer.dtype.size for a in moving))
+    for access in moving:
+        parts = algebra.linear(access.offset, axis)
+        if parts is None or not build.is_constant(parts[0], 1):
+            return 1
+        while width > 1 and parts[1] % width is not ZERO:
+            width //= 2
+    return max(1, width)
+
+
+def whole_width(accesses: Iterable[Load | Store], axis: Var, target: Gpu, most: float) -> int:
+    """An `aligned_width` that also divides the axis."""
+    width = aligned_width(accesses, axis, target)
+    while width > 1 and (width > most or quotient(axis.extent, width) is None):
+        width //= 2
+    return width

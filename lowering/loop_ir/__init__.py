@@ -1,0 +1,1 @@
+"""The loop IR: loops over flat buffers, with explicit vectors and threads."""

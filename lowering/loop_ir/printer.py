@@ -1,0 +1,98 @@
+"""The loop IR as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from einsmith.frontend.ir.nodes import FALSE, ONE, TRUE, Expr
+from einsmith.frontend.ir.printer import Printer
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import (
+    Assign,
+    Buffer,
+    Collective,
+    For,
+    If,
+    Lane,
+    LaneReduce,
+    Load,
+    Local,
+    Module,
+    Prefetch,
+    Store,
+)
+
+
+class _Printer(Printer):
+    def text(self, e: Expr) -> str:
+        match e:
+            case Lane():
+                return f"lane{e.width}"
+            case Load():
+                return self._element(e)
+            case Local():
+                return self.name(e, e.name)
+            case LaneReduce():
+                return f"reduce_{e.op}({self.text(e.args[0])})"
+        return super().text(e)
+
+    def _element(self, access: Load | Store) -> str:
+        name = self.name(access.buffer, access.buffer.name)
+        return f"{name}[{self.text(access.offset)}{self.guard(access.guard)}]"
+
+    def buffer(self, buffer: Buffer) -> str:
+        return f"{self.name(buffer, buffer.name)}: {buffer.dtype}[{self.text(buffer.size)}]"
+
+    def lines(self, body: Iterable[loops.Statement], indent: str) -> Iterator[str]:
+        for s in body:
+            match s:
+                case For() | If():
+                    yield f"{indent}{self.line(s.expressions, self._header, s)} {{"
+                    yield from self.lines(s.body, indent + "  ")
+                    yield f"{indent}}}"
+                case Assign(values):
+                    yield from (
+                        f"{indent}{self.text(k)} = {self.expression(v)}" for k, v in values.items()
+                    )
+                    if s.transposed:
+                        yield f"{indent}transpose {self.listed(values)}"
+                case Collective():
+                    results = f"{self.listed(s.results)} = " if s.results else ""
+                    yield f"{indent}{results}{s.op}({self.listed(s.operands)})"
+                case Prefetch(buffer, offset):
+                    yield f"{indent}prefetch {self.name(buffer, buffer.name)}[{self.text(offset)}]"
+                case Store():
+                    yield indent + self.line(s.expressions, self._store, s)
+
+    def _store(self, s: Store) -> str:
+        operator = "=" if s.overwrite is TRUE else f"{'atomic ' * s.atomic}{s.combine}="
+        overwrite = (
+            "" if s.overwrite in (TRUE, FALSE) else f", overwrite if {self.text(s.overwrite)}"
+        )
+        return f"{self._element(s)} {operator} {self.text(s.value)}{overwrite}{', streamed' * s.streams}"
+
+    def _header(self, s: For | If) -> str:
+        if isinstance(s, If):
+            return f"if {self.text(s.condition)}"
+        unrolled = (
+            f" unrolled by {s.unroll_factor}" if s.unroll_factor > 1 else " unrolled" * s.unrolled
+        )
+        return f"for {self.ranges([s.index])}{' reversed' * s.reverse}{unrolled}"
+
+
+def format_module(module: Module) -> str:
+    printer = _Printer()
+    private = {buffer for kernel in module.kernels for buffer in kernel.private}
+    lines = [
+        f"module({', '.join(map(printer.buffer, module.arguments))})",
+        f"memory: {printer.text(module.shared_bytes)} bytes shared, "
+        f"{printer.text(module.private_bytes)} private",
+        *(f"shared {printer.buffer(b)}" for b in module.offsets if b not in private),
+    ]
+    for kernel in module.kernels:
+        indices = [i for i in (kernel.task, kernel.thread) if i and i.extent is not ONE]
+        lines.append(f"parallel {printer.ranges(indices)} {{" if indices else "serial {")
+        lines += [f"  on chip {printer.buffer(buffer)}" for buffer in kernel.on_chip]
+        lines += [f"  private {printer.buffer(buffer)}" for buffer in kernel.private]
+        lines += [*printer.lines(kernel.body, "  "), "}"]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,71 @@
+"""The invariants of the loop IR. A failure here is a bug in the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.dtypes import BOOL, I64
+from einsmith.frontend.ir.nodes import UNBOUNDED, Expr, Poly, Read, Var
+from einsmith.frontend.ir.verify import InvalidProgramError, expect
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import (
+    Assign,
+    Collective,
+    For,
+    If,
+    Lane,
+    Local,
+    Module,
+    Store,
+    lane_of,
+)
+from einsmith.lowering.loop_ir.printer import format_module
+
+_ENDLESS = 2**36
+"""Steps of one loop. `UNBOUNDED` has more even after it is cut into blocks."""
+
+
+def verify(module: Module) -> None:
+    try:
+        for kernel in module.kernels:
+            for buffer in loops.buffers(kernel.body):
+                places = module.arguments, module.offsets, kernel.on_chip
+                expect(any(buffer in place for place in places), "a buffer has no place")
+                expect(not buffer.size.free, f"the size of `{buffer.name}` varies")
+            _check(kernel.body, {kernel.task, kernel.thread or kernel.task}, set())
+    except InvalidProgramError as error:
+        error.add_note(format_module(module))
+        raise
+
+
+def _check(body: Iterable[loops.Statement], bound: set[Var], assigned: set[Local]) -> None:
+    for s in body:
+        free = {index for e in s.expressions for index in e.free} - bound
+        expect(all(isinstance(index, Lane) for index in free), "an index is unbound")
+        expect(len(free) <= 1, "a statement mixes two lanes")
+        for e in rewrite.walk(*s.expressions):
+            expect(not isinstance(e, Read), "a read was not lowered")
+            expect(not isinstance(e, Local) or e in assigned, "a register is read before it is set")
+        match s:
+            case For() | If():
+                expect(not free, "control flow depends on a lane")
+                expect(isinstance(s, If) or _ends(s.index.extent), "a loop lost its limit")
+                _check(s.body, bound | {s.index} if isinstance(s, For) else bound, set(assigned))
+            case Assign(values):
+                for local, value in values.items():
+                    expect(local.dtype is value.dtype, "a register gets the wrong type")
+                    expect(lane_of(value) in (None, lane_of(local)), "a register gets another lane")
+                assigned.update(values)
+            case Collective():
+                assigned.update(s.results)
+            case Store():
+                expect(s.offset.dtype is I64 and s.guard.dtype is BOOL, "a store is ill-typed")
+                expect(
+                    lane_of(s.overwrite) is None, "whether a store is overwrite depends on a lane"
+                )
+
+
+def _ends(extent: Expr) -> bool:
+    is_cut = any(isinstance(e, Poly) and UNBOUNDED in e.args for e in rewrite.walk(extent))
+    return extent.reads_memory or (extent.bounds[0] < _ENDLESS and not is_cut)

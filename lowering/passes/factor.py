@@ -1,0 +1,92 @@
+"""Moves the factors that do not depend on a sum's indices out of it.
+
+In a gradient this frees sums from waiting for each other, so that they share one pass over memory.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import TRUE, UNBOUNDED, Apply, Const, Expr, Reduce, const, product
+
+
+@dataclass(frozen=True)
+class _Factor:
+    value: Expr
+    op: str
+    """How it joins the sum: mul, div or scale."""
+    shields: bool = False
+    """Whether, if it is zero, it makes the terms zero even where they are not finite."""
+
+
+def factor_sums(program: ir.Program) -> ir.Program:
+    return program.with_body(s.map(lambda e: rewrite.transform(e, _factored)) for s in program.body)
+
+
+def _factored(e: Expr) -> Expr | None:
+    if not isinstance(e, Reduce) or e.kind != "sum" or not e.dtype.is_float:
+        return None
+    varying, factors = _split(e.body, e, derived=False)
+    if varying is None and e.guard is TRUE:
+        total = build.cast(product(axis.extent for axis in e.axes), e.dtype)
+    else:
+        total = _contraction(e, const(1, e.dtype) if varying is None else varying)
+    for factor in factors:
+        total = build.apply(factor.op, total, factor.value)
+        if factor.shields:
+            total = build.where(factor.value.differs(0), total)
+    return total
+
+
+def _split(e: Expr, total: Reduce, derived: bool) -> tuple[Expr | None, list[_Factor]]:
+    """The part of `e` that varies within `total`, and the factors that do not.
+
+    A `derived` product is part of a cotangent's, in which zero wins.
+    """
+    # A plain factor outside an empty sum would turn its zero into NaN.
+    movable = derived or total.guard is TRUE
+    if e.free.isdisjoint(total.axes) and not e.fallible and movable:
+        return None, [_Factor(e, "mul_no_nan" if derived else "mul")]
+    match e:
+        case Apply("mul" | "mul_no_nan" as op, (a, b)) if movable or op == "mul_no_nan":
+            (left, first), (right, second) = (
+                _split(x, total, derived or op == "mul_no_nan") for x in (a, b)
+            )
+            if op == "mul_no_nan" and right is not None:
+                first = [replace(factor, shields=True) for factor in first]
+            if left is None or right is None:
+                return right if left is None else left, first + second
+            return build.apply(op, left, right), first + second
+        case Apply("neg", (a,)):
+            varying, factors = _split(a, total, derived)
+            return varying, [*factors, _Factor(const(-1, e.dtype), "mul_no_nan")]
+        case Apply("div", (a, b)) if movable and not derived and b.free.isdisjoint(total.axes):
+            varying, factors = _split(a, total, derived)
+            return varying, [*factors, _Factor(b, "div")]
+        case Apply("select", (condition, a, Const(0))) if derived:
+            varying, factors = _split(a, total, derived)
+            return build.where(
+                condition, const(1, e.dtype) if varying is None else varying
+            ), factors
+    return e, []
+
+
+def _contraction(e: Reduce, body: Expr) -> Expr:
+    """The sum of `body`. A derived one whose factors are both reused becomes a plain FMA."""
+    guard = e.guard
+    while build.is_masked(body):
+        guard, body = build.all_of([guard, body.args[0]]), body.args[1]
+    ragged = any(axis.extent is UNBOUNDED for axis in e.axes)
+    if isinstance(body, Apply) and body.op == "mul_no_nan" and not (ragged or e.fallible):
+        a, b = body.args
+        if (a.free - b.free) & e.free and (b.free - a.free) & e.free:
+            parts = build.conjuncts(guard)
+            on_a = [part for part in parts if part.free <= a.free]
+            # Zero in `a` does not cancel NaN in `b`, so a mask of b's own axes goes on both.
+            own = {index for read in rewrite.reads(b) for index in read.args}
+            on_b = [part for part in parts if part.free <= (own if part in on_a else b.free)]
+            guard = build.all_of(part for part in parts if part not in on_a + on_b)
+            body = build.where(build.all_of(on_a), a) * build.where(build.all_of(on_b), b)
+    return build.reduce("sum", e.axes, body, guard)

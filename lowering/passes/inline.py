@@ -1,0 +1,142 @@
+"""Substitutes a stage into its readers where that costs less than keeping it in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import Expr, Read, Reduce, Tensor, Var
+from einsmith.lowering import cost
+
+_MAX_EXTRA_CYCLES = 5.0
+"""What recomputing may add for each element. Above it, a temporary in cache is cheaper."""
+_MAX_NODES = 200
+_MAX_USER_DEPTH = 100
+"""Each substitution rebuilds the user, so one that kept growing would take quadratic time."""
+
+
+def inline_cheap_stages(program: ir.Program) -> ir.Program:
+    program = program.with_body(program.body)
+    current = {stage.tensor: stage for stage in ir.stages(program.body)}
+    readers = ir.readers(program.body)
+    for tensor in list(current):
+        stage = current[tensor] = _without_zeros(current[tensor])
+        if isinstance(stage, ir.Scatter) and not stage.updates:
+            neutral = build.identity(stage.kind, tensor.dtype)
+            stage = ir.Define(tensor, ir.axes_of(tensor), neutral, stage.span)
+        if (
+            tensor in program.outputs
+            or tensor in readers[tensor]
+            or not isinstance(stage, ir.Define)
+        ):
+            continue
+        users = [current[user] for user in readers[tensor] if user in current]
+        if _pays(stage, users):
+            del current[tensor]
+            for user in users:
+                current[user.tensor] = _substituted(stage, user)
+                for source in stage.sources:
+                    readers[source][user.tensor] = user
+
+    def latest(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
+        return [current[stage.tensor]] if stage.tensor in current else []
+
+    return program.with_body(ir.expand(program.body, latest))
+
+
+def _without_zeros(stage: ir.Stage) -> ir.Stage:
+    """Drop the updates that change nothing."""
+    if isinstance(stage, ir.Define):
+        return stage
+    neutral = build.identity(stage.kind, stage.tensor.dtype)
+    updates = tuple(
+        update
+        for update in stage.updates
+        if not update.empty
+        and (update.value is not neutral or any(e.fallible for e in update.expressions))
+    )
+    return replace(stage, updates=updates)
+
+
+def _substituted(stage: ir.Define, user: ir.Stage) -> ir.Stage:
+    def rule(e: Expr) -> Expr | None:
+        return stage.at(e.args) if isinstance(e, Read) and e.tensor is stage.tensor else None
+
+    def change(e: Expr) -> Expr:
+        return rewrite.transform(e, rule)
+
+    if isinstance(user, ir.Define):
+        return user.map(change)
+    updates = (u.map(change) if stage.tensor in u.sources else u for u in user.updates)
+    return replace(user, updates=tuple(updates))
+
+
+def _pays(stage: ir.Define, users: Collection[ir.Stage]) -> bool:
+    if any(isinstance(u, ir.Define) and u.value.depth > _MAX_USER_DEPTH for u in users):
+        if stage.value.depth > 2:
+            return False
+    if stage.value.reduces or len(nodes := list(rewrite.walk(stage.value))) > _MAX_NODES:
+        return False
+    reads = sum(isinstance(e, Read) for e in nodes)
+    extra = cost.arithmetic(stage.value) + cost.OPERATION * max(0, reads - 1)
+    evaluations = sum(
+        count
+        for user in users
+        for part in ir.parts(user)
+        if stage.tensor in part.sources
+        for count in _evaluations(stage.tensor, part.expressions, cost.points(part.axes))
+    )
+    return (evaluations / cost.points(stage.axes) - 1) * extra <= _MAX_EXTRA_CYCLES
+
+
+def _evaluations(tensor: Tensor, roots: Collection[Expr], times: int) -> Iterator[int]:
+    for e in rewrite.walk(*roots, enter=lambda e: e.reads_memory and not isinstance(e, Reduce)):
+        if isinstance(e, Read) and e.tensor is tensor:
+            yield times
+        elif isinstance(e, Reduce):
+            yield from _evaluations(tensor, e.args, times * cost.points(e.axes))
+
+
+def write_outputs_in_place(program: ir.Program, added: Collection[Tensor] = ()) -> ir.Program:
+    """Where an output is a copy of a temporary, compute the temporary in the output instead.
+
+    An output in `added` may be added to what its array holds, so nothing can read it back.
+    """
+    for output in program.outputs:
+        stages = {stage.tensor: stage for stage in ir.stages(program.body)}
+        copy = stages[output]
+        if not isinstance(copy, ir.Define) or not isinstance(copy.value, Read):
+            continue
+        source = stages.get(copy.value.tensor)
+        if (
+            source is None
+            or source.tensor in program.outputs
+            or source.tensor.shape != output.shape
+        ):
+            continue
+        if copy.value.args != tuple(axis.value for axis in copy.axes) or copy not in program.body:
+            continue
+        if output in added:
+            if len(ir.readers(program.body)[source.tensor]) > 1 or not _can_add(source):
+                continue
+        program = _renamed(program, source.tensor, copy)
+    return program
+
+
+def _can_add(stage: ir.Stage) -> bool:
+    if isinstance(stage, ir.Scatter):
+        return stage.kind == "sum"
+    return not isinstance(stage.value, Reduce) or stage.value.kind == "sum"
+
+
+def _renamed(program: ir.Program, source: Tensor, copy: ir.Define) -> ir.Program:
+    def rule(stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
+        if stage is copy:
+            return []
+        if source in ir.sources(stage):
+            stage = stage.map(lambda e: rewrite.rename_tensors(e, {source: copy.tensor}))
+        return [replace(stage, tensor=copy.tensor) if stage.tensor is source else stage]
+
+    return replace(program, body=ir.expand(program.body, rule))

@@ -1,0 +1,107 @@
+"""How much arithmetic and memory one tile of a stage takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from einsmith.frontend.ir import algebra, rewrite
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import Expr, Reduce, Tensor, Var
+from einsmith.frontend.lazy import lazy
+from einsmith.lowering import cost
+
+
+@dataclass(frozen=True)
+class Touch:
+    """What a tile reads or writes of one tensor, in bytes."""
+
+    tensor: Tensor
+    size: int
+    run: int
+    """How much of it is contiguous."""
+
+
+class _Access:
+    def __init__(
+        self, tensor: Tensor, indices: Sequence[Expr], strides: Sequence[Expr] | None
+    ) -> None:
+        self.tensor = tensor
+        self.free = frozenset[Var]().union(*(index.free for index in indices))
+        order = list(reversed(range(len(indices))))
+        if strides:
+            order.sort(key=lambda n: abs(rewrite.hint(strides[n])) or math.inf)
+        self.dimensions = [(cost.elements([tensor.shape[n]]), _slopes(indices[n])) for n in order]
+
+    def touch(self, lengths: Mapping[Var, int]) -> Touch:
+        size, run, contiguous = 1, 1, True
+        for extent, slopes in self.dimensions:
+            affine, reach, points = True, 1, 1
+            for axis, slope, whole in slopes:
+                count = lengths.get(axis, whole)
+                affine &= slope is not None
+                reach, points = reach + (slope or 0) * (count - 1), points * count
+            span = min(extent, reach if affine else points)
+            size *= span
+            run *= span if contiguous and (affine or span == extent) else 1
+            contiguous &= span == extent
+        return Touch(self.tensor, size * self.tensor.dtype.size, run * self.tensor.dtype.size)
+
+
+def _slopes(index: Expr) -> list[tuple[Var, int | None, int]]:
+    """Each axis of `index`, how far a step along it moves if that is regular, and its length."""
+    found = {axis: algebra.linear(index, axis) for axis in index.free}
+    return [
+        (a, parts and abs(rewrite.hint(parts[0])), cost.length(a)) for a, parts in found.items()
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class Usage:
+    """One tile of a footprint."""
+
+    footprint: Footprint
+    lengths: Mapping[Var, int]
+    touches: list[Touch]
+    """One for each read, then one for the write."""
+
+    @lazy
+    def points(self) -> int:
+        return math.prod(self.lengths.values())
+
+    @lazy
+    def largest(self) -> list[Touch]:
+        """One for each tensor."""
+        return list({t.tensor: t for t in sorted(self.touches, key=lambda t: t.size)}.values())
+
+
+class Footprint:
+    """What one part of a stage does in each of its `steps`."""
+
+    def __init__(
+        self,
+        stage: ir.Stage,
+        part: ir.Define | ir.Update,
+        steps: Sequence[Var],
+        strides: Mapping[Tensor, tuple[Expr, ...]],
+    ) -> None:
+        reduction = part.value if isinstance(part.value, Reduce) else None
+        roots = [*reduction.args] if reduction is not None else part.expressions
+        written = part.indices if isinstance(part, ir.Update) else [a.value for a in part.axes]
+        reads = rewrite.reads(*roots)
+        self.accesses = [_Access(r.tensor, r.args, strides.get(r.tensor)) for r in reads]
+        self.accesses.append(_Access(stage.tensor, written, None))
+        self.kept = [axis for axis in part.axes if axis not in steps]
+        self.reduced = reduction.axes if reduction is not None else ()
+        self.whole = {axis: cost.length(axis) for axis in (*self.kept, *self.reduced)}
+        self.steps = cost.points(steps)
+        self.arithmetic = max(cost.OPERATION, cost.arithmetic(*roots))
+        self._known: dict[tuple[int, ...], Usage] = {}
+
+    def of(self, tile: tuple[int, ...]) -> Usage:
+        """`tile` has a length for each axis of `whole`, or 0 for all of it."""
+        if tile not in self._known:
+            lengths = {axis: size or n for (axis, n), size in zip(self.whole.items(), tile)}
+            self._known[tile] = Usage(self, lengths, [a.touch(lengths) for a in self.accesses])
+        return self._known[tile]
