@@ -10,15 +10,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from einsmith.backends import Executable, Launch
-from einsmith.frontend.ir import algebra, rewrite, semantics
 from einsmith.frontend.ir import build as expressions
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.dtypes import BOOL
+from einsmith.frontend.ir import reducers, rewrite, semantics
 from einsmith.frontend.ir.job import Job, Passes, recomputing
 from einsmith.frontend.ir.nodes import (
-    UNBOUNDED,
     Apply,
-    Checked,
     Const,
     Expr,
     Number,
@@ -31,23 +28,24 @@ from einsmith.frontend.ir.nodes import (
 )
 from einsmith.frontend.ir.printer import format_program
 from einsmith.frontend.ir.semantics import Array
-from einsmith.frontend.transforms.materialize import materialize
+from einsmith.frontend.transforms.materialize import is_data_driven, materialize
 
 _MAX_POINTS = 1 << 22
 _FIRST_BLOCK = 64
 _EVERYWHERE = np.asarray(True)
 _UFUNCS: dict[str, np.ufunc] = {
-    "sum": np.add,
-    "prod": np.multiply,
-    "max": np.maximum,
-    "min": np.minimum,
-    "any": np.logical_or,
-    "all": np.logical_and,
+    "add": np.add,
+    "mul": np.multiply,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "or": np.logical_or,
+    "and": np.logical_and,
 }
 
 
 def build(job: Job) -> Executable:
-    program = job.program.with_body(materialize(job.program.body, _is_winner))
+    # This gives the loops that data ends the guards that make them safe to run.
+    program = job.program.with_body(materialize(job.program.body, is_data_driven))
 
     def bind(numbers: Sequence[Number]) -> Launch:
         values = dict(zip(job.parameters, numbers))
@@ -65,11 +63,6 @@ def build(job: Job) -> Executable:
     return bind
 
 
-def _is_winner(e: Expr) -> bool:
-    """A gradient has one in every subscript, so on too many paths if it can fail."""
-    return e.fallible and isinstance(e, Reduce) and e.kind in ("argmax", "argmin")
-
-
 def split(primal: ir.Program, joint: ir.Program) -> Passes:
     return Passes(primal, recomputing(primal, joint, primal.outputs))
 
@@ -80,21 +73,16 @@ def stages(job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:
 
 @dataclass(frozen=True)
 class _Grid:
-    """Values of indices, which broadcast to `shape`. Checks apply only where `active`."""
+    """Values of indices, which broadcast to `shape`."""
 
     indices: Mapping[Var, Array]
     shape: tuple[int, ...] = ()
-    active: Array = field(default_factory=lambda: _EVERYWHERE)
     known: dict[Expr, Array] = field(default_factory=dict)
 
     def over(self, axis: Var, values: range) -> _Grid:
         """This grid with one more axis, in front."""
         index = np.arange(values.start, values.stop).reshape(-1, *[1] * len(self.shape))
-        return _Grid({**self.indices, axis: index}, (len(values), *self.shape), self.active)
-
-    def where(self, condition: Array) -> _Grid:
-        """A check that passed here passes on fewer points too, but not the other way round."""
-        return _Grid(self.indices, self.shape, self.active & condition, dict(self.known))
+        return _Grid({**self.indices, axis: index}, (len(values), *self.shape))
 
     def full(self, value: Array) -> Array:
         return np.broadcast_to(value, self.shape)
@@ -110,8 +98,9 @@ class _Machine:
 
     def run(self, body: Sequence[ir.Statement]) -> None:
         for stage in ir.stages(body):
-            kind, tensor = stage.kind if isinstance(stage, ir.Scatter) else "sum", stage.tensor
-            start = expressions.identity(kind, tensor.dtype).value
+            reducer = stage.reducer if isinstance(stage, ir.Scatter) else reducers.SUM
+            tensor = stage.tensor
+            start = self.value(reducer.neutral(tensor.dtype), _Grid({}))
             shape = [self.size(extent) for extent in tensor.shape]
             self.arrays[tensor] = np.full(shape, start, tensor.dtype.numpy)
         self._block(body, {})
@@ -126,20 +115,23 @@ class _Machine:
                 for grid in self._grids(statement, steps):
                     at = tuple(grid.full(grid.indices[axis]) for axis in statement.axes)
                     self.arrays[statement.tensor][at] = self.value(statement.value, grid)
+            elif isinstance(statement, ir.Assert):
+                for grid in self._grids(statement, steps):
+                    self._assert(statement, grid)
             else:
                 for update in statement.updates:
                     for grid in self._grids(update, steps):
                         self._scatter(statement, update, grid)
 
-    def _grids(self, part: ir.Define | ir.Update, steps: Mapping[Var, Array]) -> Iterator[_Grid]:
+    def _grids(self, part: ir.Part, steps: Mapping[Var, Array]) -> Iterator[_Grid]:
         """The points of a statement, in pieces that fit in memory."""
         inner = [
-            math.prod(self.size(a.extent) for a in e.axes if a.extent is not UNBOUNDED)
+            math.prod(self.size(a.extent) for a in e.axes if not a.is_ragged)
             for e in rewrite.walk(*part.expressions)
             if isinstance(e, Reduce)
         ]
         room = _MAX_POINTS // max([1, *inner])
-        axes = [a for a in reversed(part.axes) if a not in steps and a.extent is not UNBOUNDED]
+        axes = [a for a in reversed(part.axes) if a not in steps and not a.is_ragged]
         pieces = []
         for axis in axes:
             extent = self.size(axis.extent)
@@ -151,39 +143,38 @@ class _Machine:
             for axis, values in zip(axes, ranges):
                 grid = grid.over(axis, values)
             for axis in part.axes:
-                if isinstance(part, ir.Update) and axis.extent is UNBOUNDED:
-                    grid = grid.over(axis, range(self._length(axis, part.guard, grid)))
+                if not isinstance(part, ir.Define) and axis.is_ragged:
+                    domain = expressions.domain(part.axes, part.guard)
+                    grid = grid.over(axis, range(self._length(axis, domain, grid)))
             yield grid
 
     def _length(self, axis: Var, guard: Expr, grid: _Grid) -> int:
-        """How far `axis` must run. The guard limits one that is unbounded, or holds nowhere."""
-        if axis.extent is not UNBOUNDED:
+        """How far `axis` must run, at the points of `grid` where `guard` may hold."""
+        if not axis.is_ragged:
             return self.size(axis.extent)
-        for part in expressions.conjuncts(guard):
-            if part.free <= grid.indices.keys():
-                grid = grid.where(self.value(part, grid))
-                if not grid.active.any():
-                    return 0
-            elif isinstance(part, Apply) and part.op == "nonneg":
-                slope, rest = algebra.split(part.args[0], axis)
-                if slope.bounds[1] < 0 and rest.free <= grid.indices.keys():
-                    return int(
-                        np.max(np.where(grid.active, self.value(rest, grid) + 1, 0), initial=0)
-                    )
-        raise AssertionError("nothing limits an unbounded index")
+        known = (p for p in expressions.conjuncts(guard) if p.free <= grid.indices.keys())
+        runs = self.value(expressions.all_of(known), grid)
+        return int(np.max(np.where(runs, self.value(axis.range.upper, grid), 0), initial=0))
+
+    def _assert(self, check: ir.Assert, grid: _Grid) -> None:
+        fails = expressions.domain(check.axes, check.guard) & check.violated
+        if (wrong := grid.full(self.value(fails, grid))).any():
+            numbers = (grid.full(self.value(e, grid))[wrong] for e in (check.index, check.extent))
+            raise check.site.error(*(int(values[0]) for values in numbers))
 
     def _scatter(self, scatter: ir.Scatter, update: ir.Update, grid: _Grid) -> None:
-        grid = grid.where(self.value(update.guard, grid))
+        guard = self.value(expressions.domain(update.axes, update.guard), grid)
         array = self.arrays[scatter.tensor]
         at = [grid.full(self.value(index, grid)) for index in update.indices]
-        taken = grid.full(grid.active & _inside(at, array.shape))
+        taken = grid.full(guard & _inside(at, array.shape))
         values = grid.full(self.value(update.value, grid))[taken]
         flat = np.ravel_multi_index([index[taken] for index in at], array.shape) if at else 0
-        _UFUNCS[scatter.kind].at(array.reshape(-1), np.broadcast_to(flat, values.shape), values)
+        combine = _UFUNCS[scatter.reducer.operator]
+        combine.at(array.reshape(-1), np.broadcast_to(flat, values.shape), values)
 
     def value(self, root: Expr, grid: _Grid) -> Array:
         def plain(e: Expr) -> bool:
-            return e not in grid.known and not (isinstance(e, Reduce) or _is_lazy(e))
+            return e not in grid.known and not isinstance(e, Reduce)
 
         for e in rewrite.walk(root, enter=plain):
             if e not in grid.known:
@@ -200,11 +191,6 @@ class _Machine:
                 return grid.indices[e]
             case Reduce():
                 return self._reduce(e, grid)
-            case Apply(op, (first, *rest)) if _is_lazy(e):
-                test = self.value(first, grid)
-                taken = [~test] if op == "or" else [test, ~test]
-                sides = [self.value(side, grid.where(c)) for side, c in zip(rest, taken)]
-                return semantics.compute(op, e.dtype, test, *sides)
         args = [grid.known[arg] for arg in e.args]
         match e:
             case Poly():
@@ -219,23 +205,18 @@ class _Machine:
                 inside = _inside(args, array.shape)
                 found = array[tuple(np.where(inside, index, 0) for index in args)]
                 return np.where(inside, found, np.zeros((), array.dtype))
-        assert isinstance(e, Checked)
-        inside = (args[0] >= 0) & (args[0] < args[1])
-        if (wrong := grid.full(grid.active & ~inside)).any():
-            raise e.site.error(*(int(grid.full(arg)[wrong][0]) for arg in args))
-        return np.where(inside, args[0], 0)
+        raise TypeError(type(e))
 
     def _reduce(self, e: Reduce, outer: _Grid) -> Array:
         if not outer.indices.keys().isdisjoint(e.axes):
             return self.value(rewrite.rebind(e, {}), outer)
-        if e.kind == "first":
+        if e.reducer.stops_early:
             return self._first(e, outer)
-        grid = outer
+        grid, domain = outer, expressions.domain(e.axes, e.guard)
         for axis in e.axes:
-            grid = grid.over(axis, range(self._length(axis, e.guard, grid)))
-        guard = self.value(e.guard, grid)
-        neutral = np.asarray(expressions.identity(e.kind, e.body.dtype).value, e.body.dtype.numpy)
-        body = np.where(guard, self.value(e.body, grid.where(guard)), neutral)
+            grid = grid.over(axis, range(self._length(axis, domain, grid)))
+        guard, neutral = self.value(domain, grid), self.value(e.reducer.neutral(e.body.dtype), grid)
+        body = np.where(guard, self.value(e.body, grid), neutral)
         count = len(e.axes)
         shape = np.broadcast_shapes(body.shape, (*grid.shape[:count], *[1] * len(outer.shape)))
 
@@ -244,32 +225,30 @@ class _Machine:
             value = np.broadcast_to(value, shape).transpose(order)
             return value.reshape(math.prod(shape[:count]), *shape[count:])
 
-        terms = flat(body)
-        if e.kind in _UFUNCS:
+        terms, combine = flat(body), _UFUNCS[e.reducer.operator]
+        if not e.reducer.positional:
             wide = np.float64 if e.dtype.is_float else e.dtype.numpy
-            return np.asarray(_UFUNCS[e.kind].reduce(terms.astype(wide), 0, initial=neutral.item()))
-        best = _UFUNCS[e.kind[3:]].reduce(terms, 0, initial=neutral.item())
+            return np.asarray(combine.reduce(terms.astype(wide), 0, initial=neutral.item()))
+        best = combine.reduce(terms, 0, initial=neutral.item())
         wins = flat(guard) & ((terms == best) | (terms != terms))
         return np.asarray(wins.argmax(0) if len(wins) else 0)
 
     def _first(self, e: Reduce, outer: _Grid) -> Array:
         """In blocks, as the limit of a rejection sampler is far beyond where it stops."""
-        (axis,) = e.axes
-        extent = self.size(axis.extent)
-        length, found = self._length(axis, e.guard, outer), np.full(outer.shape, extent)
-        step = 1 if e.fallible else _FIRST_BLOCK
-        for start in range(0, length, step):
-            if not (pending := outer.active & (found == extent)).any():
+        (axis,), domain = e.axes, expressions.domain(e.axes, e.guard)
+        known = (p for p in expressions.conjuncts(domain) if axis not in p.free)
+        length = np.where(
+            self.value(expressions.all_of(known), outer), self.value(axis.range.upper, outer), 0
+        )
+        nowhere = e.bounds[1]
+        found = np.full(outer.shape, nowhere)
+        for start in itertools.count(0, _FIRST_BLOCK):
+            if not (pending := (found == nowhere) & (start < length)).any():
                 break
-            grid = outer.where(pending).over(axis, range(start, min(start + step, length)))
-            hits = grid.full(pending & self.value(e.guard & e.body, grid))
+            grid = outer.over(axis, range(start, min(start + _FIRST_BLOCK, int(length.max()))))
+            hits = grid.full(pending & self.value(domain & e.body, grid))
             found = np.where(hits.any(0), start + hits.argmax(0), found)
         return found
-
-
-def _is_lazy(e: Expr) -> bool:
-    lazy = isinstance(e, Apply) and e.op in ("select", "and", "or")
-    return lazy and e.fallible and e.args[0].dtype is BOOL
 
 
 def _inside(indices: Sequence[Array], shape: Sequence[int]) -> Array:

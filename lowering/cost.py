@@ -16,7 +16,7 @@ _CYCLES = {
     **dict.fromkeys(("pow", "lgamma", "digamma", "threefry"), 60.0),
     **dict.fromkeys(("div", "sqrt", "floordiv", "mod"), 4.0),
     **dict.fromkeys(("mul_no_nan", "maximum", "minimum"), 1.0),
-    **dict.fromkeys(("cast", "bitcast", "after", "stop_gradient"), 0.0),
+    **dict.fromkeys(("cast", "bitcast", "clamp", "stop_gradient"), 0.0),
 }
 
 
@@ -43,10 +43,9 @@ def _own(e: Expr) -> float:
     return 1.0 if by_constant else _CYCLES.get(e.op, OPERATION)
 
 
-@functools.lru_cache(maxsize=1 << 10)
 def length(axis: Var) -> int:
     """The extent to tune for."""
-    return max(1, rewrite.hint(axis.extent))
+    return max(1, rewrite.typical_extent(axis))
 
 
 def points(axes: Iterable[Var]) -> int:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.job import Passes
@@ -27,13 +25,19 @@ def split(primal: ir.Program, joint: ir.Program) -> Passes:
     worth_saving = [
         tensor
         for tensor, (stage, recurrent) in stages.items()
-        if tensor not in backward_only and _is_worth_saving(stage, recurrent, largest)
+        if tensor not in backward_only
+        and not isinstance(stage, ir.Assert)
+        and _is_worth_saving(stage, recurrent, largest)
     ]
-    needed = ir.needed(joint.body, gradients, [*primal.outputs, *worth_saving])
+    # A framework may drop a forward pass whose results it does not use, so both passes check.
+    available = [*primal.outputs, *worth_saving]
+    results = [*gradients, *ir.assertions_for(joint.body, gradients, available)]
+    needed = ir.needed(joint.body, results, available)
     saved = [tensor for tensor in worth_saving if tensor in needed and tensor not in primal.outputs]
     kept = (*primal.outputs, *saved)
-    forward = replace(primal, outputs=kept, rules=()).with_body(joint.body)
-    body = ir.prune(joint.body, gradients, kept)
+    checks = set(ir.assertions(primal.body)) - backward_only
+    forward = ir.Program(primal.inputs, ir.prune(joint.body, [*kept, *checks]), kept)
+    body = ir.prune(joint.body, results, kept)
     return Passes(forward, ir.Program((*primal.inputs, *kept, *cotangents), body, gradients))
 
 

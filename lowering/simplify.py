@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.job import Job
-from einsmith.frontend.ir.nodes import Apply, Expr, Tensor, is_reduction
-from einsmith.frontend.transforms.checks import untangle
-from einsmith.frontend.transforms.materialize import materialize
+from einsmith.frontend.ir.nodes import Apply, Expr, Tensor
+from einsmith.frontend.transforms.materialize import is_reduction, materialize
 from einsmith.lowering import cost
+from einsmith.lowering.passes.assertions import simplify_assertions
 from einsmith.lowering.passes.factor import factor_sums
 from einsmith.lowering.passes.inline import inline_cheap_stages, write_outputs_in_place
 from einsmith.lowering.passes.masks import skip_masked
@@ -41,12 +41,9 @@ def _separate_expensive(program: ir.Program) -> ir.Program:
     return program.with_body(materialize(program.body, wanted))
 
 
-def _untangle_checks(program: ir.Program) -> ir.Program:
-    return program.with_body(untangle(program.body))
-
-
 NORMALIZE: tuple[Pass, ...] = (
     _drop_stop_gradients,
+    simplify_assertions,
     _separate_reductions,
     inline_cheap_stages,
     factor_sums,
@@ -61,7 +58,7 @@ SIMPLIFY: tuple[Pass, ...] = (
     unroll_short_reductions,
     split_phases,
     inline_cheap_stages,
-    _untangle_checks,
+    simplify_assertions,
 )
 
 

@@ -42,9 +42,8 @@ class Gradient(Derived):
         joint = reverse(primal, wrt, span)
         given = [name for name, output in zip(names, primal.outputs) if output.dtype.is_float]
         seeds = _seeds(dict(zip(given, joint.inputs[len(primal.inputs) :])), tensors, sizes, span)
-        gradients = joint.outputs[len(primal.outputs) :]
-        inputs = tuple(tensors.values())
-        return replace(joint, inputs=inputs, body=(*seeds, *joint.body), outputs=gradients)
+        seeded = replace(joint, inputs=tuple(tensors.values()), body=(*seeds, *joint.body))
+        return seeded.computing(joint.outputs[len(primal.outputs) :])
 
 
 @dataclass(frozen=True, eq=False)

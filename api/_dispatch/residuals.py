@@ -28,7 +28,8 @@ def training(primal: ir.Program, wrt: Sequence[Tensor], backend: str, span: Span
     joint = reverse(primal, wrt, span)
     passes = backends.find(backend).split(primal, replace(joint, rules=()))
     read = ir.readers(passes.backward.body)
-    needed = _needed(joint, joint.outputs[len(primal.outputs) :])
+    gradients = joint.outputs[len(primal.outputs) :]
+    needed = _needed(joint, [*gradients, *ir.assertions_for(joint.body, gradients)])
     inputs = (tensor in needed or tensor in read for tensor in primal.inputs)
     return Training(passes, (*inputs, *(tensor in read for tensor in passes.forward.outputs)))
 

@@ -14,9 +14,10 @@ from einsmith.backends import Executable, cache
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import Source, Span
 from einsmith.frontend.ir import dtypes
-from einsmith.frontend.ir.nodes import Const, Param, Site, Tensor, const
+from einsmith.frontend.ir.nodes import Const, Param, Tensor, const
 from einsmith.frontend.ir.printer import Printer, format_program
 from einsmith.frontend.ir.program import Program
+from einsmith.frontend.ir.sites import Site
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,8 @@ def _recomputing(pass_: Pass, operands: Sequence[Buffer]) -> Kernel:
     # new dispatcher has no such variant.
     for op in (call.op, Dispatcher(call.op.definition)):
         plan, _ = op.plan((), arguments)
-        needed = ir.needed(plan.variant.program.body, plan.variant.program.outputs)
+        program = plan.variant.program
+        needed = ir.needed(program.body, [*program.outputs, *ir.assertions(program.body)])
         if not any(plan.variant.tensors[name] in needed for name, _ in pass_.absent):
             return plan.call
     message = f"this graph does not keep all that the gradient of `{plan.definition.name}` needs"

@@ -19,7 +19,7 @@ from einsmith.backends.llvm.code import I8, I64, Code, Value, memory_type
 from einsmith.backends.llvm.expressions import Expressions
 from einsmith.backends.llvm.failures import Sites
 from einsmith.backends.llvm.statements import emit_block
-from einsmith.frontend.ir.nodes import Site
+from einsmith.frontend.ir.sites import Site
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Buffer, Kernel, Module
 from einsmith.lowering.loop_ir.memory import ALIGNMENT

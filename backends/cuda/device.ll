@@ -27,6 +27,12 @@ define linkonce_odr i8* @gpu_shared() alwaysinline {
   ret i8* %generic
 }
 
+; Volatile, as the processor's own cache may hold the record as it was before a failure.
+define linkonce_odr i64 @gpu_failure(i64* %record) alwaysinline {
+  %site = load volatile i64, i64* %record, align 8
+  ret i64 %site
+}
+
 define linkonce_odr void @gpu_barrier() alwaysinline convergent {
   call void @llvm.nvvm.barrier0()
   ret void

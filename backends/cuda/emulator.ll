@@ -193,6 +193,11 @@ define ptr @gpu_shared() {
   ret ptr %start
 }
 
+define i64 @gpu_failure(ptr %record) {
+  %site = load volatile i64, ptr %record, align 8
+  ret i64 %site
+}
+
 define void @gpu_barrier() {
   call void @stop(i64 1)
   ret void

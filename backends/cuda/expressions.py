@@ -33,7 +33,8 @@ from einsmith.backends.llvm.failures import Sites
 from einsmith.backends.llvm.maths import LIBM
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.dtypes import F16, F32, DType
-from einsmith.frontend.ir.nodes import UNBOUNDED, ZERO, Expr, Interval, Site
+from einsmith.frontend.ir.nodes import MAX_RAGGED_EXTENT, ZERO, Expr, Interval
+from einsmith.frontend.ir.sites import Site
 from einsmith.lowering.loop_ir.loops import Buffer, Collective, Load, Store, lane_of
 from einsmith.lowering.target import Gpu
 
@@ -66,11 +67,18 @@ class GpuExpressions(Expressions):
     narrow_scalars = True
 
     def __init__(
-        self, code: Code, pointers: Mapping[Buffer, Value], failure: Value, sites: Sites, gpu: Gpu
+        self,
+        code: Code,
+        pointers: Mapping[Buffer, Value],
+        failure: Value,
+        sites: Sites,
+        gpu: Gpu,
+        asserts: bool,
     ) -> None:
+        """`asserts` says whether any kernel of the module does, and so whether `failure` exists."""
         super().__init__(code, pointers)
         self._failure, self._sites, self._gpu = failure, sites, gpu
-        self._failed = code.variable(I1)
+        self._asserts, self._failed = asserts, code.variable(I1)
         code.b.store(I1(0), self._failed)
 
     def address(self, buffer: Buffer, offset: Expr, lanes: int = 1) -> Address:
@@ -105,10 +113,17 @@ class GpuExpressions(Expressions):
 
     @contextlib.contextmanager
     def counting(self, start: Expr, stop: Expr) -> Iterator[tuple[Value, Any]]:
-        """A loop that only the data limits ends at a failure: the data may be far out of range."""
-        b = self.code.b
+        """A loop that only the data limits ends at a failure: the data may be far out of range.
+
+        The record tells of earlier kernels, and of the threads of this block before a barrier.
+        """
+        code, b = self.code, self.code.b
+        may_be_endless = stop.reads_memory or stop.bounds[1] >= MAX_RAGGED_EXTENT // 2**12
+        if watches := self._asserts and may_be_endless:
+            recorded = b.icmp_unsigned("!=", code.call("gpu_failure", I64, self._failure), I64(0))
+            b.store(recorded, self._failed)
         with super().counting(start, stop) as (index, after):
-            if stop.reads_memory or UNBOUNDED in rewrite.walk(stop):
+            if watches:
                 with b.if_then(b.load(self._failed)):
                     b.branch(after)
             yield index, after

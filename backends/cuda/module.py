@@ -79,7 +79,8 @@ class LlvmModule:
         for buffer in pointers.keys() - loops.written(kernel.body):
             pointers[buffer].add_attribute("noalias")
         failure, *words = function.args[len(pointers) :]
-        emit = GpuExpressions(code, pointers, failure, self.sites, self._gpu)
+        asserts = any(loops.asserts(other.body) for other in self.loop_module.kernels)
+        emit = GpuExpressions(code, pointers, failure, self.sites, self._gpu, asserts)
         emit.bind(self.loop_module.parameters, words)
         block = Param("block", thread.dtype, 0, (0, entry.most_blocks - 1))
         # The emulator measures the frame at `gpu_thread`, so no effect may come before it.

@@ -1,11 +1,10 @@
-"""Emits expressions. Both sides of a choice are evaluated, under masks where that matters."""
+"""Emits expressions. Both sides of a choice are evaluated."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -29,21 +28,19 @@ from einsmith.frontend.ir import algebra, build, dtypes, rewrite
 from einsmith.frontend.ir.dtypes import BOOL, DType
 from einsmith.frontend.ir.nodes import (
     TRUE,
-    UNBOUNDED,
     Apply,
-    Checked,
     Const,
     Expr,
     Interval,
     Param,
     Poly,
     Reduce,
-    Site,
     Var,
 )
-from einsmith.frontend.transforms import paths
+from einsmith.frontend.ir.sites import Site
 from einsmith.lowering import cost
 from einsmith.lowering.loop_ir.loops import (
+    Assert,
     Buffer,
     Collective,
     Lane,
@@ -65,15 +62,10 @@ class Known(Expr):
         self.value = value
 
 
-def _depends_on_path(e: Expr) -> bool:
-    """Whether it matters in which lanes `e` is wanted: it may fail, or loop for long."""
-    return e.fallible or e.reduces
-
-
 @functools.lru_cache(maxsize=1 << 12)
 def _worth_a_branch(e: Apply) -> Expr:
     """For a choice of something dear, the part of its condition that is easy to predict."""
-    if e.op != "select" or e.args[0].fallible or _depends_on_path(e.args[2]):
+    if e.op != "select" or e.args[2].reduces:
         return TRUE
     regular = build.all_of(part for part in build.conjuncts(e.args[0]) if not part.reads_memory)
     if regular is TRUE or not regular.free:
@@ -96,10 +88,9 @@ class Expressions(abc.ABC):
 
     def __init__(self, code: Code, pointers: Mapping[Buffer, Value]) -> None:
         self.code, self.pointers = code, pointers
-        self.bound: dict[Expr, Value] = {UNBOUNDED: I64(UNBOUNDED.bounds[1])}
+        self.bound: dict[Expr, Value] = {}
         """The values of parameters and indices."""
         self.registers: dict[Local, Value] = {}
-        self.active: Value | None = None
         self._known: dict[Expr, Value] = {}
 
     @abc.abstractmethod
@@ -114,7 +105,7 @@ class Expressions(abc.ABC):
 
     @abc.abstractmethod
     def fail(self, site: Site, index: Value, extent: Value) -> None:
-        """Record a failed check. If the code goes on, it does so with the index 0."""
+        """Record a failed check."""
 
     def update(self, store: Store, at: Address, value: Value, combine: Combine) -> None:
         """A store that is atomic."""
@@ -138,7 +129,7 @@ class Expressions(abc.ABC):
     def forget(self) -> None:
         """Memory or registers have changed."""
         known = self._known.items()
-        self._known = {e: v for e, v in known if not (e.reads_memory or _depends_on_path(e))}
+        self._known = {e: v for e, v in known if not (e.reads_memory or e.reduces)}
 
     @contextlib.contextmanager
     def at(self, index: Var, value: Value) -> Iterator[None]:
@@ -156,21 +147,9 @@ class Expressions(abc.ABC):
         yield
         self._known = known
 
-    @contextlib.contextmanager
-    def only_where(self, condition: Value) -> Iterator[None]:
-        active, known = self.active, self._known
-        self.active, self._known = self.code.both(active, condition), dict(known)
-        yield
-        self.active = active
-        new = itertools.islice(self._known.items(), len(known), None)
-        known |= {e: v for e, v in new if not _depends_on_path(e)}
-        self._known = known
-
     def __call__(self, root: Expr) -> Value:
         def plain(e: Expr) -> bool:
-            return (
-                e not in self._known and isinstance(e, Apply | Checked) and not self._is_special(e)
-            )
+            return e not in self._known and isinstance(e, Apply) and not self._is_special(e)
 
         for e in rewrite.walk(root, enter=plain):
             if e not in self._known:
@@ -182,10 +161,7 @@ class Expressions(abc.ABC):
         """Whether `e` decides for itself how its operands are evaluated."""
         if not isinstance(e, Apply):
             return False
-        lazy = e.op in ("select", "and", "or") and e.args[0].dtype is BOOL
-        if e.op in ("rarely", "nonneg") or _worth_a_branch(e) is not TRUE:
-            return True
-        return lazy and any(map(_depends_on_path, e.args[1:]))
+        return e.op in ("rarely", "nonneg") or _worth_a_branch(e) is not TRUE
 
     def _node(self, e: Expr) -> Value:
         match e:
@@ -201,17 +177,10 @@ class Expressions(abc.ABC):
                 return indices.polynomial(self, e)
             case Load():
                 mask = None if e.guard is TRUE else self(e.guard)
-                with (
-                    self.only_where(mask)
-                    if mask and e.offset.fallible
-                    else contextlib.nullcontext()
-                ):
-                    at = self.address(e.buffer, e.offset)
+                at = self.address(e.buffer, e.offset)
                 return self.from_memory(self.load(at, mask), e.dtype)
             case LaneReduce():
                 return self._lane_reduce(e)
-            case Checked():
-                return self._checked(e)
             case Reduce():
                 return reductions.emit(self, e)
             case Apply():
@@ -234,35 +203,11 @@ class Expressions(abc.ABC):
         return self.code.b.icmp_unsigned("!=", value, like(value, 0)) if dtype is BOOL else value
 
     def _special(self, e: Apply) -> Value:
-        code = self.code
         if e.op == "nonneg":
             return indices.nonneg(self, e.args[0])
         if e.op == "rarely":
             return self._branch(e, e.args[0])
-        if (regular := _worth_a_branch(e)) is not TRUE:
-            return self._branch(e, regular)
-        if not e.fallible and paths.are_too_many(e, _depends_on_path):
-            return self._reductions_first(e)
-        test = self(e.args[0])
-        sides = []
-        for side, wanted in zip(e.args[1:], (e.op != "or", False)):
-            with self.only_where(test if wanted else code.negated(test)):
-                sides.append(self(side))
-        return (
-            code.select(test, *sides)
-            if e.op == "select"
-            else operate(code, e.op, BOOL, test, *sides)
-        )
-
-    def _reductions_first(self, e: Apply) -> Value:
-        values: dict[Expr, Expr] = {}
-        needed = paths.needed(e, _depends_on_path, lambda test: None if test.reduces else test)
-        for node, condition in needed.items():
-            if isinstance(node, Reduce):
-                with self.only_where(self(condition)):
-                    values[node] = Known(self(node), node.dtype, node.bounds)
-                values[node].free = node.free
-        return self(rewrite.replace(e, values))
+        return self._branch(e, _worth_a_branch(e))
 
     def _branch(self, e: Apply, needed: Expr) -> Value:
         """A choice whose first side is skipped unless `needed` holds in some lane."""
@@ -270,8 +215,7 @@ class Expressions(abc.ABC):
         other, wanted = self(e.args[2]), code.any(self(needed))
         before = b.block
         with b.if_then(wanted), self.region():
-            with self.only_where(test := self(e.args[0])):
-                value = self(e.args[1])
+            test, value = self(e.args[0]), self(e.args[1])
             chosen, inside = code.select(test, value, other), b.block
         with b.goto_block(before):
             other = code.splat(other, width(chosen))
@@ -294,8 +238,9 @@ class Expressions(abc.ABC):
         match op, e.args:
             case "select", _:
                 return code.select(*args)
-            case "after", _:
-                return code.splat(args[1], max(map(width, args)))
+            case "clamp", _:
+                index, extent = code.alike(*args)
+                return code.select(code.b.icmp_unsigned("<", index, extent), index, I64(0))
             case "bitcast", _:
                 return code.b.bitcast(args[0], shaped(register_type(e.dtype), width(args[0])))
             case "cast", (source,):
@@ -338,17 +283,19 @@ class Expressions(abc.ABC):
             vector = operate(code, e.op, e.dtype, *sides)
         return vector
 
-    def _checked(self, e: Checked) -> Value:
+    def check(self, statement: Assert) -> None:
+        """The guard is evaluated only if some lane is out of range."""
         code, b = self.code, self.code.b
-        index, extent = code.alike(*map(self, e.args))
-        inside = b.icmp_unsigned("<", index, extent)
-        wrong = code.both(self.active, code.negated(inside))
-        with b.if_then(code.any(wrong), likely=False):
-            culprit = [code.lane(v, 0) for v in (index, extent)]
-            for n in reversed(range(width(index))):
-                here = code.lane(wrong, n)
-                culprit = [
-                    b.select(here, code.lane(v, n), c) for v, c in zip((index, extent), culprit)
-                ]
-            self.fail(e.site, *culprit)
-        return code.select(inside, index, I64(0))
+        index, extent = code.alike(self(statement.index), self(statement.extent))
+        outside = b.icmp_unsigned(">=", index, extent)
+        with b.if_then(code.any(outside), likely=False), self.region():
+            index, extent, *masks = code.alike(index, extent, outside, self(statement.guard))
+            wrong = b.and_(*masks)
+            with b.if_then(code.any(wrong), likely=False):
+                culprit = [code.lane(v, 0) for v in (index, extent)]
+                for n in reversed(range(width(index))):
+                    here = code.lane(wrong, n)
+                    culprit = [
+                        b.select(here, code.lane(v, n), c) for v, c in zip((index, extent), culprit)
+                    ]
+                self.fail(statement.site, *culprit)

@@ -6,7 +6,7 @@ import ctypes
 
 from einsmith.backends.llvm.code import I64, Code, Value
 from einsmith.dsl.diagnostics import BoundsError
-from einsmith.frontend.ir.nodes import Site
+from einsmith.frontend.ir.sites import Site
 
 Failure = ctypes.c_int64 * 3
 """The number of the site, counted from 1, then the index and the extent."""

@@ -31,21 +31,22 @@ def emit(emit: Expressions, reduction: Reduce) -> Value:
     if not isinstance(e, Reduce):
         return emit(e)
     lane = lane_of(e) or Lane(1)
-    position = algebra.ravel(e.axes, (axis.extent for axis in e.axes))
-    if e.kind == "first":
+    position = algebra.ravel(e.axes, (axis.bound for axis in e.axes))
+    guard = build.domain(e.axes, e.guard)
+    if e.reducer.stops_early:
         (axis,) = e.axes
         found = Local("first", e.dtype, lane)
-        pending = found.equals(axis.extent)
-        start: dict[Local, Expr] = {found: axis.extent}
-        step: dict[Local, Expr] = {found: build.select(pending & e.guard & e.body, axis, found)}
+        pending = found.equals(nowhere := e.reducer.empty(e.body.dtype))
+        start: dict[Local, Expr] = {found: nowhere}
+        step: dict[Local, Expr] = {found: build.select(pending & guard & e.body, axis, found)}
         result: Expr = found
     else:
-        term = Result(Store(Buffer("", e.dtype, ZERO), ZERO, e.body), e.kind, e.guard, position)
+        term = Result(Store(Buffer("", e.dtype, ZERO), ZERO, e.body), e.reducer, guard, position)
         accumulator, pending = Accumulator(term, lane, wide=True), TRUE
-        start, step = accumulator.start, accumulator.step(e.body, e.guard, position)
+        start, step = accumulator.start, accumulator.step(e.body, guard, position)
         result = build.cast(accumulator.lanes(), e.dtype)
     assign(emit, {local: emit(value) for local, value in start.items()})
-    _loops(emit, e.axes, e.guard, pending, lane, step)
+    _loops(emit, e.axes, guard, pending, lane, step)
     return emit(result)
 
 
@@ -63,8 +64,9 @@ def _loops(
         return
     bounds = ragged.bounds(guard, axes[0], axes[1:])
     start = lane_reduce("minimum", bounds.start, lane)
-    with emit.counting(start, axes[0].extent) as (index, after), emit.at(axes[0], index):
-        going = code.any(code.both(emit.active, emit(pending & (axes[0] < bounds.stop))))
+    stop = lane_reduce("maximum", bounds.stop, lane)
+    with emit.counting(start, stop) as (index, after), emit.at(axes[0], index):
+        going = code.any(emit(pending & (axes[0] < bounds.stop)))
         with b.if_then(code.negated(going)):
             b.branch(after)
         _loops(emit, axes[1:], guard, pending, lane, step)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,10 +14,12 @@ from einsmith.frontend.ir import build
 from einsmith.frontend.ir.dtypes import BOOL, F64
 from einsmith.frontend.ir.nodes import FALSE, TRUE, ZERO, Apply, Const, Expr
 from einsmith.lowering.loop_ir.loops import (
+    Assert,
     Assign,
     Collective,
     For,
     If,
+    Mode,
     Prefetch,
     Statement,
     Store,
@@ -80,18 +81,16 @@ def _statements(emit: Expressions, body: Iterable[Statement]) -> None:
                 reductions.assign(emit, dict(zip(statement.results, emit.collective(statement))))
             case Prefetch(buffer, offset):
                 code.prefetch(code.b.gep(emit.pointers[buffer], [emit(offset)]))
+            case Assert():
+                emit.check(statement)
             case Store():
                 _guarded_store(emit, statement)
 
 
 def _guarded_store(emit: Expressions, store: Store) -> None:
-    """The conditions that all lanes share become a branch, unless a check must wait for a mask."""
+    """The conditions that all lanes share become a branch."""
     parts = build.conjuncts(store.guard)
-    shared = [
-        p
-        for n, p in enumerate(parts)
-        if not lane_of(p) and not (p.fallible and any(map(lane_of, parts[:n])))
-    ]
+    shared = [part for part in parts if not lane_of(part)]
     mask = build.all_of(part for part in parts if part not in shared)
     if not shared:
         _store(emit, store, mask)
@@ -111,11 +110,10 @@ def _leading_lanes(mask: Expr) -> int | None:
 def _store(emit: Expressions, store: Store, condition: Expr) -> None:
     code, dtype = emit.code, store.buffer.dtype
     mask = None if condition is TRUE else emit(condition)
-    with emit.only_where(mask) if mask else contextlib.nullcontext():
-        value = emit(store.value)
-        at = emit.address(
-            store.buffer, store.offset, max(store.lanes, width(value), width(mask or value))
-        )
+    value = emit(store.value)
+    at = emit.address(
+        store.buffer, store.offset, max(store.lanes, width(value), width(mask or value))
+    )
     lanes = _leading_lanes(condition) or (mask and code.splat(mask, at.lanes))
     source = store.value.dtype
     joint = (F64 if F64 in (source, dtype) else dtype.computed) if dtype.is_float else dtype
@@ -133,7 +131,7 @@ def _store(emit: Expressions, store: Store, condition: Expr) -> None:
 
     if store.overwrite is TRUE:
         write()
-    elif store.atomic:
+    elif store.mode is Mode.ATOMIC:
         emit.update(store, at, value, combine)
     elif store.overwrite is FALSE:
         emit.store(at, value, lanes, combine)

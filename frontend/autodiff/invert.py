@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from einsmith.frontend.ir import algebra, build, rewrite
-from einsmith.frontend.ir.nodes import ONE, UNBOUNDED, Apply, Expr, Var
+from einsmith.frontend.ir import algebra, build, reducers, rewrite
+from einsmith.frontend.ir.nodes import ONE, ZERO, Apply, Expr, Range, Var, limits
 from einsmith.frontend.ir.program import Update
-from einsmith.frontend.ir.rewrite import hint
+from einsmith.frontend.ir.rewrite import hint, typical_extent
 
 _MAX_EXTRA_WORK = 8
 
@@ -23,35 +23,38 @@ def invert(update: Update, targets: Sequence[Var]) -> Expr | None:
     if not system.endless.isdisjoint(system.unknowns):
         return None
     elements, sources, terms = (
-        math.prod(hint(axis.extent) for axis in axes)
-        for axes in (targets, update.axes, system.unknowns)
+        math.prod(map(typical_extent, axes)) for axes in (targets, update.axes, system.unknowns)
     )
     if elements * terms > _MAX_EXTRA_WORK * (sources + elements):
         return None
+    # The limits of a ragged axis may now depend on any of the rectangular ones.
+    order = sorted(system.unknowns, key=lambda axis: axis.is_ragged)
+    ends = [e for axis in order if axis.is_ragged for e in system.limits[axis]]
+    axes, renamed = rewrite.with_limits(order, ends)
     guard = build.all_of([*system.conditions, system.guard])
-    # The limit of an unbounded axis may now depend on any of the others.
-    axes = sorted(system.unknowns, key=lambda axis: axis.extent is UNBOUNDED)
-    return build.reduce("sum", axes, system.value, guard)
+    value, guard = (rewrite.substitute(e, renamed) for e in (system.value, guard))
+    return build.reduce(reducers.SUM, axes, value, guard)
 
 
 class _System:
     """Expressions that must be zero, in the update's axes, which are solved for one at a time."""
 
     def __init__(self, update: Update, targets: Sequence[Var]) -> None:
-        fresh = {axis: axis.fresh() for axis in update.axes}
-        values = {axis: new.value for axis, new in fresh.items()}
-        update = update.map(lambda e: rewrite.substitute(e, values))
-        self.unknowns = [axis for axis in fresh.values() if axis.extent is not ONE]
-        self.equations = [index - target.value for index, target in zip(update.indices, targets)]
-        self.value, self.guard = update.value, update.guard
+        axes, values = rewrite.fresh_axes(update.axes, {})
+        *indices, self.value, self.guard = (
+            rewrite.substitute(e, values) for e in (*update.indices, update.value, update.guard)
+        )
+        self.unknowns = [axis for axis in axes if axis.bound is not ONE]
+        self.limits = {axis: limits([axis]) for axis in axes if axis.is_ragged}
+        """Those of the ragged unknowns, with the solutions so far substituted."""
+        self.equations = [index - target.value for index, target in zip(indices, targets)]
         self.conditions: list[Expr] = []
-        self.endless = {i for e in self.equations for i in e.free if i.extent is UNBOUNDED}
-        """The unknowns that must be solved for, as the guard may then no longer limit them."""
+        self.endless = {i for e in self.equations for i in e.free if i.is_ragged}
+        """The unknowns that must be solved for, as their limits could come to depend on them."""
 
     def solve_first(self) -> bool:
         equation = self.equations[0]
         if equation.free.isdisjoint(self.unknowns):
-            # Last, as it may evaluate a subscript that only the guard makes safe.
             self.guard = build.all_of([self.guard, self.equations.pop(0).equals(0)])
             return True
         if self._split_divided(equation):
@@ -59,20 +62,20 @@ class _System:
         slopes = {}
         for unknown in self.unknowns:
             parts = algebra.linear(equation, unknown) if unknown in equation.free else None
-            if parts and not (parts[0].free or parts[0].reads_memory or parts[1].fallible):
+            if parts and not (parts[0].free or parts[0].reads_memory):
                 if parts[0].bounds[0] >= 1 or parts[0].bounds[1] <= -1:
                     slopes[unknown] = parts[0]
         if not slopes:
             return False
         units = [u for u, slope in slopes.items() if slope.bounds in ((1, 1), (-1, -1))]
         strides = [_magnitude(slope) for u, slope in slopes.items() if u not in units]
-        unknown = max(units or slopes, key=lambda u: hint(u.extent))
+        unknown = max(units or slopes, key=typical_extent)
         slope, rest = algebra.split(equation, unknown)
         wanted = -rest if slope.bounds[0] > 0 else rest
         if units and strides:
             # For x[o * stride + r], the target fixes r modulo the stride: its phase.
             stride = min(strides, key=hint)
-            coarse = Var(unknown.name, algebra.ceildiv(unknown.extent, stride))
+            coarse = self._quotient(unknown, stride)
             self.equations[0] = wanted // stride - coarse.value
             self._assign(unknown, coarse.value * stride + wanted % stride, [coarse])
         else:
@@ -87,10 +90,19 @@ class _System:
             match e:
                 case Apply("floordiv" | "mod", (Var() as i, n)) if i in self.unknowns:
                     if not (n.free or n.reads_memory) and n.bounds[0] >= 2:
-                        high, low = Var(i.name, algebra.ceildiv(i.extent, n)), Var(i.name, n)
+                        high, low = self._quotient(i, n), Var(i.name, n)
                         self._assign(i, high.value * n + low, [high, low])
                         return True
         return False
+
+    def _quotient(self, unknown: Var, divisor: Expr) -> Var:
+        """A new unknown for `unknown // divisor`."""
+        if not unknown.is_ragged:
+            return Var(unknown.name, algebra.ceildiv(unknown.extent, divisor))
+        upper = algebra.ceildiv(self.limits[unknown][1], divisor)
+        quotient = Var(unknown.name, Range(ZERO, upper, None))
+        self.limits[quotient] = limits([quotient])
+        return quotient
 
     def _assign(self, unknown: Var, value: Expr, new: list[Var]) -> None:
         """Of the `new` unknowns in `value`, the first is the one that grows with `unknown`."""
@@ -101,8 +113,13 @@ class _System:
         if unknown in self.endless:
             self.endless.update(new[:1])
         at = self.unknowns.index(unknown)
-        self.unknowns[at : at + 1] = [axis for axis in new if axis.extent is not ONE]
-        self.conditions = [*map(solved, self.conditions), build.in_range([value], [unknown.extent])]
+        self.unknowns[at : at + 1] = [axis for axis in new if axis.bound is not ONE]
+        inside = build.in_range([value], [unknown.bound])
+        if unknown.is_ragged:
+            lower, upper = self.limits.pop(unknown)
+            inside = Range(lower, upper, None).contains(value)
+        self.conditions = [*map(solved, self.conditions), inside]
+        self.limits = {axis: list(map(solved, ends)) for axis, ends in self.limits.items()}
         self.equations = list(map(solved, self.equations))
         self.value, self.guard = solved(self.value), solved(self.guard)
 

@@ -60,6 +60,3 @@ PARTIALS: dict[str, Callable[..., list[Factors | None]]] = {
     "logaddexp": _logaddexp,
 }
 """From the result and the operands, the factors for each operand; None where nothing flows."""
-
-CONSTANT = frozenset(("stop_gradient", "floor", "ceil", "round", "floordiv", "bitcast"))
-"""The operators that let no gradient through."""

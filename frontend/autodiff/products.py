@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from dataclasses import replace
 
-from einsmith.frontend.autodiff.adjoint import differentiable_reads
-from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir import algebra, build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import UNBOUNDED, Reduce, Tensor, Var, product
+from einsmith.frontend.ir.nodes import Reduce, Tensor, Var, any_ragged, product
+from einsmith.frontend.transforms.activity import differentiable_reads
 
 
 def products_as_scans(
@@ -17,10 +17,10 @@ def products_as_scans(
     def rule(stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
         if not isinstance(stage, ir.Define) or not isinstance(e := stage.value, Reduce):
             return [stage]
-        extents = [axis.extent for axis in e.axes]
         varies = any(tensor in active for tensor in differentiable_reads(e))
-        if e.kind != "prod" or UNBOUNDED in extents or not varies:
+        if e.reducer is not reducers.PROD or any_ragged(e.axes) or not varies:
             return [stage]
+        extents = [axis.extent for axis in e.axes]
         step = Var("position", product(extents))
         place = dict(zip(e.axes, algebra.unravel(step, extents)))
         factor = rewrite.substitute(build.where(e.guard, e.body, 1), place)

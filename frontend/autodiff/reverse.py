@@ -12,13 +12,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from einsmith.dsl.diagnostics import Span
-from einsmith.frontend.autodiff.adjoint import Adjoint, Contribution, differentiable_reads
+from einsmith.frontend.autodiff.adjoint import Adjoint, Contribution
 from einsmith.frontend.autodiff.invert import invert
 from einsmith.frontend.autodiff.products import products_as_scans
-from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir import algebra, build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.dtypes import I64
-from einsmith.frontend.ir.nodes import TRUE, UNBOUNDED, ZERO, Expr, Tensor, Var, const, product
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Tensor, Var, any_ragged, const, product
+from einsmith.frontend.transforms.activity import differentiable_reads
 from einsmith.frontend.transforms.materialize import materialize
 
 
@@ -106,12 +107,12 @@ class _Sweep:
         scatters = []
         for update in self.pending.pop(tensor, []):
             if (gathered := invert(update, axes)) is None:
-                scatters.append(update)
+                scatters.append(_with_mask_as_guard(update))
             else:
                 total = total + gathered
         if scatters:
             scattered = _cotangent_for(tensor)
-            self.body.append(ir.Scatter(scattered, "sum", tuple(scatters), span))
+            self.body.append(ir.Scatter(scattered, reducers.SUM, tuple(scatters), span))
             total = total + _element(scattered, axes)
         self.body.append(ir.Define(result, axes, total, span))
         return result
@@ -138,7 +139,8 @@ class _Sweep:
             seed = cotangent.at([axis.value for axis in stage.axes])
             yield from adjoint.contributions(stage.value, seed, stage.axes, TRUE)
             return
-        for update in stage.updates if stage.kind == "sum" else _winners(stage, body):
+        assert isinstance(stage, ir.Scatter)
+        for update in stage.updates if stage.reducer is reducers.SUM else _winners(stage, body):
             seed = cotangent.at(update.indices)
             yield from adjoint.contributions(update.value, seed, update.axes, update.guard)
 
@@ -179,7 +181,9 @@ class _Sweep:
                     if (term := invert(update, total.axes)) is None:
                         added = _cotangent_for(tensor)
                         scatters[stage.tensor].append(
-                            ir.Scatter(added, "sum", (update,), stage.span)
+                            ir.Scatter(
+                                added, reducers.SUM, (_with_mask_as_guard(update),), stage.span
+                            )
                         )
                         term = _element(added, total.axes)
                     totals[tensor] = replace(total, value=total.value + term)
@@ -195,6 +199,14 @@ class _Sweep:
         self.body += backwards(scan)
 
 
+def _with_mask_as_guard(update: ir.Update) -> ir.Update:
+    """The masked terms of a gather's gradient would all add their zeros to the clamped element."""
+    while build.is_masked(update.value) and any(i.reads_memory for i in update.indices):
+        mask, value, _ = update.value.args
+        update = replace(update, value=value, guard=build.all_of([update.guard, mask]))
+    return update
+
+
 def _winners(scatter: ir.Scatter, body: list[ir.Statement]) -> list[ir.Update]:
     """The updates of a `max=` or `min=`, narrowed to the first that reached each result."""
     winners = list(scatter.updates)
@@ -206,13 +218,13 @@ def _winners(scatter: ir.Scatter, body: list[ir.Statement]) -> list[ir.Update]:
             claims.append(replace(update, value=ticket, guard=update.guard & reached))
             won = build.read(first, update.indices).equals(ticket)
             winners[n] = replace(update, guard=update.guard & won)
-        body.append(ir.Scatter(first, "min", tuple(claims), scatter.span))
+        body.append(ir.Scatter(first, reducers.MIN, tuple(claims), scatter.span))
     return winners
 
 
 def _tickets(updates: Sequence[ir.Update]) -> list[Sequence[Expr]]:
     """Rounds of a number for each update. Compared round by round, they put all points in order."""
-    if any(axis.extent is UNBOUNDED for update in updates for axis in update.axes):
+    if any(any_ragged(update.axes) for update in updates):
         # A row-major position would overflow.
         places = ([const(n), *(axis.value for axis in u.axes)] for n, u in enumerate(updates))
         return list(itertools.zip_longest(*places, fillvalue=ZERO))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
-from einsmith.frontend.elaborate import integers
+from einsmith.frontend.elaborate import checks, integers
 from einsmith.frontend.elaborate.values import (
     Scalar,
     Vector,
@@ -46,13 +46,23 @@ def compute(function: Callable[..., Expr], kind: tuple[DType, bool], *args: Scal
     single = None
     if is_weak and any(arg.single is not None for arg in args):
         single = function(*(arg.to(F32) for arg in args))
+    needed = checks.union(*(arg.checks_as(dtype.computed) for arg in args))
     if result.dtype is not dtype.computed:
-        return Scalar(result if single is None else single, result.dtype, all(a.weak for a in args))
-    return Scalar(result, dtype, is_weak, single, all(arg.literal for arg in args))
+        result = result if single is None else single
+        return Scalar(result, result.dtype, all(arg.weak for arg in args), checks=needed)
+    return Scalar(result, dtype, is_weak, single, all(arg.literal for arg in args), checks=needed)
 
 
 def _applied(op: str, kind: tuple[DType, bool], *args: Scalar) -> Scalar:
+    if kind[0] is BOOL and op in ("and", "or"):
+        first = truth(args[0])
+        args = args[0], args[1].only_where(first if op == "and" else ~first)
     return compute(functools.partial(build.apply, op), kind, *args)
+
+
+def logical(operator: str, a: Scalar, b: Scalar) -> Scalar:
+    """`and` or `or`."""
+    return _applied(operator, (BOOL, True), *(weak(truth(x)).after(x.checks) for x in (a, b)))
 
 
 def as_float(*args: Scalar) -> tuple[DType, bool]:
@@ -69,12 +79,12 @@ def binary(operator: str, span: Span, a: Scalar, b: Scalar) -> Scalar:
         if kind[0].is_float:
             error = CompileError if kind[1] else ShapeError
             raise error(f"`{operator}` needs integers or bools, not floats", span)
-        logical = a.dtype is b.dtype is BOOL and operator in "&|^"
+        on_bools = a.dtype is b.dtype is BOOL and operator in "&|^"
         if operator in ("<<", ">>"):
             kind = promote(a)[0], kind[1]
         if operator == "<<" or kind[0] is U64:
             return _wrapping(_BITWISE[operator], kind, a, b)
-        return _exact(_BITWISE[operator], span, unify(a, b) if logical else kind, a, b)
+        return _exact(_BITWISE[operator], span, unify(a, b) if on_bools else kind, a, b)
     if operator == "/":
         return _applied("div", as_float(a, b), a, b)
     if operator == "**" and isinstance(b.expr, Const) and b.expr.value < 0:
@@ -102,11 +112,12 @@ def _wrapping(op: str, kind: tuple[DType, bool], *args: Scalar) -> Scalar:
 
 def unary(operator: str, a: Scalar) -> Scalar:
     if operator == "not":
-        return weak(~truth(a))
+        return weak(~truth(a)).after(a.checks)
     return _wrapping("neg", promote(a), a) if operator == "-" else a
 
 
 def choose(condition: Expr, span: Span, a: Scalar, b: Scalar) -> Scalar:
+    a, b = a.only_where(condition), b.only_where(~condition)
     if integers.are_mixed(a, b):
         return integers.choose(condition, span, a, b)
     chosen = compute(functools.partial(build.select, condition), unify(a, b), a, b)
@@ -127,7 +138,7 @@ def _below_one(*choices: Scalar) -> bool:
 def convert(dtype: DType, a: Scalar) -> Scalar:
     a = integers.modular(a) if dtype is U64 else a
     value = build.cast(a.stored(dtype), dtype.computed)
-    return Scalar(value, dtype, below_one=a.below_one and dtype.is_float)
+    return Scalar(value, dtype, below_one=a.below_one and dtype.is_float).after(a.checks_as(dtype))
 
 
 def function(name: str, span: Span, *args: Scalar) -> Scalar:

@@ -11,7 +11,7 @@ from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError
 from einsmith.frontend.elaborate import arithmetic, integers, random, reads, reducers, tuples
 from einsmith.frontend.elaborate.inference import Ranges, Use, uses_in
-from einsmith.frontend.elaborate.reducers import Range
+from einsmith.frontend.elaborate.ranges import SourceIndex, between, up_to
 from einsmith.frontend.elaborate.scope import Scope, integer, require_integer
 from einsmith.frontend.elaborate.values import (
     AbsentError,
@@ -29,7 +29,7 @@ from einsmith.frontend.elaborate.values import (
 )
 from einsmith.frontend.ir import build, dtypes
 from einsmith.frontend.ir.dtypes import I64, U64, DType
-from einsmith.frontend.ir.nodes import FALSE, ZERO, Expr, Var
+from einsmith.frontend.ir.nodes import FALSE, ZERO, Expr
 from einsmith.frontend.sema import builtins, indices
 from einsmith.frontend.sema.check import binds_nothing
 
@@ -87,7 +87,7 @@ def spread(items: Iterable[s.Node], scope: Scope) -> list[tuple[Scalar, s.Node]]
     ]
 
 
-def subscripts(items: Iterable[s.Node], scope: Scope, may_miss: bool = False) -> list[Expr]:
+def subscripts(items: Iterable[s.Node], scope: Scope, may_miss: bool = False) -> list[Scalar]:
     """`may_miss` says that a subscript out of range is no error."""
     return [
         integers.subscript_or_outside(require_integer(value, item.span, "a subscript"))
@@ -106,7 +106,7 @@ def decide(node: s.Node, scope: Scope) -> bool:
     if not value.static:
         note = "to choose by data, write `where(condition, a, b)`"
         raise CompileError("this condition depends on data", node.span, note=note)
-    return scope.sizes.holds(truth(value))
+    return scope.sizes.holds(scope.checked(weak(truth(value)).after(value.checks)))
 
 
 # Operators
@@ -136,9 +136,8 @@ def _short_circuit(node: s.Binary, scope: Scope) -> Scalar | Vector:
         right = _branch(node.right, goes_on, scope) or left
     else:
         right = numbers(node.right, scope)
-    return arithmetic.lift(
-        lambda a, b: weak(build.apply(node.operator, truth(a), truth(b))), node.span, left, right
-    )
+    operator = functools.partial(arithmetic.logical, node.operator)
+    return arithmetic.lift(operator, node.span, left, right)
 
 
 def _branch(node: s.Node, taken: Expr, scope: Scope) -> Scalar | Vector | None:
@@ -163,7 +162,7 @@ def _where(node: s.Call, scope: Scope) -> Scalar | Vector:
         a, b = numbers(first, scope), numbers(second, scope)
     sides = [side for side in (a, b) if side is not None]
     return arithmetic.lift(
-        lambda c, x, y: arithmetic.choose(truth(c), span, x, y),
+        lambda c, x, y: arithmetic.choose(truth(c), span, x, y).after(c.checks),
         span,
         condition,
         sides[0],
@@ -178,13 +177,15 @@ def _subscript(node: s.Subscript, default: s.Node | None, scope: Scope) -> Scala
     name = node.base.text if isinstance(node.base, s.Name) else node.base.span.text
     recurrent = scope.recurrent.get(name)
     base = recurrent.value if recurrent else evaluate(node.base, scope)
+    if recurrent and not recurrent.defined:
+        recurrent.read_early = True
     if recurrent and base is None:
         return scalar(default, scope) if default else reads.UNTYPED
     if isinstance(base, TensorValue):
         scope.read.add(name)
         use = Use(name, base, node.subscripts, node.span, recurrent is not None)
         at = subscripts(node.subscripts, scope, may_miss=default is not None)
-        outside = scope.assuming([~build.in_range(at, base.shape)])
+        outside = scope.assuming([~build.in_range((index.expr for index in at), base.shape)])
         return reads.read(use, at, scalar(default, outside) if default else None, scope)
     if default or len(node.subscripts) != 1 or not isinstance(base, tuple | Scalar):
         if base is None:
@@ -204,7 +205,7 @@ def _builtin(node: s.Call, scope: Scope) -> Value:
         return scalar(node.arguments[0], scope).settled
     if name == "bounded":
         index, extent = (integer(scalar(a, scope), a.span, "this") for a in node.arguments)
-        return Scalar(reads.bounded(index, extent, node.arguments[0].span, scope), I64)
+        return reads.bounded(index, extent, node.arguments[0].span, scope)
     if name in tuples.FUNCTIONS:
         return tuples.call(node, [evaluate(a, scope) for a in node.arguments], scope)
     if name in builtins.RANDOM_FUNCTIONS or name == "permuted":
@@ -241,12 +242,14 @@ def _random(node: s.Call, scope: Scope) -> Scalar:
         if len(words) != 3:
             raise CompileError("`permuted` takes a seed, an index and a size", node.span)
         index, count = (integer(value, item.span, role) for value, item in arguments[1:])
-        return Scalar(random.permuted(words[0], index, count), I64)
+        image = random.permuted(words[0].expr, index.expr, count.expr)
+        return Scalar(image, I64).after(words[0].checks, index.checks, count.checks)
+    key = [word.expr for word in words]
     if name == "random_bits":
-        return Scalar(random.bits(name, words), U64)
-    if name == "uniform":
-        return drawn(random.uniform(words), below_one=True)
-    return drawn(random.normal(words))
+        draw = Scalar(random.bits(name, key), U64)
+    else:
+        draw = drawn(random.uniform(key), True) if name == "uniform" else drawn(random.normal(key))
+    return draw.after(*(word.checks for word in words))
 
 
 # Indices
@@ -256,13 +259,13 @@ def _random(node: s.Call, scope: Scope) -> Scalar:
 class Bound:
     """Indices that have been given ranges, and the scope in which they have values."""
 
-    ranges: dict[str, list[Range]]
+    ranges: dict[str, list[SourceIndex]]
     scope: Scope
     guessed: Sequence[s.Binder]
     """Those that run only along axes of a scan's tensors whose extents are not yet known."""
 
     @property
-    def all(self) -> list[Range]:
+    def all(self) -> list[SourceIndex]:
         return [r for ranges in self.ranges.values() for r in ranges]
 
 
@@ -280,35 +283,34 @@ def bind(
             if isinstance(limits := numbers(stop, scope), tuple):
                 lengths[binder.name] = len(limits)
     inferred = Ranges(uses, scope, lengths)
-    ranges: dict[str, list[Range]] = {}
+    ranges: dict[str, list[SourceIndex]] = {}
     for binder in binders:
         if binder.stop is None:
             extents = inferred.extents(binder)
             if better_guess and binder in inferred.guessed:
                 extents = extents if (better := better_guess(binder)) is None else better
-            own = [Range(Var(binder.name, n), ZERO, ZERO, n) for n in extents]
+            own = [up_to(binder.name, n) for n in extents]
         else:
             own = _explicit(binder, binder.stop, inferred.lengths.get(binder.name, 1), scope)
-        values = tuple(weak(r.index) for r in own)
+        values = tuple(weak(r.value) for r in own)
         scope = scope.with_names({binder.name: values if binder.pack else values[0]})
-        scope = scope.assuming(r.guard for r in own).inside(len(own), binder.span)
+        scope = scope.assuming(r.condition for r in own).inside(len(own), binder.span)
         ranges[binder.name] = own
     return Bound(ranges, scope, inferred.guessed)
 
 
-def _explicit(binder: s.Binder, stop: s.Node, length: int, scope: Scope) -> list[Range]:
+def _explicit(binder: s.Binder, stop: s.Node, length: int, scope: Scope) -> list[SourceIndex]:
     limits = numbers(stop, scope) if binder.pack else (scalar(stop, scope),)
-    start = (
-        integer(scalar(binder.start, scope), binder.start.span, "a bound") if binder.start else ZERO
-    )
+    start = weak(ZERO)
+    if binder.start:
+        start = integer(scalar(binder.start, scope), binder.start.span, "a bound")
     ranges = []
     for limit in limits if isinstance(limits, tuple) else (limits,) * length:
         if binder.start is None and limit.static:
-            extent = scope.size(limit, stop.span)
-            ranges.append(Range(Var(binder.name, extent), ZERO, ZERO, extent))
+            ranges.append(up_to(binder.name, scope.size(limit, stop.span)))
         else:
             end = integer(limit, stop.span, "a bound")
-            ranges.append(reducers.bounded(binder.name, start, end, scope))
+            ranges.append(between(binder.name, start, end, scope))
     return ranges
 
 

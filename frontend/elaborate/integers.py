@@ -10,10 +10,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from einsmith.dsl.diagnostics import ShapeError, Span
-from einsmith.frontend.elaborate.values import Scalar, Wide, promote
-from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.elaborate import checks
+from einsmith.frontend.elaborate.values import Scalar, Wide, promote, weak
+from einsmith.frontend.ir import build
 from einsmith.frontend.ir.dtypes import BOOL, I64, U64, DType
-from einsmith.frontend.ir.nodes import FALSE, Apply, Checked, Const, Expr, Site, const
+from einsmith.frontend.ir.nodes import FALSE, Const, Expr, const
+from einsmith.frontend.ir.sites import Site
 
 
 def are_mixed(*values: Scalar) -> bool:
@@ -34,8 +36,7 @@ def _select(condition: Expr, a: Wide, b: Wide) -> Wide:
 
 
 def _less(a: Wide, b: Wide, op: str = "lt") -> Expr:
-    less = build.select(a.negative ^ b.negative, a.negative, build.apply(op, a.bits, b.bits))
-    return build.after_checks([a.bits, b.bits], less)
+    return build.select(a.negative ^ b.negative, a.negative, build.apply(op, a.bits, b.bits))
 
 
 def _divided(a: Wide, b: Wide) -> tuple[Wide, Wide]:
@@ -78,26 +79,32 @@ def apply(op: str, span: Span, a: Scalar, b: Scalar) -> Scalar:
     left, right = _wide(a), _wide(b)
     if op in ("eq", "ne"):
         equal = left.bits.equals(right.bits) & ~(left.negative ^ right.negative)
-        return Scalar(equal if op == "eq" else ~equal, BOOL)
-    if op in ("lt", "le"):
-        return Scalar(_less(left, right, op), BOOL)
-    return _exact(op, left, right).as_type(_result_type(op, a, b), span, span.text)
+        result = Scalar(equal if op == "eq" else ~equal, BOOL)
+    elif op in ("lt", "le"):
+        result = Scalar(_less(left, right, op), BOOL)
+    else:
+        result = _exact(op, left, right).as_type(_result_type(op, a, b), span, span.text)
+    return result.after(a.checks, b.checks)
 
 
 def choose(condition: Expr, span: Span, a: Scalar, b: Scalar) -> Scalar:
-    return _select(condition, _wide(a), _wide(b)).as_type(promote(a, b)[0], span, span.text)
+    chosen = _select(condition, _wide(a), _wide(b))
+    return chosen.as_type(promote(a, b)[0], span, span.text).after(a.checks, b.checks)
 
 
 def power(base: Scalar, exponent: Scalar) -> Scalar:
     """In `u64`. A negative exponent rounds toward zero, as it does between signed integers."""
     a, b = _wide(base), _wide(exponent)
     vanishes = b.negative & a.bits.differs(1)
-    return Scalar(build.where(~vanishes, build.apply("pow", a.bits, b.bits)), U64)
+    result = build.where(~vanishes, build.apply("pow", a.bits, b.bits))
+    return Scalar(result, U64).after(base.checks, exponent.checks)
 
 
 def modular(value: Scalar) -> Scalar:
     """`value` as an operand of `u64` arithmetic, which wraps and so needs no check."""
-    return Scalar(value.wide.bits, U64) if value.wide and value.dtype is U64 else value
+    if value.wide and value.dtype is U64:
+        return Scalar(value.wide.bits, U64, checks=value.checks)
+    return value
 
 
 def _carry(value: Scalar) -> Expr:
@@ -120,39 +127,27 @@ def _fits(value: Scalar) -> tuple[Expr, Expr]:
     return low, _carry(value).equals(-build.cast(low < 0, I64))
 
 
-def position(value: Scalar, span: Span) -> Expr:
+def position(value: Scalar, span: Span) -> Scalar:
     """`value` as an `i64`, which must hold it."""
     if value.dtype is not U64 and not (value.wide and value.static):
-        return value.to(I64)
+        return weak(value.to(I64)).after(value.checks_as(I64))
     low, fits = _fits(value)
     if value.static:
         if fits is FALSE and isinstance(low, Const):
             raise ShapeError(f"the u64 `{span.text}` does not fit in i64", span)
-        # Shapes are made of these, and cannot hold a check.
-        return low
-    return build.after_checks([build.asserted(fits, Site(span, span.text, "i64"))], low)
+        return weak(low).after(value.checks)
+    return weak(low).after(value.checks, checks.holds(fits, Site(span, span.text, "i64")))
 
 
-def subscript_or_outside(value: Scalar) -> Expr:
+def subscript_or_outside(value: Scalar) -> Scalar:
     """`value` as an `i64`, or one that is out of every range if it does not fit."""
     if value.dtype is not U64 and not value.wide:
-        return value.to(I64)
+        return weak(value.to(I64)).after(value.checks)
     low, fits = _fits(value)
-    return build.where(fits, low, -1)
+    return weak(build.where(fits, low, -1)).after(value.checks)
 
 
-def word(value: Scalar) -> Expr:
-    """The low bits of `value`, as a seed. It may have gone through `i64` arithmetic on the way."""
-    return wrapped(build.cast(value.expr, I64))
-
-
-def wrapped(root: Expr) -> Expr:
-    """`root` without the checks that its integers fit their types."""
-
-    def unchecked(e: Expr) -> Expr | None:
-        match e:
-            case Apply("after", (Checked() as check, rest)) if check.site.kind in ("i64", "u64"):
-                return rest
-        return None
-
-    return rewrite.transform(root, unchecked) if root.fallible else root
+def word(value: Scalar) -> Scalar:
+    """The low bits of `value`, as a seed. No integer on the way to it need have fitted its type."""
+    needed = {c: where for c, where in value.checks.items() if c.site.kind not in ("i64", "u64")}
+    return weak(build.cast(value.expr, I64)).after(needed)

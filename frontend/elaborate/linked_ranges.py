@@ -22,7 +22,7 @@ from einsmith.frontend.elaborate import expressions
 from einsmith.frontend.elaborate.inference import Use
 from einsmith.frontend.elaborate.scope import Scope
 from einsmith.frontend.elaborate.values import TensorValue
-from einsmith.frontend.ir.nodes import TRUE, Expr
+from einsmith.frontend.ir.nodes import Expr
 from einsmith.frontend.sema import indices
 
 
@@ -79,7 +79,7 @@ def _own_extents(
     # A later statement may need names that have no value yet. It reports its own mistakes.
     with contextlib.suppress(Error):
         bound = expressions.bind([index.binder], uses, scope)
-        if not bound.guessed and all(r.guard is TRUE and not r.stop.free for r in bound.all):
+        if not bound.guessed and all(index.is_static for index in bound.all):
             return tuple(r.stop for r in bound.all)
     return None
 

@@ -5,52 +5,58 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from einsmith.dsl.diagnostics import CompileError, Span
-from einsmith.frontend.elaborate import arithmetic
+from einsmith.frontend.elaborate import arithmetic, checks
 from einsmith.frontend.elaborate.inference import Use, wrong_rank
 from einsmith.frontend.elaborate.scope import Recurrent, Scope
 from einsmith.frontend.elaborate.values import Scalar, weak
 from einsmith.frontend.ir import algebra, build, rewrite
-from einsmith.frontend.ir.dtypes import BOOL
-from einsmith.frontend.ir.nodes import FALSE, TRUE, ZERO, Expr, Site, Tensor
+from einsmith.frontend.ir.dtypes import BOOL, I64
+from einsmith.frontend.ir.nodes import FALSE, TRUE, ZERO, Expr, Tensor
+from einsmith.frontend.ir.sites import Site
 
 UNTYPED = weak(build.read(Tensor("untyped", BOOL, ()), ()))
 """Stands for a read of a scan's tensor before its type is known. Any type beats it."""
 
 
-def read(use: Use, subscripts: Sequence[Expr], default: Scalar | None, scope: Scope) -> Scalar:
+def read(use: Use, subscripts: Sequence[Scalar], default: Scalar | None, scope: Scope) -> Scalar:
     """`tensor[subscripts]`, or `tensor[subscripts] ?? default`."""
     if len(subscripts) != len(use.tensor.shape):
         raise wrong_rank(use, len(subscripts), scope)
-    inside = build.in_range(subscripts, use.tensor.shape)
-    value = use.tensor.read(tuple(subscripts) if default else checked(use, subscripts, scope))
+    given = [subscript.expr for subscript in subscripts]
+    inside = build.in_range(given, use.tensor.shape)
+    at = subscripts if default else checked(use, subscripts, scope)
+    value = use.tensor.read(tuple(subscript.expr for subscript in at))
     if use.recurrent:
-        has_run = _has_run(use, subscripts, scope.recurrent[use.name], scope)
-        if has_run is not TRUE:
-            check = build.asserted(has_run | ~inside, Site(use.span, use.name, "step"))
-            value = value.after_checks([check])
-    if default is None:
-        return value
-    value = arithmetic.choose(inside, use.span, value, default)
-    return value.after_checks(subscripts) if inside is FALSE else value
+        has_run = _has_run(use, given, scope.recurrent[use.name], scope)
+        value = value.after(checks.holds(has_run | ~inside, Site(use.span, use.name, "step")))
+    if default:
+        value = arithmetic.choose(inside, use.span, value, default)
+    return value.after(*(subscript.checks for subscript in at))
 
 
-def checked(use: Use, subscripts: Sequence[Expr], scope: Scope) -> tuple[Expr, ...]:
+def checked(use: Use, subscripts: Sequence[Scalar], scope: Scope) -> list[Scalar]:
     """`subscripts`, with a run-time check on each that is not known to be in range."""
     if len(subscripts) != len(use.tensor.shape):
         raise wrong_rank(use, len(subscripts), scope)
-    return tuple(
+    return [
         index
-        if _in_range(index, extent, scope)
-        else build.checked(index, extent, Site(use.span, use.name, axis))
+        if _in_range(index.expr, extent, scope)
+        else _clamped(index, extent, Site(use.span, use.name, axis))
         for axis, (index, extent) in enumerate(zip(subscripts, use.tensor.shape))
-    )
+    ]
 
 
-def bounded(index: Expr, extent: Expr, span: Span, scope: Scope) -> Expr:
+def bounded(index: Scalar, extent: Scalar, span: Span, scope: Scope) -> Scalar:
     """`index`, checked as if it were a subscript along an axis of `extent`."""
-    if build.implied(build.in_range([index], [extent]), scope.facts):
-        return index
-    return build.checked(index, build.maximum(extent, 0), Site(span, span.text, "value"))
+    if not build.implied(build.in_range([index.expr], [extent.expr]), scope.facts):
+        site = Site(span, span.text, "value")
+        index = _clamped(index.after(extent.checks), build.maximum(extent.expr, 0), site)
+    return Scalar(index.expr, I64, checks=index.checks)
+
+
+def _clamped(index: Scalar, extent: Expr, site: Site) -> Scalar:
+    check = checks.in_range(index.expr, extent, site)
+    return weak(build.clamp(index.expr, extent)).after(index.checks, check)
 
 
 def _in_range(index: Expr, extent: Expr, scope: Scope) -> bool:

@@ -4,104 +4,62 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 
-from einsmith.frontend.elaborate import arithmetic, integers
-from einsmith.frontend.elaborate.scope import Scope
+from einsmith.frontend.elaborate import arithmetic, checks, integers
+from einsmith.frontend.elaborate.ranges import SourceIndex, checks_over
 from einsmith.frontend.elaborate.values import Scalar, promote, truth, unify
-from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir import build, reducers
 from einsmith.frontend.ir.dtypes import BOOL, I64
-from einsmith.frontend.ir.nodes import ONE, TRUE, UNBOUNDED, Expr, Poly, Var, product
-
-_MAX_WIDTH = 2**30
-"""Of a rectangle around ends that vary. An end that is just some `i32` makes a wider one."""
+from einsmith.frontend.ir.nodes import ONE, Expr, product
 
 
-@dataclass(frozen=True)
-class Range:
-    """An index of the source, `origin + axis`, which runs from `start` up to `stop`.
-
-    The IR's axes are rectangular, so bounds that vary become a `guard`.
-    """
-
-    axis: Var
-    origin: Expr
-    start: Expr
-    stop: Expr
-    guard: Expr = TRUE
-
-    @property
-    def index(self) -> Expr:
-        return self.origin + self.axis.value
-
-
-def _length(axis: Var, start: Expr, stop: Expr) -> Expr:
-    difference, most = stop - start, UNBOUNDED.bounds[1]
-    may_wrap = isinstance(difference, Poly) and difference.bounds == I64.range
-    if may_wrap and axis.extent is UNBOUNDED:
-        # The two may be so far apart that their difference wraps.
-        farthest = build.minimum(start, I64.range[1] - most) + most
-        difference = build.minimum(build.maximum(stop, start), farthest) - start
-    return build.maximum(difference, 0)
-
-
-def _rectangle(start: Expr, stop: Expr) -> tuple[Expr, Expr] | None:
-    """An origin and an extent that cover the range.
-
-    There are none if an end is data, or the algebra knows only its type, as of `1 << i`.
-    """
-    outer = start.free | stop.free
-    if start.reads_memory or stop.reads_memory or any(i.extent is UNBOUNDED for i in outer):
-        return None
-    width = algebra.extremes(stop - start, outer)[1]
-    starts, stops = algebra.extremes(start, outer), algebra.extremes(stop, outer)
-    farthest = max(abs(rewrite.hint(end)) for end in (*starts, *stops))
-    if outer and (farthest >= UNBOUNDED.bounds[1] or rewrite.hint(width) >= _MAX_WIDTH):
-        return None
-    lowest, highest = starts[0], stops[1]
-    # A narrow band slides with its start; a triangle keeps the index as a plain subscript.
-    slides = 2 * rewrite.hint(width) <= rewrite.hint(highest - lowest)
-    return (start, width) if slides else (lowest, highest - lowest)
-
-
-def bounded(name: str, start: Expr, stop: Expr, scope: Scope) -> Range:
-    rectangle = _rectangle(start, stop)
-    if rectangle is None:
-        axis = Var(name, UNBOUNDED)
-        length = build.minimum(_length(axis, start, stop), UNBOUNDED.bounds[1])
-        return Range(axis, start, start, stop, axis < length)
-    origin, extent = rectangle
-    axis = Var(name, scope.sizes.extent(extent))
-    index = origin + axis.value
-    return Range(axis, origin, start, stop, (index >= start) & (index < stop))
-
-
-def reduce(kind: str, ranges: list[Range], body: Scalar) -> Scalar:
-    if kind in ("max", "min") and any(r.axis.extent is UNBOUNDED for r in ranges[1:]):
+def reduce(kind: str, ranges: list[SourceIndex], body: Scalar) -> Scalar:
+    if kind == "first":
+        (index,) = ranges
+        return _first(index, body)
+    if kind in ("max", "min") and any(r.axis.is_ragged for r in ranges[1:]):
         # The gradient needs the winner's row-major position, which would overflow.
         return reduce(kind, ranges[:1], reduce(kind, ranges[1:], body))
+    result = _reduced(kind, ranges, body)
+    return replace(result, checks=checks_over(ranges, result.checks))
+
+
+def _first(index: SourceIndex, body: Scalar) -> Scalar:
+    """The search also stops where a check would fail, so only the last term needs checking."""
+    axis, stops = index.axis, checks.failure(body.checks) | truth(body)
+    first = build.reduce(reducers.FIRST, [axis], stops, index.guard)
+    found, position = first < axis.bound, build.minimum(first, build.maximum(axis.bound - 1, 0))
+    last_term = checks.under(found, checks.substituted(body.checks, {axis: position}))
+    value = build.select(found, index.origin + position, index.stop)
+    return Scalar(value, I64).after(index.checks, last_term)
+
+
+def _reduced(kind: str, ranges: list[SourceIndex], body: Scalar) -> Scalar:
+    """The result, with the checks of one term."""
     axes = [r.axis for r in ranges]
     guard = build.all_of(r.guard for r in ranges)
 
     def over(kind: str, e: Expr) -> Expr:
-        return build.reduce(kind, axes, e, guard)
+        return build.reduce(reducers.BY_NAME[kind], axes, e, guard)
 
     match kind:
         case "sum" | "prod":
             term = integers.modular(body)
             return arithmetic.compute(functools.partial(over, kind), promote(body), term)
         case "any" | "all":
-            return Scalar(over(kind, truth(body)), BOOL)
+            return Scalar(over(kind, truth(body)), BOOL, checks=body.checks)
         case "max" | "min" if body.dtype is BOOL:
-            return reduce("any" if kind == "max" else "all", ranges, body)
+            return _reduced("any" if kind == "max" else "all", ranges, body)
         case "max" | "min" if body.dtype.is_float:
             return arithmetic.compute(functools.partial(over, kind), unify(body), body)
         case "max" | "min":
             # In its own type, whose identity an empty reduction must give.
             extreme = over(kind, body.stored(body.dtype))
-            return Scalar(build.cast(extreme, body.dtype.computed), body.dtype, body.weak)
+            value = build.cast(extreme, body.dtype.computed)
+            return Scalar(value, body.dtype, body.weak, checks=body.checks_as(body.dtype))
         case "mean":
-            lengths = [_length(r.axis, r.start, r.stop) for r in ranges]
+            lengths = [r.length for r in ranges]
             independent = all(length.free.isdisjoint(axes) for length in lengths)
             number = product(lengths) if independent else over("sum", ONE)
             return arithmetic.compute(
@@ -119,12 +77,6 @@ def reduce(kind: str, ranges: list[Range], body: Scalar) -> Scalar:
 
             return arithmetic.compute(logsumexp, arithmetic.as_float(body), body)
     (only,) = ranges
-    if kind == "first":
-        position = over(kind, truth(body))
-        return Scalar(
-            build.select(position < only.axis.extent, only.origin + position, only.stop), I64
-        )
-    found = only.origin + over(
-        kind, body.to(promote(body)[0] if body.single is None else body.settled)
-    )
-    return Scalar(build.maximum(found, only.start), I64)
+    dtype = promote(body)[0] if body.single is None else body.settled
+    found = only.origin + over(kind, body.to(dtype))
+    return Scalar(build.maximum(found, only.start), I64, checks=body.checks_as(dtype))

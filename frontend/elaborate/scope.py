@@ -38,6 +38,8 @@ class Recurrent:
     """Whether its definition stands above the current statement."""
     guessed: frozenset[int] = frozenset()
     """The axes to which its definition could give no range, so that their extents prove nothing."""
+    read_early: bool = False
+    """Whether its own definition reads it, or a statement above that."""
 
 
 @dataclass(frozen=True)
@@ -95,18 +97,25 @@ class Scope:
                 shown[node.span.text] = f'"{value}"' if isinstance(value, str) else value.name
         return ", ".join(f"`{name}` is {text}" for name, text in shown.items()) or None
 
+    def checked(self, value: Scalar) -> Expr:
+        """A static `value` that the program's structure depends on. Its checks are made now."""
+        for check, condition in value.checks.items():
+            if self.sizes.holds(condition & ~build.in_range([check.index], [check.extent])):
+                raise check.site.error(*(int(self.sizes.peek(e)) for e in check[:2]))
+        return value.expr
+
     def size(self, value: Scalar, span: Span) -> Expr:
         """`value` as the size of an axis."""
         if not value.static:
             note = "shapes depend on sizes and attributes, never on data or indices"
             raise CompileError("this size is not known before the op runs", span, note=note)
-        size = integer(value, span, "a size")
+        size = self.checked(integer(value, span, "a size"))
         if self.sizes.holds(size < 0):
             raise ShapeError(f"this size is negative: {self.sizes.peek(size)}", span)
         return self.sizes.extent(size)
 
 
-def integer(value: Scalar, span: Span, role: str) -> Expr:
+def integer(value: Scalar, span: Span, role: str) -> Scalar:
     """`value` as an `i64`. A `u64` that is too large raises, instead of turning negative."""
     return integers.position(require_integer(value, span, role), span)
 

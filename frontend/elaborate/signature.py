@@ -77,12 +77,16 @@ def _attribute(attribute: s.Attribute, given: Mapping[str, Value], unit: Unit) -
     if value is None and attribute.default and default_of(attribute, unit) is None:
         return None
     if isinstance(value, Scalar):
-        value = weak(value.to(F64) if wanted == "float" else value.expr)
+        value = weak(value.to(F64)).after(value.checks) if wanted == "float" else _weakened(value)
     if wanted is None or found in (wanted, *_ALSO_TAKES.get(wanted, ())):
-        return tuple(weak(item.expr) for item in value) if isinstance(value, tuple) else value
+        return tuple(map(_weakened, value)) if isinstance(value, tuple) else value
     expected = _EXPECTED.get(wanted or "", "a tuple")
     shown = describe(given.get(name, value))
     raise ShapeError(f"the attribute `{name}` must be {expected}, not {shown}", span)
+
+
+def _weakened(value: Scalar) -> Scalar:
+    return weak(value.expr).after(value.checks_as(value.dtype))
 
 
 def bind(unit: Unit, op: s.Operator, arguments: Mapping[str, Value], sizes: Sizes) -> Scope:
@@ -232,7 +236,7 @@ class _Matcher:
             if dimension.pack
             else [as_scalar(value, dimension.span)]
         )
-        return tuple(integer(item, dimension.span, "a size") for item in items)
+        return tuple(self.scope.checked(integer(n, dimension.span, "a size")) for n in items)
 
     def _check_expressions(self, parameter: s.Input, cut: Sequence[tuple[Expr, ...]]) -> None:
         for dimension, extents in zip(parameter.type.dimensions, cut):

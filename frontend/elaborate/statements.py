@@ -8,9 +8,12 @@ from dataclasses import replace
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, Error, ShapeError, Span, add_note
 from einsmith.dsl.limits import MAX_INDICES
-from einsmith.frontend.elaborate import expressions, integers, reads, signature
+from einsmith.frontend.elaborate import checks, expressions, reads, signature
+from einsmith.frontend.elaborate.assertions import Assertions, can_defer
+from einsmith.frontend.elaborate.checks import Checks, Deferred
 from einsmith.frontend.elaborate.inference import Use, uses_in
 from einsmith.frontend.elaborate.linked_ranges import linked_extents
+from einsmith.frontend.elaborate.ranges import checks_over
 from einsmith.frontend.elaborate.scope import Recurrent, Scope, Step
 from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.elaborate.values import (
@@ -23,10 +26,10 @@ from einsmith.frontend.elaborate.values import (
     truth,
     weak,
 )
-from einsmith.frontend.ir import build
+from einsmith.frontend.ir import build, reducers
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.dtypes import BOOL, F32, I64, DType
-from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Site, Tensor, Var
+from einsmith.frontend.ir.dtypes import BOOL, F32, DType
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Tensor, Var
 from einsmith.frontend.sema import indices
 from einsmith.frontend.sema.check import no_range
 from einsmith.frontend.sema.units import Unit
@@ -43,23 +46,29 @@ def elaborate(
         name: TensorValue(v, v.dtype, v.shape) if isinstance(v, Tensor) else v
         for name, v in arguments.items()
     }
-    frame = _Frame(signature.bind(unit, op, values, sizes), [], [])
+    frame = _Frame(signature.bind(unit, op, values, sizes), [], [], Assertions())
     outputs = []
     for output, value in zip(op.outputs, frame.run(op)):
         dtype = F32 if value.weak and value.dtype.is_float else value.dtype
-        outputs.append(frame.store(output.name.text, value, dtype, output.span))
-    return ir.Program(inputs, tuple(frame.body), tuple(outputs), tuple(frame.rules))
+        outputs.append(frame.store(output.name.text, value, dtype, output.span, final=True).tensor)
+    program = ir.Program(inputs, tuple(frame.body), tuple(outputs), tuple(frame.rules))
+    return frame.assertions.only_needed(program)
 
 
 class _Frame:
     """One call of an op. It appends to `body` and `rules`, which its caller shares."""
 
     def __init__(
-        self, scope: Scope, body: list[ir.Statement], rules: list[ir.GradientRule]
+        self,
+        scope: Scope,
+        body: list[ir.Statement],
+        rules: list[ir.GradientRule],
+        assertions: Assertions,
     ) -> None:
         self.scope = scope
         self.body = body
         self.rules = rules
+        self.assertions = assertions
         self.declared: dict[str, TensorValue] = {}
         self.scatters: dict[str, ir.Scatter] = {}
         self.assigned: set[str] = set()
@@ -96,14 +105,27 @@ class _Frame:
         assert isinstance(value, TensorValue)
         return value
 
-    def store(self, name: str, value: TensorValue, dtype: DType, span: Span) -> Tensor:
-        """A copy of `value`, converted to `dtype`."""
+    def store(
+        self, name: str, value: TensorValue, dtype: DType, span: Span, final: bool = False
+    ) -> TensorValue:
+        """A copy of `value`, converted to `dtype`. A `final` one leaves no checks to its readers."""
         _check_rank(name, value, span)
         tensor = Tensor(name, dtype, value.shape)
         axes = ir.axes_of(tensor)
         element = value.read(tuple(axis.value for axis in axes))
-        self.body.append(ir.Define(tensor, axes, element.stored(dtype), span))
-        return tensor
+        definition = ir.Define(tensor, axes, element.stored(dtype), span)
+        deferred = self._append(definition, element.checks_as(dtype), final)
+        return TensorValue(tensor, dtype, tensor.shape, deferred=deferred)
+
+    def _append(self, definition: ir.Define, needed: Checks, final: bool) -> Deferred | None:
+        """Add a definition after the assertions that it needs, or else defer those."""
+        deferred = None
+        if needed and not final and can_defer(definition.value, needed):
+            deferred = Deferred(definition.axes, needed, bool(self.scope.steps))
+        else:
+            self.body += self.assertions.before(definition.tensor, needed, definition.axes)
+        self.body.append(definition)
+        return deferred
 
     # Statements
 
@@ -149,7 +171,7 @@ class _Frame:
         self.declared[name] = value
         if name in self.scattered and name not in self.scope.recurrent:
             # It reads as zero until something is scattered into it.
-            zeros = ir.Scatter(replace(value.tensor), "sum", (), span)
+            zeros = ir.Scatter(replace(value.tensor), reducers.SUM, (), span)
             self.body.append(zeros)
             self.scope.names.maps[-1][name] = replace(value, tensor=zeros.tensor)
 
@@ -158,18 +180,18 @@ class _Frame:
             raise CompileError(f"`{target.text}` is assigned twice", target.span)
         self.assigned.add(target.text)
 
-    def _publish(self, name: str, value: TensorValue, left: Sequence[Expr | None]) -> Tensor:
+    def _publish(self, name: str, value: TensorValue, left: Sequence[Expr | None]) -> TensorValue:
         """Give `name` its value. `left` has, for each axis, the index that runs along it."""
         if recurrent := self.scope.recurrent.get(name):
             last = recurrent.value
             if last and replace(value, tensor=last.tensor) == last:
-                value = last
+                value = replace(last, deferred=None)
             else:
                 self.settled = False
             recurrent.value, recurrent.defined = value, True
             recurrent.steps = tuple((step, left.index(step.index)) for step in self.scope.steps)
         self.scope.names.maps[-1][name] = value
-        return value.tensor
+        return value
 
     def _define(self, target: s.Name, binders: Sequence[s.Binder], node: s.Node) -> None:
         name, scope = target.text, self.scope
@@ -183,7 +205,7 @@ class _Frame:
         own = [binder for binder in binders if binder.name not in steps]
         bound = expressions.bind(own, uses, scope, self._linked_extents)
         for binder in binders:
-            if any(r.guard is not TRUE or r.stop.free for r in bound.ranges.get(binder.name, ())):
+            if not all(index.is_static for index in bound.ranges.get(binder.name, ())):
                 note = "shapes depend on sizes and attributes, never on data or indices"
                 raise CompileError(
                     "this size is not known before the op runs", binder.span, note=note
@@ -207,24 +229,14 @@ class _Frame:
         # What a scan's tensors hold depends on their own earlier steps.
         below_one = element.below_one and value.dtype.is_float and not scope.steps
         value = replace(value, packs=packs or value.packs, below_one=below_one)
-        value, stored = self._with_deferred_checks(value, axes, stored, target.span)
-        tensor = self._publish(name, value, axes)
-        self.body.append(ir.Define(tensor, tuple(axes), stored, target.span))
-
-    def _with_deferred_checks(
-        self, value: TensorValue, axes: Sequence[Var], stored: Expr, span: Span
-    ) -> tuple[TensorValue, Expr]:
-        """Leave it to a tensor's readers whether its integers must fit.
-
-        A seed needs only the low bits, so `std.dropout(x, seed + 1)` takes any `u64`.
-        """
-        if stored.dtype is not I64 or stored.reduces or self.scope.steps:
-            return value, stored
-        if (wrapped := integers.wrapped(stored)) is stored:
-            return value, stored
-        twin = replace(value.tensor)
-        self.body.append(ir.Define(twin, tuple(axes), stored, span))
-        return replace(value, checked=(twin, Site(span, twin.name, "i64"))), wrapped
+        value = self._publish(name, value, axes)
+        definition = ir.Define(value.tensor, tuple(axes), stored, target.span)
+        needed = checks.union(*(r.checks for r in bound.all), element.checks_as(value.dtype))
+        # A read above the definition comes too early to learn of its checks.
+        if deferred := self._append(definition, needed, bool(recurrent and recurrent.read_early)):
+            scope.names.maps[-1][name] = value = replace(value, deferred=deferred)
+            if recurrent:
+                recurrent.value = value
 
     def _linked_extents(self, binder: s.Binder) -> tuple[Expr, ...] | None:
         extents = linked_extents(binder, self.source, self.declared, self.scope)
@@ -245,8 +257,9 @@ class _Frame:
         if declared is None:
             raise CompileError(f"`{name}` needs a declared type before a scatter", target.span)
         kind = "max" if declared.dtype is BOOL and statement.kind == "sum" else statement.kind
+        reducer = reducers.BY_NAME[kind]
         dtype = declared.dtype.computed if declared.dtype.is_float else declared.dtype
-        update, left = self._update(
+        update, left, needed = self._update(
             statement, Use(name, declared, (), statement.target.span), dtype
         )
         earlier = self.scatters.get(name)
@@ -256,8 +269,12 @@ class _Frame:
             self._claim(target)
             tensor = Tensor(name, dtype, declared.shape)
             value = replace(declared, tensor=tensor, rounds=dtype is not declared.dtype)
-            earlier = ir.Scatter(self._publish(name, value, left), kind, (), target.span)
-        elif earlier.kind != kind or earlier not in self.body or _read_since(earlier, self.body):
+            earlier = ir.Scatter(self._publish(name, value, left).tensor, reducer, (), target.span)
+        elif (
+            earlier.reducer is not reducer
+            or earlier not in self.body
+            or _read_since(earlier, self.body)
+        ):
             note = (
                 "the scatters into a tensor are of one kind, in one scan or none, before any read"
             )
@@ -265,11 +282,12 @@ class _Frame:
         else:
             self.body.remove(earlier)
         self.scatters[name] = replace(earlier, updates=(*earlier.updates, update))
-        self.body.append(self.scatters[name])
+        steps = [step.index for step in scope.steps]
+        self.body += [*self.assertions.before(earlier.tensor, needed, steps), self.scatters[name]]
 
     def _update(
         self, statement: s.Scatter, target: Use, dtype: DType
-    ) -> tuple[ir.Update, list[Expr | None]]:
+    ) -> tuple[ir.Update, list[Expr | None], Checks]:
         scope = self.scope
         target = replace(target, subscripts=statement.target.subscripts)
         parts = [
@@ -281,10 +299,8 @@ class _Frame:
         named = {*scope.names, *scope.recurrent, *(binder.name for binder in statement.binders)}
         binders = [*indices.implicit_binders([*parts, *limits], named), *statement.binders]
         bound = expressions.bind(binders, [target, *uses_in([*parts, *limits], scope)], scope)
-        inner, conditions = bound.scope, [r.guard for r in bound.all]
-        if statement.guard:
-            conditions.append(truth(expressions.scalar(statement.guard, inner)))
-            inner = inner.assuming(conditions[-1:])
+        guard = expressions.scalar(statement.guard, bound.scope) if statement.guard else weak(TRUE)
+        inner = bound.scope.assuming([truth(guard)])
         at = reads.checked(target, expressions.subscripts(target.subscripts, inner), inner)
         element = expressions.scalar(statement.value, inner)
         value = element.to(target.tensor.dtype) if dtype.is_float else element.stored(dtype)
@@ -294,7 +310,11 @@ class _Frame:
             steps.get(item.text) if isinstance(item, s.Name) else None
             for _, item in expressions.spread(target.subscripts, inner)
         ]
-        return ir.Update(axes, at, value, build.all_of(conditions)), left
+        needed = checks.union(*(index.checks for index in at), element.checks_as(dtype))
+        needed = checks.union(guard.checks, checks.under(truth(guard), needed))
+        condition = build.all_of([*(index.guard for index in bound.all), truth(guard)])
+        update = ir.Update(axes, tuple(index.expr for index in at), value, condition)
+        return update, left, checks_over(bound.all, needed)
 
     # Scans
 
@@ -358,16 +378,16 @@ class _Frame:
             raise CompileError(f"this is {describe(value)}, not a tensor", span, note=note)
         element = as_scalar(value, span)
         holder, stored = _holder(name, element, (), None)
-        holder, stored = self._with_deferred_checks(holder, (), stored, span)
-        self.body.append(ir.Define(holder.tensor, (), stored, span))
-        return replace(holder, below_one=element.below_one)
+        definition = ir.Define(holder.tensor, (), stored, span)
+        deferred = self._append(definition, element.checks_as(holder.dtype), final=False)
+        return replace(holder, below_one=element.below_one, deferred=deferred)
 
     def _assign_whole(self, target: s.Name, value: TensorValue) -> None:
         self._claim(target)
         if declared := self.declared.get(target.text):
             self._check_shape(target, value.shape, declared)
-            tensor = self.store(target.text, value, declared.dtype, target.span)
-            value = TensorValue(tensor, declared.dtype, tensor.shape, declared.packs)
+            value = self.store(target.text, value, declared.dtype, target.span)
+            value = replace(value, packs=declared.packs)
         self._publish(target.text, value, ())
 
     def _call(self, unit: Unit, op: s.Operator, call: s.Call) -> list[TensorValue]:
@@ -380,7 +400,7 @@ class _Frame:
             arguments[name] = self._as_tensor(value, name, node.span) if tensor else value
         try:
             scope = signature.bind(unit, op, arguments, self.scope.sizes)
-            return _Frame(scope, self.body, self.rules).run(op)
+            return _Frame(scope, self.body, self.rules, self.assertions).run(op)
         except Error as error:
             add_note(error, f"in the call of `{call.callee.text}` at {call.span}")
             raise
@@ -393,7 +413,7 @@ class _Frame:
             name = parameter.name.text
             if isinstance(value := names[name], TensorValue):
                 dtype = value.dtype.computed
-                inputs[f"d.{name}"] = self.store(name, value, dtype, span)
+                inputs[f"d.{name}"] = self.store(name, value, dtype, span).tensor
                 shape = value.shape
                 self.declared[f"d.{name}"] = TensorValue(
                     Tensor(f"d.{name}", dtype, shape), dtype, shape, value.packs
@@ -401,12 +421,13 @@ class _Frame:
         for output in op.outputs:
             name, value = output.name.text, self._tensor(output.name)
             if value.dtype.is_float:
-                tensor = self.store(name, value, value.dtype.computed, span)
+                copy = self.store(name, value, value.dtype.computed, span)
+                tensor, value = copy.tensor, replace(value, axes=None, deferred=None)
                 self.body[-1] = self.body[-1].map(lambda e: build.apply("stop_gradient", e))
                 outputs.append(tensor)
                 cotangents.append(replace(tensor, name=f"d.{name}"))
-                names[name] = replace(value, tensor=tensor, axes=None)
-                names[f"d.{name}"] = replace(value, tensor=cotangents[-1], axes=None, rounds=False)
+                names[name] = replace(value, tensor=tensor, deferred=copy.deferred)
+                names[f"d.{name}"] = replace(value, tensor=cotangents[-1], rounds=False)
         body, self.body = self.body, []
         self.source = gradient.body
         self._block(gradient.body)
@@ -414,7 +435,8 @@ class _Frame:
         for name, tensor in inputs.items():
             if name in self.assigned and tensor.dtype.is_float:
                 result = self._tensor(s.Name(name, span=span))
-                gradients.append((tensor, self.store(name, result, tensor.dtype, span)))
+                result = self.store(name, result, tensor.dtype, span, final=True)
+                gradients.append((tensor, result.tensor))
         rule = ir.GradientRule(
             tuple(outputs),
             tuple(cotangents),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-import operator
+from collections.abc import Iterable
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
 from einsmith.dsl.limits import MAX_ELEMENTS
 from einsmith.frontend.elaborate import arithmetic, reads
+from einsmith.frontend.elaborate.checks import Checks
 from einsmith.frontend.elaborate.scope import Scope, integer
 from einsmith.frontend.elaborate.values import (
     Scalar,
@@ -18,12 +19,11 @@ from einsmith.frontend.elaborate.values import (
     as_scalar,
     as_vector,
     literal,
-    truth,
     weak,
 )
-from einsmith.frontend.ir import algebra, build
+from einsmith.frontend.ir import algebra
 from einsmith.frontend.ir.dtypes import BOOL
-from einsmith.frontend.ir.nodes import FALSE, Expr, const, product
+from einsmith.frontend.ir.nodes import FALSE, TRUE, Expr, const, product
 from einsmith.frontend.sema.check import binds_nothing
 
 FUNCTIONS = ("size", "rank", "inverse", "range", "ravel", "unravel", "among")
@@ -33,7 +33,7 @@ def fixed(value: Scalar, span: Span, scope: Scope) -> int:
     """An integer that the structure of the program depends on."""
     if not value.static:
         raise CompileError("this must be known from sizes and attributes alone", span)
-    return scope.sizes.fix(integer(value, span, f"`{span.text}`"))
+    return scope.sizes.fix(scope.checked(integer(value, span, f"`{span.text}`")))
 
 
 def position(value: Scalar, length: int, span: Span, scope: Scope) -> int:
@@ -47,11 +47,11 @@ def position(value: Scalar, length: int, span: Span, scope: Scope) -> int:
 def index(items: Vector, key: Scalar | Vector, span: Span, scope: Scope) -> Scalar | Vector:
     """`S[0]`, `S[perm]` or `S[mask]`."""
     if isinstance(key, Scalar) and items and not key.static:
-        at = reads.bounded(integer(key, span, "a subscript"), const(len(items)), span, scope)
+        at = reads.bounded(integer(key, span, "a subscript"), literal(len(items)), span, scope)
         chosen = items[-1]
         for n in reversed(range(len(items) - 1)):
-            chosen = arithmetic.choose(at.equals(n), span, items[n], chosen)
-        return chosen.after_checks([at])
+            chosen = arithmetic.choose(at.expr.equals(n), span, items[n], chosen)
+        return chosen.after(at.checks)
     if isinstance(key, Scalar):
         return items[position(key, len(items), span, scope)]
     if not key or key[0].dtype is not BOOL:
@@ -62,21 +62,28 @@ def index(items: Vector, key: Scalar | Vector, span: Span, scope: Scope) -> Scal
 
 
 def contains(items: Vector, span: Span, wanted: Scalar) -> Scalar:
-    matches = (arithmetic.binary("==", span, wanted, item).expr for item in items)
-    return weak(functools.reduce(operator.or_, matches, FALSE))
+    return _chain("or", (arithmetic.binary("==", span, wanted, item) for item in items))
+
+
+def _chain(operator: str, items: Iterable[Scalar]) -> Scalar:
+    start = weak(TRUE if operator == "and" else FALSE)
+    return functools.reduce(functools.partial(arithmetic.logical, operator), items, start)
 
 
 def call(node: s.Call, arguments: list[Value], scope: Scope) -> Scalar | Vector:
     name, span = node.callee.text, node.span
+    needed: list[Checks] = []
 
     def integers(value: Value) -> list[Expr]:
         if isinstance(value, TensorValue) and name == "size":
             return list(value.shape)
-        return [integer(item, span, "an element") for item in as_vector(value, span)]
+        items = [integer(item, span, "an element") for item in as_vector(value, span)]
+        needed.extend(item.checks for item in items)
+        return [item.expr for item in items]
 
     match name, arguments:
         case "size", [items]:
-            return weak(product(integers(items)))
+            return weak(product(integers(items))).after(*needed)
         case "rank", [items]:
             elements = items.shape if isinstance(items, TensorValue) else as_vector(items, span)
             return weak(const(len(elements)))
@@ -97,9 +104,10 @@ def call(node: s.Call, arguments: list[Value], scope: Scope) -> Scalar | Vector:
         case "ravel", [items, shape]:
             if len(integers(items)) != len(integers(shape)):
                 raise ShapeError("`ravel` needs as many indices as sizes", span)
-            return weak(algebra.ravel(integers(items), integers(shape)))
+            return weak(algebra.ravel(integers(items), integers(shape))).after(*needed)
     flat = integer(as_scalar(arguments[0], span), span, "a position")
-    return tuple(map(weak, algebra.unravel(flat, integers(arguments[1]))))
+    indices = algebra.unravel(flat.expr, integers(arguments[1]))
+    return tuple(weak(index).after(flat.checks, *needed) for index in indices)
 
 
 def _length(value: Value, span: Span, scope: Scope) -> int:
@@ -115,10 +123,8 @@ def fold(node: s.Reducer, items: Vector) -> Scalar:
             symbol, start = ("+", 0) if node.kind == "sum" else ("*", 1)
             step = functools.partial(arithmetic.binary, symbol, node.span)
             return functools.reduce(step, items, weak(literal(start).expr))
-        case "any":
-            return weak(functools.reduce(operator.or_, map(truth, items), FALSE))
-        case "all":
-            return weak(build.all_of(map(truth, items)))
+        case "any" | "all":
+            return _chain("or" if node.kind == "any" else "and", items)
         case "max" | "min" if items:
             return functools.reduce(
                 functools.partial(arithmetic.function, f"{node.kind}imum", node.span), items

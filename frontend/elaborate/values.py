@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from einsmith.dsl.diagnostics import CompileError, Span
+from einsmith.frontend.elaborate import checks
+from einsmith.frontend.elaborate.checks import Checks, Deferred
 from einsmith.frontend.elaborate.random import Draws
 from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.ir import build
@@ -21,7 +22,8 @@ from einsmith.frontend.ir.dtypes import (
     narrowest,
     wider_float,
 )
-from einsmith.frontend.ir.nodes import FALSE, Expr, Number, Site, Tensor, const
+from einsmith.frontend.ir.nodes import FALSE, Expr, Number, Tensor, const
+from einsmith.frontend.ir.sites import Site
 
 
 class Wide(NamedTuple):
@@ -41,8 +43,8 @@ class Wide(NamedTuple):
         """As an `i64` or a `u64`, with a check that it fits."""
         value = build.cast(self.bits, dtype)
         fits = ~(self.negative ^ (value < 0)) if dtype.signed else ~self.negative
-        check = build.asserted(fits, Site(span, subject, "i64" if dtype.signed else "u64"))
-        return Scalar(build.after_checks([check], value), dtype, wide=self)
+        site = Site(span, subject, "i64" if dtype.signed else "u64")
+        return Scalar(value, dtype, wide=self, overflow=checks.holds(fits, site))
 
 
 @dataclass(frozen=True)
@@ -60,16 +62,22 @@ class Scalar:
     literal: bool = False
     """Whether it is written out in the source, and so is the same in every call."""
     wide: Wide | None = None
-    """The exact value of an integer that `dtype` may not hold. `expr` then checks that it does."""
+    """The exact value of an integer that `dtype` may not hold."""
     carry: Expr | None = None
     """For a `u64` sum or difference, the multiple of 2^64 that wrapping took away."""
     below_one: bool = False
     """Whether it is a uniform draw that has only been moved, chosen or converted."""
+    checks: Checks = field(default_factory=dict)
+    """What must pass wherever it is needed."""
+    overflow: Checks = field(default_factory=dict)
+    """The check that `dtype` holds `wide`, which only a use in that type needs."""
 
     @property
     def static(self) -> bool:
         """Whether sizes and attributes decide it."""
-        return not (self.expr.free or self.expr.reads_memory)
+        parts = [self.expr, *self.checks.values()]
+        parts += (e for c in self.checks for e in (c.index, c.extent, c.guard, *c.axes))
+        return not any(e.free or e.reads_memory for e in parts)
 
     def to(self, dtype: DType) -> Expr:
         """The value, to compute with in `dtype`."""
@@ -90,11 +98,20 @@ class Scalar:
             return build.minimum(value, 1 - 2.0 ** -DIGITS[dtype])
         return value
 
-    def after_checks(self, checks: Sequence[Expr]) -> Scalar:
-        """This number, in all of its forms, once `checks` have passed."""
-        single = None if self.single is None else build.after_checks(checks, self.single)
-        wide = self.wide and self.wide._replace(bits=build.after_checks(checks, self.wide.bits))
-        return replace(self, expr=build.after_checks(checks, self.expr), single=single, wide=wide)
+    def checks_as(self, dtype: DType) -> Checks:
+        """What must pass for it to be used as a `dtype`."""
+        return checks.union(self.checks, self.overflow) if dtype is self.dtype else self.checks
+
+    def after(self, *earlier: Checks) -> Scalar:
+        """This number, which also depends on some `earlier` checks."""
+        return replace(self, checks=checks.union(*earlier, self.checks)) if any(earlier) else self
+
+    def only_where(self, condition: Expr) -> Scalar:
+        """This number as a side of a choice, which needs it only where `condition` holds."""
+        if not (self.checks or self.overflow):
+            return self
+        own, overflow = (checks.under(condition, c) for c in (self.checks, self.overflow))
+        return replace(self, checks=own, overflow=overflow)
 
     @property
     def settled(self) -> DType:
@@ -118,8 +135,7 @@ class TensorValue:
     """For a broadcast view, the subscript that each axis of `tensor` follows, if any."""
     narrowed: Span | None = None
     """For a `u64` tensor that was given to an `i64` input, the name of that input."""
-    checked: tuple[Tensor, Site] | None = None
-    """If `tensor` holds integers that may have wrapped, a twin whose definition raises instead."""
+    deferred: Deferred | None = field(default=None, compare=False)
     below_one: bool = False
     """Whether it holds uniform draws."""
 
@@ -127,18 +143,13 @@ class TensorValue:
         axes = range(len(indices)) if self.axes is None else self.axes
         kept = [const(0) if axis is None else indices[axis] for axis in axes]
         value = build.read(self.tensor, kept)
-        if self.checked:
-            # The two are always equal. The comparison is what makes the twin's checks run.
-            twin, site = self.checked
-            agree = build.asserted(build.read(twin, kept).equals(value), site)
-            value = build.after_checks([agree], value)
-        value = build.after_checks((i for i in indices if i not in kept), value)
+        needed = self.deferred.at(kept) if self.deferred else checks.NONE
         if self.narrowed:
-            return Wide(value, FALSE).as_type(I64, self.narrowed, self.narrowed.text)
+            return Wide(value, FALSE).as_type(I64, self.narrowed, self.narrowed.text).after(needed)
         if self.rounds:
             value = build.cast(value, self.dtype)
         value = build.cast(value, self.dtype.computed)
-        return Scalar(value, self.dtype, self.weak, below_one=self.below_one)
+        return Scalar(value, self.dtype, self.weak, below_one=self.below_one, checks=needed)
 
     def describe(self, sizes: Sizes) -> str:
         return f"{self.dtype}[{', '.join(str(sizes.peek(n)) for n in self.shape)}]"

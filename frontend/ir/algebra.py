@@ -17,7 +17,6 @@ from einsmith.frontend.ir.nodes import (
     TRUE,
     ZERO,
     Apply,
-    Checked,
     Const,
     Expr,
     Monomial,
@@ -100,7 +99,9 @@ def exact(e: Expr) -> bool:
 def _is_position(atom: Expr) -> bool:
     if isinstance(atom, Apply) and atom.op in ("floordiv", "mod", "minimum", "maximum"):
         return all(map(exact, atom.args))
-    return isinstance(atom, Var | Checked) or max(map(abs, atom.bounds)) <= 2**48
+    if isinstance(atom, Apply) and atom.op == "clamp":
+        return exact(atom.args[1])
+    return isinstance(atom, Var) or max(map(abs, atom.bounds)) <= 2**48
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
@@ -167,11 +168,10 @@ def floordiv(a: Expr, b: Expr) -> Expr:
         return node("floordiv", (a, b), I64)
     quotient, rest = _multiples(a, b)
     corners = [x // y for x in rest.bounds for y in b.bounds]
-    if not rest.fallible:
-        if min(corners) == max(corners):
-            return quotient + corners[0]
-        if proves(rest) and proves(b - rest - 1):
-            return quotient
+    if min(corners) == max(corners):
+        return quotient + corners[0]
+    if proves(rest) and proves(b - rest - 1):
+        return quotient
     if isinstance(rest, Apply) and rest.op == "floordiv" and rest.args[1].bounds[0] >= 1:
         inner = rest.args[1] * b
         if exact(inner):
@@ -181,8 +181,7 @@ def floordiv(a: Expr, b: Expr) -> Expr:
         for step in sorted({math.gcd(c, int(b.value)) for c in terms(rest).values()} - {1}):
             coarse, fine = _multiples(rest, const(step))
             if step != b.value and fine.bounds[0] >= 0 and fine.bounds[1] < step:
-                if not fine.fallible:
-                    return quotient + floordiv(coarse, const(int(b.value) // step))
+                return quotient + floordiv(coarse, const(int(b.value) // step))
     return quotient + node("floordiv", (rest, b), I64, (min(corners), max(corners)))
 
 
@@ -226,7 +225,7 @@ def _atoms(e: Expr) -> tuple[Expr, ...]:
 
 def extremum(op: str, a: Expr, b: Expr) -> Expr:
     """`minimum` or `maximum`."""
-    if exact(a) and exact(b) and not (a.fallible or b.fallible):
+    if exact(a) and exact(b):
         for low, high in ((a, b), (b, a)):
             if proves(high - low):
                 return low if op == "minimum" else high
@@ -236,11 +235,10 @@ def extremum(op: str, a: Expr, b: Expr) -> Expr:
 
 def nonneg(e: Expr) -> Expr:
     """The condition `e >= 0`, which is the normal form of an order between exact expressions."""
-    if not e.fallible:
-        if proves(e):
-            return TRUE
-        if proves(-1 - e):
-            return FALSE
+    if proves(e):
+        return TRUE
+    if proves(-1 - e):
+        return FALSE
     divisor = math.gcd(*(c for m, c in terms(e).items() if m))
     if divisor > 1:
         e = from_terms((m, c // divisor) for m, c in terms(e).items())
@@ -270,8 +268,8 @@ def _search(e: Expr, budget: Iterator[int]) -> bool:
 
     match atom:
         case Var() if not rising:
-            return holds_at(atom.extent - 1)
-        case Checked() | Apply("mod") if not rising and atom.bounds[0] >= 0:
+            return holds_at(atom.bound - 1)
+        case Apply("clamp" | "mod") if not rising and atom.bounds[0] >= 0:
             if holds_at(atom.args[1] - 1):
                 return True
         case Apply("floordiv", (x, n)) if n.bounds[0] >= 1 and exact(x):
@@ -293,7 +291,7 @@ def extremes(e: Expr, indices: Collection[Var]) -> tuple[Expr, Expr]:
         return e, e
     match e:
         case Var():
-            return ZERO, extremes(e.extent - 1, indices)[1]
+            return ZERO, extremes(e.bound - 1, indices)[1]
         case Poly() if exact(e):
             atom = max((a for a in e.args if not a.free.isdisjoint(indices)), key=age)
             slope, rest = split(e, atom)
@@ -305,7 +303,7 @@ def extremes(e: Expr, indices: Collection[Var]) -> tuple[Expr, Expr]:
         case Apply("floordiv", (x, n)) if n.bounds[0] >= 1 and n.free.isdisjoint(indices):
             low, high = extremes(x, indices)
             return low // n, high // n
-        case Checked() | Apply("mod") if e.bounds[0] >= 0:
+        case Apply("clamp" | "mod") if e.bounds[0] >= 0:
             return ZERO, extremes(e.args[1] - 1, indices)[1]
         case Apply("minimum" | "maximum" as op, (a, b)):
             lows, highs = zip(extremes(a, indices), extremes(b, indices))

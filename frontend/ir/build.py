@@ -13,47 +13,33 @@ from einsmith.frontend.ir.dtypes import BOOL, F32, F64, I64, DType
 from einsmith.frontend.ir.nodes import (
     FALSE,
     ONE,
-    POSITIONAL,
     TRUE,
     ZERO,
     Apply,
-    Checked,
     Const,
     Expr,
     Number,
     Read,
     Reduce,
-    Site,
+    Reducer,
     Tensor,
     Var,
     const,
     intern,
     node,
-    product,
 )
-
-COMBINERS = {
-    "sum": "add",
-    "prod": "mul",
-    "max": "maximum",
-    "min": "minimum",
-    "any": "or",
-    "all": "and",
-}
 
 
 @functools.lru_cache(maxsize=1 << 13)
 def apply(op: str, *args: Expr) -> Expr:
     """`op` on operands of one type."""
     operand = args[-1].dtype
-    assert op == "after" or all(arg.dtype is operand for arg in args), (op, args)
+    assert all(arg.dtype is operand for arg in args), (op, args)
     if operand is I64 and op in ("add", "sub", "mul", "neg"):
         return _ring(op, args)
     dtype = BOOL if op in semantics.COMPARISONS else operand
     if all(isinstance(arg, Const) for arg in args):
         return _fold(op, dtype, args)
-    if op == "after":
-        return node(op, args, dtype, args[1].bounds) if args[0].fallible else args[1]
     if operand is BOOL:
         simple = _logic(op, args)
     elif operand.is_float:
@@ -92,6 +78,9 @@ def _index(op: str, args: tuple[Expr, ...]) -> Expr | None:
             return algebra.extremum(op, a, b)
         case "nonneg":
             return algebra.nonneg(a)
+        case "clamp":
+            inside = in_range([a], [b]) is TRUE
+            return a if inside else node(op, args, I64, (0, b.bounds[1] - 1))
         case "lt" | "le" if ordered:
             return algebra.nonneg(b - a - int(op == "lt"))
         case "eq" if ordered:
@@ -119,7 +108,7 @@ def _logic(op: str, args: tuple[Expr, ...]) -> Expr | None:
                 return b
             if b is neutral or a is absorbing:
                 return a
-            if b is absorbing and not a.fallible:
+            if b is absorbing:
                 return b
     return None
 
@@ -143,7 +132,7 @@ def _float(op: str, args: tuple[Expr, ...]) -> Expr | None:
         case "mul_no_nan", (Apply("select", (condition, a, Const(0) as zero)), b):
             return select(condition, apply(op, a, b), zero)
         case "pow", (a, Const(0)):
-            return apply("after", a, const(1, a.dtype))
+            return const(1, a.dtype)
         case "pow", (a, Const(2 | 3 | 4 as exponent)):
             return a * a if exponent == 2 else a * a * (a if exponent == 3 else a * a)
         case "pow", (a, Const(-1)):
@@ -154,19 +143,19 @@ def _float(op: str, args: tuple[Expr, ...]) -> Expr | None:
 
 
 def select(condition: Expr, a: Expr, b: Expr) -> Expr:
-    """`a` where `condition` holds, else `b`. Only the side that is taken can fail."""
+    """`a` where `condition` holds, else `b`."""
     assert condition.dtype is BOOL and a.dtype is b.dtype, (condition, a, b)
     if isinstance(condition, Const):
         return a if condition.value else b
     if a is b:
-        return apply("after", condition, a)
+        return a
     if isinstance(condition, Apply) and condition.op == "not":
         return select(condition.args[0], b, a)
     if a.dtype is BOOL and b is FALSE:
         return condition & a
     if isinstance(a, Apply) and a.op == "select" and a.args[2] is b and isinstance(b, Const):
         return select(all_of([condition, a.args[0]]), a.args[1], b)
-    if isinstance(a, Read) and b is const(0, b.dtype) and not a.fallible:
+    if isinstance(a, Read) and b is const(0, b.dtype):
         implied = conjuncts(in_range(a.args, a.tensor.shape))
         if all(part in implied for part in conjuncts(condition)):
             return a
@@ -228,6 +217,19 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return functools.reduce(lambda a, b: a & b, parts, TRUE)
 
 
+def either(a: Expr, b: Expr) -> Expr:
+    """`a | b`, with the conjuncts that they share taken out: `(p & q) | (p & ~q)` is `p`."""
+    if a is b or a is TRUE or b is FALSE:
+        return a
+    if b is TRUE or a is FALSE:
+        return b
+    left, right = conjuncts(a), conjuncts(b)
+    shared = set(left).intersection(right)
+    a, b = (all_of(part for part in side if part not in shared) for side in (left, right))
+    opposite = any(set(conjuncts(~x)) >= set(conjuncts(y)) for x, y in ((a, b), (b, a)))
+    return all_of([*(part for part in left if part in shared), TRUE if opposite else a | b])
+
+
 def implied(condition: Expr, facts: Sequence[Expr]) -> bool:
     """Whether `condition` holds wherever all the `facts` do."""
     known = [f.args[0] for f in facts if isinstance(f, Apply) and f.op == "nonneg"]
@@ -247,7 +249,6 @@ def in_range(indices: Iterable[Expr], shape: Iterable[Expr]) -> Expr:
     """The condition that each index lies within its extent."""
     parts = []
     for index, extent in zip(indices, shape):
-        # Unlike a comparison, this need not keep a fallible index alive: its reader does.
         if not algebra.proves(index):
             parts.append(index >= 0)
         if not (algebra.exact(index) and algebra.proves(extent - index - 1)):
@@ -260,48 +261,30 @@ def read(tensor: Tensor, indices: Iterable[Expr]) -> Expr:
     assert len(indices) == len(tensor.shape), (tensor, indices)
     constant = [(i, n) for i, n in zip(indices, tensor.shape) if not i.free]
     if ZERO in tensor.shape or any(in_range([i], [n]) is FALSE for i, n in constant):
-        return after_checks(indices, const(0, tensor.dtype))
+        return const(0, tensor.dtype)
     return intern((tensor, indices), lambda: Read(tensor, indices))
 
 
-def after_checks(operands: Iterable[Expr], value: Expr) -> Expr:
-    """`value`, once any checks in `operands` have passed."""
-    for operand in operands:
-        value = apply("after", operand, value) if operand.fallible else value
-    return value
+def clamp(index: Expr, extent: Expr) -> Expr:
+    """`index` if it is at least 0 and less than `extent`, and otherwise 0."""
+    return apply("clamp", index, maximum(extent, 1))
 
 
-def checked(index: Expr, extent: Expr, site: Site) -> Expr:
-    if in_range([index], [extent]) is TRUE:
-        return index
-    return intern((index, extent, site), lambda: Checked(index, extent, site))
+def domain(axes: Iterable[Var], guard: Expr) -> Expr:
+    """The condition that `axes` are in their ranges and satisfy `guard`."""
+    ranges = [axis.range.contains(axis) for axis in axes if axis.is_ragged]
+    return all_of([*ranges, guard]) if ranges else guard
 
 
-def asserted(condition: Expr, site: Site) -> Expr:
-    """A check that fails unless `condition` holds. It has no value of use."""
-    return checked(select(condition, ZERO, const(-1)), ONE, site)
-
-
-def identity(kind: str, dtype: DType) -> Const:
-    """What a reduction over nothing gives. For argmax and argmin, the value that never wins."""
-    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.range
-    values = {"prod": 1, "all": 1, "max": low, "argmax": low, "min": high, "argmin": high}
-    return const(values.get(kind, 0), dtype)
-
-
-def reduce(kind: str, axes: Iterable[Var], body: Expr, guard: Expr = TRUE) -> Expr:
+def reduce(reducer: Reducer, axes: Iterable[Var], body: Expr, guard: Expr = TRUE) -> Expr:
     """A `Reduce`. Its body and guard refer to each axis as `axis.value`."""
-    axes = tuple(axis for axis in axes if axis.extent is not ONE)
-    count = product(axis.extent for axis in axes)
-    neutral = identity(kind, body.dtype)
-    if kind not in POSITIONAL:
-        while isinstance(body, Apply) and body.op == "select" and body.args[2] is neutral:
+    axes = tuple(axis for axis in axes if axis.bound is not ONE)
+    empty = reducer.empty(body.dtype)
+    if not reducer.positional:
+        while isinstance(body, Apply) and body.op == "select" and body.args[2] is empty:
             guard, body = all_of([guard, body.args[0]]), body.args[1]
-    nothing = count if kind == "first" else ZERO if kind in POSITIONAL else neutral
-    if guard is FALSE or count is ZERO:
-        return nothing
-    if kind not in POSITIONAL and ((body is neutral and not guard.fallible) or not axes):
-        return select(guard, body, neutral)
-    if not axes:
-        return select(guard & body, ZERO, ONE) if kind == "first" else after_checks([body], ZERO)
-    return intern((kind, axes, body, guard), lambda: Reduce(kind, axes, body, guard))
+    if guard is FALSE or any(axis.bound is ZERO for axis in axes):
+        return empty
+    if not axes or (body is empty and not reducer.positional):
+        return select(guard, reducer.finish(reducer.lift(body, ZERO)), empty)
+    return intern((reducer, axes, body, guard), lambda: Reduce(reducer, axes, body, guard))

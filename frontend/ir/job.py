@@ -37,4 +37,4 @@ def recomputing(primal: Program, joint: Program, saved: Iterable[Tensor]) -> Pro
     """The backward pass of `joint` that takes what a forward pass `saved`, and reads none of it."""
     unread = (Tensor(t.name, t.dtype, t.shape) for t in saved)
     inputs = (*primal.inputs, *unread, *joint.inputs[len(primal.inputs) :])
-    return Program(inputs, joint.body, joint.outputs[len(primal.outputs) :])
+    return Program(inputs, joint.body, ()).computing(joint.outputs[len(primal.outputs) :])

@@ -1,8 +1,8 @@
 """Expression nodes, shared by the tensor IR and the loop IR.
 
 Nodes are immutable and interned, so `is` compares structure. Make them with `build`, which
-simplifies; the operators here are shorthand for it. Evaluating an expression has no effect and
-cannot fault, except for `Checked`, so anything that is not `fallible` may be run speculatively.
+simplifies; the operators here are shorthand for it. Expressions are pure: evaluating one has no
+effect and cannot fault, so any pass may move, copy or drop one. Bounds checks are statements.
 """
 
 from __future__ import annotations
@@ -12,11 +12,10 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from einsmith.dsl.diagnostics import BoundsError, Span
 from einsmith.frontend.ir.dtypes import BOOL, I64, DType
 from einsmith.frontend.ir.semantics import round_to
 
@@ -63,15 +62,13 @@ class Expr:
         self.dtype = dtype
         self.args = args
         self.serial = next(_serials)
-        free, fallible, reads_memory, reduces, depth = _NO_INDICES, False, False, False, 0
+        free, reads_memory, reduces, depth = _NO_INDICES, False, False, 0
         for arg in args:
             free = arg.free if free <= arg.free else free | arg.free
-            fallible |= arg.fallible
             reads_memory |= arg.reads_memory
             reduces |= arg.reduces
             depth = arg.depth if arg.depth > depth else depth
         self.free: frozenset[Var] = free
-        self.fallible: bool = fallible
         self.reads_memory: bool = reads_memory
         self.reduces: bool = reduces
         self.depth: int = depth + 1
@@ -146,13 +143,51 @@ class Param(Expr):
         self.hint = hint
 
 
-class Var(Expr):
-    """An index that runs from 0 up to `extent`."""
+MAX_RAGGED_EXTENT = 2**48
+"""A longer range is cut here, so that the algebra on its index cannot wrap. No loop gets so far."""
 
-    def __init__(self, name: str, extent: Expr) -> None:
-        super().__init__(I64, (), (0, max(0, extent.bounds[1] - 1)))
+
+@dataclass(frozen=True)
+class Range:
+    """The values from `lower` up to, not including, `upper`.
+
+    `bound` is what `upper` never exceeds, if that is known. In the tensor IR it depends on sizes
+    alone, while the limits may also depend on data and on the indices around this one:
+
+        i < N                                 Range(0, N, N)
+        k in 0..minimum(lengths[i], N)        Range(0, minimum(lengths[i], N), N)
+        k in 0..lengths[i]                    Range(0, lengths[i], None)
+    """
+
+    lower: Expr
+    upper: Expr
+    bound: Expr | None
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether it may leave out some of the values below its bound."""
+        return self.lower is not ZERO or self.upper is not self.bound
+
+    def contains(self, index: Expr) -> Expr:
+        return (index >= self.lower) & (index < self.upper)
+
+    def map(self, change: Callable[[Expr], Expr]) -> Range:
+        return Range(change(self.lower), change(self.upper), self.bound) if self.is_ragged else self
+
+
+class Var(Expr):
+    """An index, which is never negative. An `Expr` in place of its range is its extent.
+
+    Expressions that use it rely on its `bound` alone. They stay valid where a vector or a register
+    tile evaluates them outside a ragged range, and only what binds the index reads the limits.
+    """
+
+    def __init__(self, name: str, values: Range | Expr) -> None:
+        self.range = values if isinstance(values, Range) else Range(ZERO, values, values)
+        self.bound = const(MAX_RAGGED_EXTENT) if self.range.bound is None else self.range.bound
+        self.is_ragged = self.range.is_ragged
+        super().__init__(I64, (), (0, max(0, self.bound.bounds[1] - 1)))
         self.name = name
-        self.extent = extent
         self.free = frozenset((self,))
 
     def __hash__(self) -> int:
@@ -160,12 +195,28 @@ class Var(Expr):
         return self.serial
 
     @property
+    def extent(self) -> Expr:
+        """How many values it takes. A pass that cuts, joins or counts axes must ask this."""
+        assert not self.is_ragged, f"the ragged index `{self.name}` has no one extent"
+        return self.bound
+
+    @property
     def value(self) -> Expr:
         """How expressions refer to this index: one that has a single value is that value."""
-        return ZERO if self.extent is ONE else self
+        return ZERO if self.bound is ONE else self
 
     def fresh(self) -> Var:
+        """Another index with the same extent. `rewrite.fresh_axes` also takes ragged ones."""
         return Var(self.name, self.extent)
+
+
+def any_ragged(axes: Iterable[Var]) -> bool:
+    return any(axis.is_ragged for axis in axes)
+
+
+def limits(axes: Iterable[Var]) -> list[Expr]:
+    """The lower and upper limit of each ragged axis, which are operands of what binds it."""
+    return [e for axis in axes if axis.is_ragged for e in (axis.range.lower, axis.range.upper)]
 
 
 Monomial = tuple[Expr, ...]
@@ -230,74 +281,69 @@ class Read(Expr):
         self.reads_memory = True
 
 
-@dataclass(frozen=True)
-class Site:
-    """What to tell the user when a check fails."""
-
-    span: Span
-    subject: str
-    kind: int | Literal["step", "value", "i64", "u64"]
-    """The axis of a subscript; or a read of a step that a scan has not run; or just a number; or
-    the type that must hold an integer."""
-
-    def error(self, index: int, extent: int) -> BoundsError:
-        if self.kind == "step":
-            return BoundsError(f"this step of `{self.subject}` has not run yet", self.span)
-        if self.kind == "i64":
-            message = f"`{self.subject}` has a u64 value of 2^63 or more, which i64 cannot hold"
-            return BoundsError(message, self.span)
-        if self.kind == "u64":
-            message = f"`{self.subject}` is negative, which its type u64 cannot hold"
-            return BoundsError(message, self.span, note="cast the u64 operand with `i64(…)`")
-        if self.kind == "value":
-            message = f"`{self.subject}` is {index}, but must be at least 0 and less than {extent}"
-            return BoundsError(message, self.span)
-        message = f"index {index} is out of range for axis {self.kind} of `{self.subject}`"
-        note = "negative subscripts do not wrap" if index < 0 else None
-        return BoundsError(f"{message}, which has size {extent}", self.span, note=note)
+State = tuple[Expr, ...]
 
 
-class Checked(Expr):
-    """Its first operand, which must be at least 0 and less than the second, or the run fails."""
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """A way to reduce terms to one result. `reducers` has the instances.
 
-    def __init__(self, index: Expr, extent: Expr, site: Site) -> None:
-        super().__init__(I64, (index, extent), (0, max(0, extent.bounds[1] - 1)))
-        self.site = site
-        self.fallible = True
+    A state stands for a set of terms. `argmax`, for example, keeps their greatest value and its
+    position. `lift` makes the state of one term from its value and its position, `combine` that of
+    a union, and `finish` the result. `combine` is associative and commutative, up to rounding, so
+    lanes, tiles and threads may each take any of the terms.
+    """
+
+    name: str
+    identity: Callable[[Sequence[DType]], State]
+    """The state of no terms, with elements of the given types."""
+    combine: Callable[[State, State], State]
+    finish: Callable[[State], Expr]
+    lift: Callable[[Expr, Expr], State]
+    operator: str
+    """What `combine` does to the first element of the state."""
+    positional: bool = False
+    """Whether the result is a position. Any other is its own state, so results combine too."""
+    stops_early: bool = False
+    """Whether, as terms come in order, the first state that is not the identity is the last."""
+
+    def neutral(self, dtype: DType) -> Expr:
+        """The value that `operator` leaves its other operand unchanged by."""
+        return self.identity([dtype, I64])[0]
+
+    def empty(self, dtype: DType) -> Expr:
+        """The result for no terms, of type `dtype`."""
+        types = [e.dtype for e in self.lift(const(0, dtype), ZERO)]
+        return self.finish(self.identity(types))
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 class Reduce(Expr):
-    """`body` combined over the values of `axes` for which `guard` holds.
+    """`body` reduced over the values of `axes` that are in their ranges and satisfy `guard`.
 
-    The kinds are sum, prod, max, min, any, all, argmax, argmin and first. The last three give a
-    row-major position in `axes`; where there is none, `first` gives the number of positions and
-    the others give 0.
+    The position of a term is its row-major position in the bounds of `axes`.
     """
 
-    __match_args__ = ("kind", "axes", "body", "guard")
+    __match_args__ = ("reducer", "axes", "body", "guard")
 
-    def __init__(self, kind: str, axes: tuple[Var, ...], body: Expr, guard: Expr) -> None:
-        if kind in POSITIONAL:
-            count = math.prod(axis.extent.bounds[1] for axis in axes)
-            super().__init__(I64, (body, guard), (0, count - (kind != "first")))
+    def __init__(self, reducer: Reducer, axes: tuple[Var, ...], body: Expr, guard: Expr) -> None:
+        args = (body, guard, *limits(axes))
+        if reducer.positional:
+            last = math.prod(axis.bound.bounds[1] for axis in axes) - 1
+            super().__init__(I64, args, (0, max(last, reducer.empty(body.dtype).bounds[1])))
         else:
-            super().__init__(body.dtype, (body, guard))
-        self.kind, self.axes, self.body, self.guard = kind, axes, body, guard
+            super().__init__(body.dtype, args)
+        self.reducer, self.axes, self.body, self.guard = reducer, axes, body, guard
         self.free -= frozenset(axes)
         self.reduces = True
 
 
-POSITIONAL = ("argmax", "argmin", "first")
 ZERO: Expr = const(0)
 ONE: Expr = const(1)
 TRUE: Expr = const(True, BOOL)
 FALSE: Expr = const(False, BOOL)
-
-UNBOUNDED = Param("unbounded", I64, 64, (2**48, 2**48))
-"""The extent of an index whose range is known only at run time. A guard always limits it.
-
-No pass may cut or split such an index, or move it outside one that its guard reads.
-"""
 
 
 def product(factors: Iterable[Expr]) -> Expr:
@@ -305,7 +351,3 @@ def product(factors: Iterable[Expr]) -> Expr:
     for factor in factors:
         result = result * factor
     return result
-
-
-def is_reduction(e: Expr) -> bool:
-    return isinstance(e, Reduce) and e.kind != "first"

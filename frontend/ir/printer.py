@@ -11,7 +11,6 @@ from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.nodes import (
     TRUE,
     Apply,
-    Checked,
     Const,
     Expr,
     Param,
@@ -21,7 +20,7 @@ from einsmith.frontend.ir.nodes import (
     Tensor,
     Var,
 )
-from einsmith.frontend.ir.program import Define, Program, Scan, Statement, Update
+from einsmith.frontend.ir.program import Assert, Define, Program, Scan, Statement, Update
 
 _INFIX = {
     "add": "+",
@@ -99,10 +98,8 @@ class Printer:
                 return f"{e.dtype if op == 'cast' else op}({self.listed(args)})"
             case Read(tensor, indices):
                 return f"{self.name(tensor, tensor.name)}[{self.listed(indices)}]"
-            case Checked():
-                return f"checked({self.listed(e.args)})"
-            case Reduce(kind, axes, body, guard):
-                return f"{kind}[{self.ranges(axes)}{self.guard(guard)}]({self.text(body)})"
+            case Reduce(reducer, axes, body, guard):
+                return f"{reducer}[{self.ranges(axes)}{self.guard(guard)}]({self.text(body)})"
         raise TypeError(type(e))
 
     def _operand(self, e: Expr) -> str:
@@ -113,7 +110,14 @@ class Printer:
         return ", ".join(map(self.text, items))
 
     def ranges(self, axes: Iterable[Var]) -> str:
-        return ", ".join(f"{self.text(axis)} < {self.text(axis.extent)}" for axis in axes)
+        return ", ".join(map(self._range, axes))
+
+    def _range(self, axis: Var) -> str:
+        if not axis.is_ragged:
+            return f"{self.text(axis)} < {self.text(axis.extent)}"
+        limits = f"{self._operand(axis.range.lower)}..{self._operand(axis.range.upper)}"
+        bound = "" if axis.range.bound is None else f" within {self.text(axis.bound)}"
+        return f"{self.text(axis)} in {limits}{bound}"
 
     def guard(self, guard: Expr) -> str:
         return "" if guard is TRUE else f" if {self.text(guard)}"
@@ -138,15 +142,25 @@ def _lines(printer: Printer, body: Iterable[Statement], indent: str) -> Iterator
             yield from _lines(printer, statement.body, indent + "    ")
             yield f"{indent}}}"
             continue
+        if isinstance(statement, Assert):
+            check = functools.partial(_assertion, printer)
+            yield indent + printer.line(statement.expressions, check, statement)
+            continue
         name = printer.name(statement.tensor, statement.tensor.name)
         if isinstance(statement, Define):
             left = f"{name}[{printer.ranges(statement.axes)}]: {statement.tensor.dtype}"
             yield f"{indent}{left} = {printer.expression(statement.value)}"
             continue
         yield f"{indent}let {printer.declaration(statement.tensor)}"
-        operator = "+" if statement.kind == "sum" else statement.kind
+        operator = "+" if statement.reducer.operator == "add" else statement.reducer.name
         show = functools.partial(_update, printer, f"{indent}{name}", operator)
         yield from (printer.line(update.expressions, show, update) for update in statement.updates)
+
+
+def _assertion(printer: Printer, statement: Assert) -> str:
+    ranges = f" for {printer.ranges(statement.axes)}" if statement.axes else ""
+    index, extent = printer.text(statement.index), printer.text(statement.extent)
+    return f"assert 0 <= {index} < {extent}{ranges}{printer.guard(statement.guard)}"
 
 
 def _update(printer: Printer, name: str, operator: str, update: Update) -> str:

@@ -1,18 +1,31 @@
 """The statements of the tensor IR.
 
 Each tensor is written by one statement. A statement inside a scan has the scan's index among its
-axes, and the scan, not the statement, runs over it.
+axes, and the scan, not the statement, runs over it. Only an `Assert` can fail.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from einsmith.dsl.diagnostics import Span
 from einsmith.frontend.ir import build, rewrite
-from einsmith.frontend.ir.nodes import FALSE, TRUE, ZERO, Expr, Read, Tensor, Var, const
+from einsmith.frontend.ir.dtypes import BOOL
+from einsmith.frontend.ir.nodes import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Expr,
+    Read,
+    Reducer,
+    Tensor,
+    Var,
+    const,
+    limits,
+)
+from einsmith.frontend.ir.sites import Site
 from einsmith.frontend.lazy import lazy
 
 Rewrite = Callable[[Expr], Expr]
@@ -53,9 +66,13 @@ class Define(_Part):
     def at(self, indices: Sequence[Expr]) -> Expr:
         """What a read at `indices` gives."""
         inside = build.in_range(indices, self.tensor.shape)
-        value = build.where(inside, rewrite.substitute(self.value, dict(zip(self.axes, indices))))
-        kept = set(rewrite.walk(value)) if any(i.fallible for i in indices) else set()
-        return build.after_checks((i for i in indices if i not in kept), value)
+        return build.where(inside, rewrite.substitute(self.value, dict(zip(self.axes, indices))))
+
+
+def _mapped(axes: Sequence[Var], change: Rewrite) -> tuple[tuple[Var, ...], Rewrite]:
+    """`axes` with a `change` to their limits, and that change for the expressions under them."""
+    axes, renamed = rewrite.with_limits(axes, list(map(change, limits(axes))))
+    return axes, (lambda e: rewrite.substitute(change(e), renamed)) if renamed else change
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,27 +86,29 @@ class Update(_Part):
 
     @property
     def expressions(self) -> list[Expr]:
-        return [*self.indices, self.value, self.guard]
+        return [*self.indices, self.value, self.guard, *limits(self.axes)]
 
     @property
     def empty(self) -> bool:
-        return self.guard is FALSE or any(axis.extent is ZERO for axis in self.axes)
+        return self.guard is FALSE or any(axis.bound is ZERO for axis in self.axes)
 
     def map(self, change: Rewrite) -> Update:
-        indices = tuple(map(change, self.indices))
-        return Update(self.axes, indices, change(self.value), change(self.guard))
+        axes, change = _mapped(self.axes, change)
+        return Update(
+            axes, tuple(map(change, self.indices)), change(self.value), change(self.guard)
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Scatter:
-    """`tensor` starts at the identity of `kind` (sum, max or min), then takes the updates.
+    """`tensor` starts at the identity of `reducer` (sum, max or min), then takes the updates.
 
     In a scan it starts once, before the first step, and an element is read only after its last
     update.
     """
 
     tensor: Tensor
-    kind: str
+    reducer: Reducer
     updates: tuple[Update, ...]
     span: Span
 
@@ -99,6 +118,49 @@ class Scatter:
 
     def map(self, change: Rewrite) -> Scatter:
         return replace(self, updates=tuple(update.map(change) for update in self.updates))
+
+
+@dataclass(frozen=True, eq=False)
+class Assert(_Part):
+    """The run fails unless `0 <= index < extent` for all `axes` where `guard` holds.
+
+        y[i] = where(keep[i], x[ids[i]], 0)   is   assert 0 <= ids[i] < N for i if keep[i]
+                                                   y[i] = select(keep[i], x[clamp(ids[i], N)], 0)
+
+    No statement's memory safety rests on it, and no pass removes it for want of a reader. A loop
+    whose length comes from data must run after the assertions above it, though, as a range that
+    they would refuse may be endless.
+    """
+
+    axes: tuple[Var, ...]
+    index: Expr
+    extent: Expr
+    guard: Expr
+    site: Site
+    tensor: Tensor = field(default_factory=lambda: Tensor("assert", BOOL, ()))
+    """A token that is never stored or read. Passes know a stage by its tensor."""
+
+    @property
+    def span(self) -> Span:
+        return self.site.span
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.index, self.extent, self.guard, *limits(self.axes)]
+
+    @property
+    def violated(self) -> Expr:
+        return ~build.in_range([self.index], [self.extent])
+
+    @property
+    def empty(self) -> bool:
+        """Whether it plainly cannot fail."""
+        return self.guard & self.violated is FALSE or any(a.bound is ZERO for a in self.axes)
+
+    def map(self, change: Rewrite) -> Assert:
+        axes, change = _mapped(self.axes, change)
+        index, extent, guard = map(change, (self.index, self.extent, self.guard))
+        return replace(self, axes=axes, index=index, extent=extent, guard=guard)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,8 +178,9 @@ class Scan:
         return replace(self, body=tuple(statement.map(change) for statement in self.body))
 
 
-Stage = Define | Scatter
-Statement = Define | Scatter | Scan
+Stage = Define | Scatter | Assert
+Statement = Stage | Scan
+Part = Define | Update | Assert
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,8 +204,15 @@ class Program:
     rules: tuple[GradientRule, ...] = ()
 
     def with_body(self, body: Iterable[Statement]) -> Program:
-        """This program with another body, less what no output needs."""
-        return replace(self, body=prune(tuple(body), self.outputs))
+        """This program with another body, less what no output and no assertion needs."""
+        body = tuple(body)
+        return replace(self, body=prune(body, [*self.outputs, *assertions(body)]))
+
+    def computing(self, outputs: Sequence[Tensor]) -> Program:
+        """This program with other outputs, less the assertions that do not concern those."""
+        dropped = set(assertions(self.body)).difference(assertions_for(self.body, outputs))
+        body = expand(self.body, lambda stage, _: [] if stage.tensor in dropped else [stage])
+        return replace(self, body=body, outputs=tuple(outputs))
 
 
 def define(name: str, axes: Iterable[Var], value: Expr, span: Span) -> Define:
@@ -199,9 +269,14 @@ def expand(
     return tuple(result)
 
 
-def parts(stage: Stage) -> Sequence[Define | Update]:
+def parts(stage: Stage) -> Sequence[Part]:
     """The loop nests of a stage."""
-    return [stage] if isinstance(stage, Define) else stage.updates
+    return stage.updates if isinstance(stage, Scatter) else [stage]
+
+
+def assertions(body: Iterable[Statement]) -> list[Tensor]:
+    """Their tokens, which count among the results of a program."""
+    return [stage.tensor for stage in stages(body) if isinstance(stage, Assert)]
 
 
 def written(statement: Statement) -> list[Tensor]:
@@ -240,6 +315,25 @@ def needed(
             if tensor in producers:
                 pending += sources(producers[tensor])
     return found
+
+
+def assertions_for(
+    body: Sequence[Statement], roots: Iterable[Tensor], given: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """The assertions that share data with `roots`, or that read none.
+
+    The gradient of `y[i] = x[ids[i]] + w[i]` by `x` must check `ids`. That by `w` need not have it.
+    """
+    checks = [stage for stage in stages(body) if isinstance(stage, Assert)]
+    if not checks:
+        return []
+    related = needed(body, roots, given)
+    # A scan's stage may read a later one, so it can take several passes.
+    count = 0
+    while count < (count := len(related)):
+        derived = (stage for stage in stages(body) if stage.tensor not in given)
+        related.update(s.tensor for s in derived if not related.isdisjoint(sources(s)))
+    return [check.tensor for check in checks if check.tensor in related or not check.sources]
 
 
 def prune(

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from einsmith.frontend.ir import algebra, build, semantics
 from einsmith.frontend.ir.nodes import (
-    UNBOUNDED,
     Apply,
-    Checked,
     Const,
     Expr,
     Number,
     Param,
     Poly,
+    Range,
     Read,
     Reduce,
     Tensor,
@@ -24,6 +23,9 @@ from einsmith.frontend.ir.nodes import (
     const,
     product,
 )
+
+TYPICAL_DATUM = 64
+"""What an integer from data, such as the length of a ragged range, is taken to be in tuning."""
 
 
 def walk(*roots: Expr, enter: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
@@ -74,10 +76,9 @@ def _rebuilt(e: Expr, args: tuple[Expr, ...]) -> Expr:
             return build.apply(op, *args)
         case Read(tensor):
             return build.read(tensor, args)
-        case Checked():
-            return build.checked(args[0], args[1], e.site)
-        case Reduce(kind, axes):
-            return build.reduce(kind, axes, *args)
+        case Reduce(reducer, axes):
+            axes, renamed = with_limits(axes, args[2:])
+            return build.reduce(reducer, axes, *(substitute(arg, renamed) for arg in args[:2]))
     return e.with_args(args)
 
 
@@ -119,11 +120,34 @@ def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
     return done[root]
 
 
+def fresh_axes(
+    axes: Iterable[Var], values: Mapping[Var, Expr]
+) -> tuple[tuple[Var, ...], dict[Var, Expr]]:
+    """Copies of `axes`, with `values` substituted in their limits, and `values` extended by them."""
+    copies, values = [], dict(values)
+    for axis in axes:
+        copies.append(Var(axis.name, axis.range.map(lambda e: substitute(e, values))))
+        values[axis] = copies[-1].value
+    return tuple(copies), values
+
+
+def with_limits(
+    axes: Iterable[Var], limits: Sequence[Expr]
+) -> tuple[tuple[Var, ...], dict[Var, Var]]:
+    """`axes` with other `limits`, which refer to the old axes, and the axes that this replaces."""
+    renamed: dict[Var, Var] = {}
+    axes, remaining = tuple(axes), iter(limits)
+    for axis in (axis for axis in axes if axis.is_ragged):
+        lower, upper = (substitute(next(remaining), renamed) for _ in range(2))
+        if (values := Range(lower, upper, axis.range.bound)) != axis.range:
+            renamed[axis] = Var(axis.name, values)
+    return tuple(renamed.get(axis, axis) for axis in axes), renamed
+
+
 def rebind(e: Reduce, values: Mapping[Var, Expr]) -> Expr:
     """Substitute inside a reduction, over fresh axes, so that none is captured."""
-    axes = [axis.fresh() for axis in e.axes]
-    inner = {**values, **dict(zip(e.axes, axes))}
-    return build.reduce(e.kind, axes, substitute(e.body, inner), substitute(e.guard, inner))
+    axes, inner = fresh_axes(e.axes, values)
+    return build.reduce(e.reducer, axes, substitute(e.body, inner), substitute(e.guard, inner))
 
 
 def rename_tensors(root: Expr, names: Mapping[Tensor, Tensor]) -> Expr:
@@ -154,17 +178,16 @@ def fingerprint(root: Expr, fixed: Iterable[Var] = ()) -> tuple[Hashable, list[V
         match e:
             case Var():
                 indices.append(e)
-                parts.append((e.extent,))
+                parts.append((e.bound,))
             case Poly():
                 parts.append(tuple((tuple(numbers[a] for a in m), c) for m, c in e.terms.items()))
-            case Reduce(kind, axes):
-                parts.append((kind, tuple((numbers.get(a), a.extent) for a in axes), operands))
+            case Reduce(reducer, axes):
+                ranges = tuple((numbers.get(a), a.bound, a.is_ragged) for a in axes)
+                parts.append((reducer, ranges, operands))
             case Apply(op):
                 parts.append((op, e.dtype, operands))
             case Read(tensor):
                 parts.append((tensor, operands))
-            case Checked():
-                parts.append((e.site, operands))
     return tuple(parts), [index for index in indices if index in root.free]
 
 
@@ -172,8 +195,6 @@ def evaluate(e: Expr, values: Mapping[Param, Number]) -> Number:
     """The value of an expression of parameters."""
 
     def leaf_value(leaf: Expr) -> Number:
-        if leaf is UNBOUNDED:
-            return leaf.bounds[1]
         return values[leaf] if isinstance(leaf, Param) else 0
 
     return _evaluate(e, leaf_value)
@@ -185,9 +206,15 @@ def hint(e: Expr) -> int:
     def leaf_value(leaf: Expr) -> Number:
         if isinstance(leaf, Param):
             return leaf.hint
-        return UNBOUNDED.hint if leaf.reads_memory else 0
+        return TYPICAL_DATUM if leaf.reads_memory else 0
 
     return int(_evaluate(e, leaf_value))
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def typical_extent(axis: Var) -> int:
+    """The number of values of `axis` to tune for."""
+    return min(hint(axis.bound), TYPICAL_DATUM) if axis.is_ragged else hint(axis.extent)
 
 
 def _evaluate(root: Expr, leaf_value: Callable[[Expr], Number]) -> Number:

@@ -141,8 +141,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "stop_gradient": lambda x: x,
     # A cotangent times a partial derivative: a zero cotangent wins over NaN and infinity.
     "mul_no_nan": lambda cotangent, partial: np.where(cotangent == 0, 0, cotangent * partial),
-    # The second operand, once the first has passed its checks.
-    "after": lambda checked, value: np.broadcast_arrays(checked, value)[1],
+    # What a subscript becomes once an assertion has taken over its check.
+    "clamp": lambda index, extent: np.where((index >= 0) & (index < extent), index, 0),
 }
 
 COMPARISONS = frozenset(("lt", "le", "eq", "ne", "nonneg"))

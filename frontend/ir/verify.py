@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.dtypes import BOOL, I64
-from einsmith.frontend.ir.nodes import Tensor, Var
+from einsmith.frontend.ir.nodes import Reduce, Tensor, Var, limits
 from einsmith.frontend.ir.printer import format_program
-from einsmith.frontend.ir.program import Define, Program, Stage, parts, reads, stages, written
+from einsmith.frontend.ir.program import (
+    Assert,
+    Define,
+    Program,
+    Stage,
+    parts,
+    reads,
+    stages,
+    written,
+)
 from einsmith.frontend.ir.program import stages_in_scans as located
 
 
@@ -43,6 +53,13 @@ def _check_order(program: Program) -> None:
         expect(output in known - set(program.inputs), f"`{output.name}` is not defined")
 
 
+def _check_ranges(axes: tuple[Var, ...], name: str) -> None:
+    for n, axis in enumerate(axes):
+        expect(not (axis.bound.free or axis.bound.reads_memory), f"a bound in {name} varies")
+        ordered = all(e.free.isdisjoint(axes[n:]) for e in limits([axis]))
+        expect(ordered, f"a range in {name} depends on an index inside it")
+
+
 def _check_stage(stage: Stage, steps: set[Var]) -> None:
     name = f"`{stage.tensor.name}`"
     if isinstance(stage, Define):
@@ -52,8 +69,15 @@ def _check_stage(stage: Stage, steps: set[Var]) -> None:
         axes = set(part.axes)
         expect(len(axes) == len(part.axes), f"{name} repeats an axis")
         expect(steps <= axes, f"{name} lacks the index of its scan")
-        expect(not any(axis.extent.free for axis in axes), f"an extent of {name} varies")
+        _check_ranges(part.axes, name)
+        for e in rewrite.walk(*part.expressions, enter=lambda e: e.reduces):
+            if isinstance(e, Reduce):
+                _check_ranges(e.axes, name)
         expect(all(e.free <= axes for e in part.expressions), f"{name} has an unbound index")
+        if isinstance(part, Assert):
+            types = part.index.dtype, part.extent.dtype, part.guard.dtype
+            expect(types == (I64, I64, BOOL), "an assertion is ill-typed")
+            continue
         expect(part.value.dtype is stage.tensor.dtype, f"{name} stores the wrong type")
         if not isinstance(part, Define):
             expect(part.guard.dtype is BOOL, f"a guard of {name} is not bool")

@@ -10,8 +10,8 @@ Every output gets one. Values and gradients are those of a loop over the example
 of an input that they share is the sum of theirs. For that, the outputs of a gradient rule that is
 not linear in its cotangents also get the axis, whatever they depend on.
 
-The batch index is the first index of each statement, which keeps it outside every unbounded index
-whose guard comes to read it. Checks keep their sites, so an error names an axis of the example.
+The batch index is the first index of each statement, which keeps it outside every ragged index
+whose limits come to read it. Assertions keep their sites, so an error names an axis of the example.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from dataclasses import replace
 
 from einsmith.dsl.diagnostics import ShapeError, Span
 from einsmith.dsl.limits import MAX_INDICES
-from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir import build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import ZERO, Expr, Read, Reduce, Tensor, Var
 from einsmith.frontend.transforms.linearity import Kind, Linearity, NotLinearError
@@ -94,7 +94,7 @@ def _with_batch_axis(tensor: Tensor, size: Expr) -> Tensor:
     return replace(tensor, shape=(size, *tensor.shape))
 
 
-def _indices_in_use(part: ir.Define | ir.Update) -> int:
+def _indices_in_use(part: ir.Part) -> int:
     """The most indices that are bound around any expression of `part`."""
     inner: dict[Expr, int] = {}
     for e in rewrite.walk(*part.expressions, enter=lambda e: e.reduces):
@@ -134,6 +134,8 @@ class _Batcher:
             raise ShapeError(f"{message} here", stage.span)
         tensor, example = self.tensor(stage.tensor), self.example
         stage = stage.map(lambda e: self.expression(e, example))
+        if isinstance(stage, ir.Assert):
+            return [replace(stage, axes=(example, *stage.axes))]
         if isinstance(stage, ir.Define):
             return [replace(stage, tensor=tensor, axes=(example, *stage.axes))]
         updates = tuple(
@@ -156,7 +158,7 @@ class _Batcher:
         """The sum of `tensor` over the examples, whose definition `body` takes."""
         result, axes, example = replace(tensor), ir.axes_of(tensor), self.example.fresh()
         term = self.expression(build.read(tensor, (axis.value for axis in axes)), example)
-        body.append(ir.Define(result, axes, build.reduce("sum", [example], term), span))
+        body.append(ir.Define(result, axes, build.reduce(reducers.SUM, [example], term), span))
         return result
 
     def rule(self, rule: ir.GradientRule) -> ir.GradientRule:

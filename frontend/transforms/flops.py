@@ -18,16 +18,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 
-from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir import build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import UNBOUNDED, ZERO, Apply, Expr, Poly, Reduce, Var, product
+from einsmith.frontend.ir.nodes import ZERO, Apply, Expr, Poly, Reduce, Var, any_ragged, product
 
 
 def contraction_flops(program: ir.Program) -> Expr:
     """The count for the statements that the outputs need, in terms of the program's sizes."""
     total = ZERO
     for term, indices, summed in _sums(program):
-        if all(index.extent is not UNBOUNDED for index in indices):
+        if not any_ragged(indices):
             contractions = sum(_is_contraction(factors, summed) for factors in _products(term))
             total = total + 2 * contractions * product(index.extent for index in indices)
     return total
@@ -37,10 +37,10 @@ def _sums(program: ir.Program) -> Iterator[tuple[Expr, Collection[Var], Collecti
     """The term of each sum, the indices that it runs over, and those of them that are summed."""
     stages = list(ir.stages(ir.prune(program.body, program.outputs)))
     for e in rewrite.walk(*(e for stage in stages for e in stage.expressions)):
-        if isinstance(e, Reduce) and e.kind == "sum":
+        if isinstance(e, Reduce) and e.reducer is reducers.SUM:
             yield e.body, e.free.union(e.axes), e.axes
     for stage in stages:
-        if isinstance(stage, ir.Scatter) and stage.kind == "sum":
+        if isinstance(stage, ir.Scatter) and stage.reducer is reducers.SUM:
             for update in stage.updates:
                 yield update.value, update.axes, [a for a in update.axes if a not in update.indices]
 
@@ -91,8 +91,8 @@ def _factors(e: Expr) -> tuple[Expr, ...]:
 
 
 def _unwrapped(e: Expr) -> tuple[Expr, ...]:
-    """The operand that `e` merely converts, negates, masks or checks, if any."""
+    """The operand that `e` merely converts, negates or masks, if any."""
     if build.is_masked(e):
         return (e.args[1],)
-    passes = isinstance(e, Apply) and e.op in ("cast", "neg", "after", "stop_gradient")
+    passes = isinstance(e, Apply) and e.op in ("cast", "neg", "stop_gradient")
     return e.args[-1:] if passes else ()

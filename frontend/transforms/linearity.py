@@ -18,9 +18,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir import reducers, rewrite
 from einsmith.frontend.ir.dtypes import DType
-from einsmith.frontend.ir.nodes import Apply, Const, Expr, Poly, Read, Reduce, Tensor, Var
+from einsmith.frontend.ir.nodes import Apply, Const, Expr, Poly, Read, Reduce, Tensor, Var, limits
 
 
 class Kind(enum.Enum):
@@ -76,16 +76,20 @@ class Linearity:
         if isinstance(stage, ir.Define):
             kind = self._expression(stage.value, stage.tensor)
             return _whole([kind]) if self._cut_among(stage.axes) and kind is not Kind.ZERO else kind
+        if isinstance(stage, ir.Assert):
+            self._cut_among(stage.axes)
+            return _whole(self._expression(e, stage.tensor) for e in stage.expressions)
         kinds = []
         for update in stage.updates:
-            _whole(self._expression(e, stage.tensor) for e in (*update.indices, update.guard))
+            positions = (*update.indices, update.guard, *limits(update.axes))
+            _whole(self._expression(e, stage.tensor) for e in positions)
             kind = self._expression(update.value, stage.tensor)
             if cut := self._cut_among(update.axes):
                 kind = _whole([kind])
                 if cut not in update.indices:
                     kind = Kind.PARTIAL
             kinds.append(kind)
-        return _sum(kinds) if stage.kind == "sum" else _whole(kinds)
+        return _sum(kinds) if stage.reducer is reducers.SUM else _whole(kinds)
 
     def _cut_among(self, axes: Iterable[Var]) -> Var | None:
         found = [axis for axis in axes if axis in self._cut]
@@ -113,12 +117,12 @@ class Linearity:
                 return self.kind(tensor)
             case Poly():
                 return _sum(_product([known[atom] for atom in monomial]) for monomial in e.terms)
-            case Reduce(kind, axes) if self._cut_among(axes):
-                if kind != "sum":
+            case Reduce(reducer, axes) if self._cut_among(axes):
+                if reducer is not reducers.SUM:
                     raise NotLinearError
                 _whole(kinds)
                 return Kind.PARTIAL
-            case Reduce("sum"):
+            case Reduce(reducers.SUM):
                 _whole(kinds[1:])
                 return kinds[0]
             case Apply("add" | "sub" | "neg" | "stop_gradient"):
@@ -128,7 +132,7 @@ class Linearity:
             case Apply("div") if e.dtype.is_float:
                 _whole(kinds[1:])
                 return kinds[0]
-            case Apply("select" | "after"):
+            case Apply("select"):
                 _whole(kinds[:1])
                 return _sum(kinds[1:])
             case Apply("cast", (operand,)) if e.dtype.is_float and operand.dtype.is_float:

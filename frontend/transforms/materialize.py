@@ -1,197 +1,260 @@
-"""Gives chosen subexpressions a tensor each, shared among all that compute the same thing."""
+"""Materialization: move reductions out of expressions into tensors of their own.
+
+    y[i] = x[i] / sum(x[j])   ->   y' = sum(x[j])
+                                   y[i] = x[i] / y'
+
+Equal subexpressions share one tensor. Fusion, which runs later, may shrink it to a register.
+
+A reduction takes along, as its guard, conditions under which it was needed. One on indices lets it
+skip work. One on data is taken only by a loop that data could make endless:
+
+    y[i] = where(ok[i], sum[k in 0..n[i]](w[k]), 0)   ->   y'[i] = sum[k in 0..n[i] if ok[i]](w[k])
+                                                           y[i] = where(ok[i], y'[i], 0)
+
+No tensor can hold what depends on a ragged index, and a `first` would not stop early if its terms
+were computed beforehand. A reduction in such a place stays there, but gets its guard all the same.
+After this pass, then, evaluating both sides of any choice is harmless.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Container, Generator, Hashable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
-from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir import build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.dtypes import narrowest
-from einsmith.frontend.ir.nodes import (
-    POSITIONAL,
-    TRUE,
-    UNBOUNDED,
-    Apply,
-    Expr,
-    Read,
-    Reduce,
-    Tensor,
-    Var,
-    is_reduction,
-)
+from einsmith.frontend.ir.nodes import TRUE, Expr, Read, Reduce, Tensor, Var, any_ragged, limits
 from einsmith.frontend.transforms import paths
-from einsmith.frontend.transforms.checks import checks_first, fails, untangle
 from einsmith.frontend.transforms.speculation import read_ahead
 
-_Visit = Generator[tuple[Expr, tuple[Var, ...], Expr], Expr, Expr]
+
+@dataclass
+class _Known:
+    """What earlier stages have stored, by fingerprint."""
+
+    tensors: dict[Hashable, tuple[Tensor, list[int]]] = field(default_factory=dict)
+    """The tensor that holds an expression, and which of the expression's indices each axis is."""
+    guarded: dict[Hashable, list[tuple[list[Var], Expr, Expr]]] = field(default_factory=dict)
+    """For a data-driven reduction: its indices, a guard, and a read that is right under that."""
+
+
+def is_reduction(e: Expr) -> bool:
+    return isinstance(e, Reduce)
 
 
 def materialize(
     body: Iterable[ir.Statement], wanted: Callable[[Expr], bool] = is_reduction
 ) -> tuple[ir.Statement, ...]:
-    """Replace each `wanted` subexpression by a read of a tensor that is defined just before.
-
-    It stays in place where no tensor could hold it: under an unbounded index, or in a `first`.
-    Wanted or not, a reduction that can fail is replaced where too many paths lead to it.
-    """
-    known: dict[Hashable, tuple[Tensor, list[int]]] = {}
-    body = untangle(body)
+    """Replace each `wanted` subexpression by a read of a tensor that is defined just before."""
+    known = _Known()
+    body = tuple(body)
     unfinished: dict[Tensor, set[Tensor]] = {}
     for scan in (statement for statement in body if isinstance(statement, ir.Scan)):
         unfinished |= dict.fromkeys(ir.written(scan), read_ahead(scan))
 
     def rule(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
-        splitter = _Splitter(stage, steps, wanted, known, unfinished.get(stage.tensor, ()))
-        if isinstance(stage, ir.Define):
-            stage = replace(stage, value=splitter.visit(stage.value, stage.axes, TRUE))
-        else:
-            stage = replace(stage, updates=tuple(map(splitter.update, stage.updates)))
-        return [*splitter.new, stage]
+        # The guard of an assertion is seldom evaluated, so only its reductions are worth storing.
+        own = (lambda e: is_reduction(e) and wanted(e)) if isinstance(stage, ir.Assert) else wanted
+        materializer = _Materializer(stage, steps, own, known, unfinished.get(stage.tensor, ()))
+        stage = materializer.rewritten()
+        return [*materializer.new, stage]
 
     return ir.expand(body, rule)
 
 
-class _Splitter:
+@dataclass(frozen=True)
+class _Place:
+    """An expression is evaluated for all `axes` where `guard` holds."""
+
+    axes: tuple[Var, ...]
+    guard: Expr = TRUE
+    in_search: bool = False
+    """Whether that is inside a reduction that stops early."""
+
+    def where(self, condition: Expr) -> _Place:
+        return replace(self, guard=build.all_of([self.guard, condition]))
+
+
+class _Materializer:
+    """Rewrites one stage. The stages that it makes collect in `new`."""
+
     def __init__(
         self,
         stage: ir.Stage,
         steps: tuple[Var, ...],
         wanted: Callable[[Expr], bool],
-        known: dict[Hashable, tuple[Tensor, list[int]]],
+        known: _Known,
         unfinished: Container[Tensor],
     ) -> None:
         self.stage, self.steps, self.wanted, self.known = stage, steps, wanted, known
-        self.unfinished = unfinished
+        self.new: list[ir.Statement] = []
+        self.done: dict[tuple[Expr, _Place], Expr] = {}
+        self.relevant: set[Expr] = set()
+        """What holds a reduction, or something else that is wanted."""
+        self.data_driven: set[Expr] = set()
+        """What holds a loop that data ends, or a reduction under a ragged index."""
         self.speculative: set[Expr] = set()
         """What may read a step that has not run, and so has no meaning outside its guard."""
         self.subscripts: set[Expr] = set()
         """The data in the subscripts of such reads."""
-        self.new: list[ir.Statement] = []
-        self.relevant: set[Expr] = set()
-        self.done: dict[tuple[Expr, tuple[Var, ...], Expr], Expr] = {}
-        self.held: defaultdict[Expr, list[tuple[set[Expr], Expr]]] = defaultdict(list)
-        """For what can fail, the reads that stand for it, each with the guard that it needs."""
-        self._find_relevant(*stage.expressions)
-
-    def _find_relevant(self, *roots: Expr) -> None:
-        for e in rewrite.walk(*roots):
-            if self.wanted(e) or (e.fallible and e.reduces) or not self.relevant.isdisjoint(e.args):
+        for e in rewrite.walk(*stage.expressions):
+            if e.reduces or wanted(e) or not self.relevant.isdisjoint(e.args):
                 self.relevant.add(e)
-            if isinstance(e, Read) and e.tensor in self.unfinished:
+            if e.reduces and (is_data_driven(e) or not self.data_driven.isdisjoint(e.args)):
+                self.data_driven.add(e)
+            if isinstance(e, Read) and e.tensor in unfinished:
                 self.speculative.add(e)
                 self.subscripts.update(rewrite.reads(*e.args))
             elif not self.speculative.isdisjoint(e.args):
                 self.speculative.add(e)
 
-    def _is_on_steps(self, condition: Expr) -> bool:
-        """Whether `condition` could be what keeps a read to the steps that have run."""
-        return not condition.fallible and self.subscripts.issuperset(rewrite.reads(condition))
+    def rewritten(self) -> ir.Stage:
+        stage = self.stage
+        if not self.relevant:
+            return stage
+        if isinstance(stage, ir.Define):
+            return replace(stage, value=self._visit(stage.value, _Place(stage.axes)))
+        if isinstance(stage, ir.Assert):
+            return stage.map(self._under(stage.axes, stage.guard, _Place(())))
+        updates = (u.map(self._under(u.axes, u.guard, _Place(()))) for u in stage.updates)
+        return replace(stage, updates=tuple(updates))
 
-    def update(self, update: ir.Update) -> ir.Update:
-        guard = self.visit(update.guard, update.axes, TRUE)
-        return update.map(
-            lambda e: guard if e is update.guard else self.visit(e, update.axes, guard)
-        )
+    def _under(self, axes: tuple[Var, ...], guard: Expr, outer: _Place) -> ir.Rewrite:
+        """Rewrites the operands of what binds `axes`: their limits, `guard`, and then the rest."""
+        # The same reduction may stand around itself in a gradient; the inner axes shadow.
+        kept = (part for part in build.conjuncts(outer.guard) if part.free.isdisjoint(axes))
+        around = tuple(axis for axis in outer.axes if axis not in axes)
+        place = _Place((*around, *axes), build.all_of(kept), outer.in_search)
+        done: dict[Expr, Expr] = {}
+        for axis in (axis for axis in axes if axis.is_ragged):
+            done |= {e: self._visit(e, place) for e in limits([axis]) if e not in done}
+            place = place.where(axis.range.map(done.__getitem__).contains(axis))
+        done[guard] = self._visit(guard, place)
+        place = place.where(done[guard])
+        return lambda e: done[e] if e in done else self._visit(e, place)
 
-    def visit(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> Expr:
-        """`e` is evaluated for all `axes` where `guard` holds.
+    def _visit(self, root: Expr, place: _Place) -> Expr:
+        if root not in self.relevant:
+            return root
+        if (root, place) in self.done:
+            return self.done[root, place]
+        needed = paths.conditions(root, place.guard, self._takes_a_guard, self._keeps)
+        done: dict[Expr, Expr] = {}
+        for e in rewrite.walk(root, enter=lambda e: e in self.relevant and not is_reduction(e)):
+            if isinstance(e, Reduce):
+                guard = _available(needed[e], needed, done)
+                done[e] = self._reduction(e, replace(place, guard=guard))
+            elif e in self.relevant:
+                done[e] = new = rewrite.rebuild(e, tuple(done.get(x, x) for x in e.args))
+                if self._is_stored(new, place) and not is_reduction(new):
+                    guard = _available(needed.get(e, TRUE), needed, done)
+                    value = build.where(guard, new) if e in self.speculative else new
+                    done[e] = self._stored(new, value, place)
+        return self.done.setdefault((root, place), done[root])
 
-        Visits yield the visits that they need, as expressions may be deeper than Python's stack.
-        """
-        stack, result = [self._visit(e, axes, guard)], None
-        while stack:
-            try:
-                request = next(stack[-1]) if result is None else stack[-1].send(result)
-                stack.append(self._visit(*request))
-                result = None
-            except StopIteration as done:
-                stack.pop()
-                result = done.value
-        assert isinstance(result, Expr)
-        return result
+    def _takes_a_guard(self, e: Expr) -> bool:
+        return e.reduces or e in self.speculative
 
-    def _visit(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> _Visit:
-        if e not in self.relevant:
-            return e
-        parts, speculative = build.conjuncts(guard), e in self.speculative
-        if speculative and not e.fallible:
-            domain = e.free.union(self.steps)
-            guard = build.all_of(p for p in parts if p.free <= domain and self._is_on_steps(p))
-        elif not e.fallible:
-            # Nothing can go wrong; a condition on indices is kept only to skip work.
-            guard = build.all_of(p for p in parts if not p.reads_memory and p.free <= e.free)
-        key = (e, axes, guard)
-        if key not in self.done:
-            if e.reduces and paths.are_too_many(e, fails):
-                e = yield from self._untangled(e, axes, guard)
-            inner = yield from self._operands(e, axes, guard)
-            if speculative:
-                self.speculative.add(inner)
-            self.done[key] = self._hold(inner, axes, guard) if self.wanted(inner) else inner
-        return self.done[key]
+    def _keeps(self, e: Expr, condition: Expr) -> bool:
+        """Whether `condition` is of use in a guard of `e`, or of something in it."""
+        if e in self.data_driven:
+            return True
+        if e in self.speculative:
+            # It could be what keeps a read to the steps that have run.
+            on_steps = self.subscripts.issuperset(rewrite.reads(condition))
+            return on_steps and condition.free <= e.free.union(self.steps)
+        return not condition.reads_memory and condition.free <= e.free
 
-    def _untangled(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> _Visit:
-        """A reduction that every path needs is held once, and its readers then cannot fail."""
-        new = {}
-        for old, always in paths.reductions(e, fails).items():
-            inner = (yield old, axes, guard) if always else old
-            new[old] = self._hold(inner, axes, guard) if always and is_reduction(inner) else inner
-        self._find_relevant(e := checks_first(rewrite.replace(e, new)))
-        return e
+    def _is_stored(self, e: Expr, place: _Place) -> bool:
+        return self.wanted(e) and not (place.in_search or any_ragged(e.free))
 
-    def _operands(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> _Visit:
-        match e:
-            case Reduce("first"):
-                return e
-            case Reduce(kind, own, body, condition):
-                # The same reduction may stand around itself in a gradient; the inner axes shadow.
-                outer = build.all_of(p for p in build.conjuncts(guard) if p.free.isdisjoint(own))
-                inside = (*(axis for axis in axes if axis not in own), *own)
-                condition = yield condition, inside, outer
-                body = yield body, inside, build.all_of([outer, condition])
-                return build.reduce(kind, own, body, condition)
-            case Apply("select" | "and" | "or" as op, (first, *rest)) if first.dtype is TRUE.dtype:
-                args = [first := (yield first, axes, guard)]
-                for side, taken in zip(rest, [~first] if op == "or" else [first, ~first]):
-                    args.append((yield side, axes, build.all_of([guard, taken])))
-                return rewrite.rebuild(e, tuple(args))
-        args = []
-        for arg in e.args:
-            args.append((yield arg, axes, guard))
-        return rewrite.rebuild(e, tuple(args))
+    def _reduction(self, e: Reduce, place: _Place) -> Expr:
+        is_stored, guard = self._is_stored(e, place), place.guard
+        if is_stored and e in self.data_driven:
+            guard = self._projected(place, e)
+            shape, indices = rewrite.fingerprint(e, self.steps)
+            earlier = self.known.guarded.setdefault((shape, self.steps), [])
+            for others, condition, read in earlier:
+                renamed = dict(zip(others, indices))
+                if build.implied(rewrite.substitute(condition, renamed), build.conjuncts(guard)):
+                    return rewrite.substitute(read, renamed)
+        elif not is_stored:
+            parts = build.conjuncts(guard) if e in self.data_driven else []
+            guard = build.all_of(part for part in parts if _is_worth_repeating(part, e))
+        in_search = place.in_search or e.reducer.stops_early
+        inside = _Place(place.axes, guard if is_stored else place.guard, in_search)
+        new = rewrite.rebuild(e, tuple(map(self._under(e.axes, e.guard, inside), e.args)))
+        if not isinstance(new, Reduce):
+            return new
+        if not is_stored:
+            return _guarded(new, guard, copy=not guard.free.isdisjoint(new.axes))
+        read = self._stored(new, _guarded(new, guard), place)
+        if e in self.data_driven:
+            earlier.append((indices, guard, read))
+        return read
 
-    def _hold(self, e: Expr, axes: tuple[Var, ...], guard: Expr) -> Expr:
-        value, facts = e, set(build.conjuncts(guard))
-        for conditions, read in self.held[e]:
-            if conditions <= facts:
-                return read
-        if isinstance(e, Reduce):
-            own = rewrite.rebind(e, {})
-            if isinstance(own, Reduce):
-                value = build.reduce(e.kind, own.axes, own.body, build.all_of([guard, own.guard]))
-        elif e.fallible or e in self.speculative:
-            value = build.where(guard, e)
-        domain = [axis for axis in axes if axis in value.free or axis in self.steps]
-        if any(axis.extent is UNBOUNDED for axis in domain):
-            return e
-        if isinstance(e, Reduce) and e.kind in POSITIONAL:
+    def _projected(self, place: _Place, e: Expr) -> Expr:
+        """The guard without the indices that `e` lacks: it is needed if any of their values is."""
+        own, parts = e.free.union(self.steps), build.conjuncts(place.guard)
+        foreign = build.all_of(p for p in parts if not p.free <= own and not any_ragged(p.free))
+        others = [axis for axis in place.axes if axis in foreign.free - own]
+        somewhere = build.reduce(reducers.ANY, others, foreign)
+        if isinstance(somewhere, Reduce):
+            somewhere = self._stored(somewhere, rewrite.rebind(somewhere, {}), place)
+        return build.all_of([*(p for p in parts if p.free <= own), somewhere])
+
+    def _stored(self, e: Expr, value: Expr, place: _Place) -> Expr:
+        """A read of the tensor that holds `value`, which is `e` under a guard."""
+        domain = [axis for axis in place.axes if axis in value.free or axis in self.steps]
+        if isinstance(e, Reduce) and e.reducer.positional:
             value = build.cast(value, narrowest(*e.bounds))
         shape, order = rewrite.fingerprint(value, self.steps)
         order += self.steps
         key = (shape, self.steps)
-        if key not in self.known:
-            stage = ir.define(
-                self.stage.tensor.name.rstrip("'") + "'", domain, value, self.stage.span
-            )
+        if key not in self.known.tensors:
+            name = self.stage.tensor.name.rstrip("'") + "'"
+            stage = ir.define(name, domain, value, self.stage.span)
             if self.steps:
                 # Steps that have not run hold anything, and may be read speculatively.
                 stage = replace(stage, tensor=replace(stage.tensor, bounds=None))
             self.new.append(stage)
-            self.known[key] = stage.tensor, [order.index(axis) for axis in domain]
-        tensor, positions = self.known[key]
-        read = build.cast(build.read(tensor, (order[n].value for n in positions)), e.dtype)
-        if e.fallible:
-            self.held[e].append((facts, read))
-        return read
+            self.known.tensors[key] = stage.tensor, [order.index(axis) for axis in domain]
+        tensor, positions = self.known.tensors[key]
+        return build.cast(build.read(tensor, (order[n].value for n in positions)), e.dtype)
+
+
+def is_data_driven(e: Expr) -> bool:
+    """Whether `e` is a reduction whose length, or whose place, depends on data."""
+    return isinstance(e, Reduce) and (e.reducer.stops_early or any_ragged([*e.axes, *e.free]))
+
+
+def _is_worth_repeating(condition: Expr, e: Reduce) -> bool:
+    """Whether `condition` belongs in the guard of `e`, though its reductions then run again.
+
+    They may not be guarded by reductions themselves, or a chain of them would grow exponentially.
+    """
+    nodes = rewrite.walk(condition, enter=lambda x: x.reduces)
+    inner = [x for x in nodes if isinstance(x, Reduce)]
+    may_be_endless = e.reducer.stops_early or any(axis.range.bound is None for axis in e.axes)
+    simple = all(x.axes != e.axes and not x.guard.reduces for x in inner)
+    return not inner or (may_be_endless and simple and not e.guard.reduces)
+
+
+def _guarded(e: Reduce, guard: Expr, copy: bool = True) -> Expr:
+    """`e` where `guard` holds. Elsewhere it is anything, and does no work."""
+    own = rewrite.rebind(e, {}) if copy else e
+    if not isinstance(own, Reduce):
+        return build.where(guard, own)
+    return build.reduce(own.reducer, own.axes, own.body, build.all_of([guard, own.guard]))
+
+
+def _available(condition: Expr, nodes: Container[Expr], done: Mapping[Expr, Expr]) -> Expr:
+    """`condition` as rewritten, less the conjuncts that need a reduction which comes later."""
+    parts = []
+    for part in build.conjuncts(condition):
+        inside = rewrite.walk(part, enter=lambda e: e not in done and not is_reduction(e))
+        found = [e for e in inside if e in done or (is_reduction(e) and e in nodes)]
+        if all(e in done for e in found):
+            parts.append(rewrite.replace(part, {e: done[e] for e in found}) if found else part)
+    return build.all_of(parts)

@@ -1,76 +1,51 @@
-"""The paths through choices to the nodes for which it matters where they are evaluated.
+"""Path conditions: where in its domain an expression needs each of its nodes.
 
-Passes visit such a node once for each path, and a chain of choices has exponentially many. What
-is inside a reduction is on paths of its own.
+    where(a, s, 0) + where(b, s * 2, 0)    needs s where  a | b
+
+`select`, `and` and `or` need a later operand only for some values of their first. A chain of them
+has exponentially many paths to a shared node, so the paths are never listed. Their conditions are
+merged at each node instead, which takes one visit for each edge.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
 
-from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir import build, rewrite
 from einsmith.frontend.ir.dtypes import BOOL
 from einsmith.frontend.ir.nodes import FALSE, TRUE, Apply, Expr, Reduce
 
-_MAX_VISITS = 4
-"""For each node, on average. Up to here a path's conditions are worth keeping apart, as guards."""
 
-_Test = Callable[[Expr], bool]
+def conditions(
+    root: Expr, guard: Expr, matters: Callable[[Expr], bool], keep: Callable[[Expr, Expr], bool]
+) -> dict[Expr, Expr]:
+    """For each node that `matters`, a condition that holds wherever `root` needs it.
 
-
-def _nodes(root: Expr, matters: _Test, enter: _Test = lambda e: True) -> list[Expr]:
-    found = rewrite.walk(
-        root, enter=lambda e: matters(e) and enter(e) and not isinstance(e, Reduce)
-    )
-    return list(filter(matters, found))
-
-
-def _is_choice(e: Expr) -> bool:
-    return isinstance(e, Apply) and e.op in ("select", "and", "or") and e.args[0].dtype is BOOL
-
-
-def are_too_many(root: Expr, matters: _Test) -> bool:
-    def forks(e: Expr) -> bool:
-        # Differentiation also starts afresh below a check.
-        return _is_choice(e) or (isinstance(e, Apply) and e.op == "after")
-
-    budget, starts = _MAX_VISITS * len(_nodes(root, matters)), [root]
-    while starts and budget >= 0:
-        visited = _nodes(starts.pop(), matters, lambda e: not forks(e))
-        budget -= len(visited)
-        starts += (arg for e in visited if forks(e) for arg in e.args)
-    return budget < 0
-
-
-def needed(root: Expr, matters: _Test, known: Callable[[Expr], Expr | None]) -> dict[Expr, Expr]:
-    """For each node, operands first, the condition that some path leads to it.
-
-    `known` gives a choice's condition in a form that can be evaluated first, or else None, and
-    then either side counts as taken.
+    `root` is needed where `guard` holds. A conjunct reaches a node only if `keep(node, conjunct)`.
+    What is inside a reduction has indices of its own, and is left out.
     """
-    nodes = _nodes(root, matters)
-    found: defaultdict[Expr, Expr] = defaultdict(lambda: FALSE, {root: TRUE})
-    for e in reversed(nodes):
-        taken = [TRUE] * len(e.args)
-        if isinstance(e, Apply) and _is_choice(e) and (test := known(e.args[0])) is not None:
-            taken = [TRUE, ~test] if e.op == "or" else [TRUE, test, ~test]
-        for arg, condition in zip(e.args, taken):
-            if matters(arg) and not isinstance(e, Reduce):
-                found[arg] |= found[e] & condition
-    return {e: found[e] for e in nodes}
+    found: dict[Expr, Expr] = {}
+
+    def reach(e: Expr, condition: Expr) -> None:
+        kept = build.all_of(part for part in build.conjuncts(condition) if keep(e, part))
+        found[e] = build.either(found.get(e, FALSE), kept)
+
+    def enters(e: Expr) -> bool:
+        return matters(e) and not isinstance(e, Reduce)
+
+    reach(root, guard)
+    for e in filter(enters, reversed(list(rewrite.walk(root, enter=enters)))):
+        for operand, taken in zip(e.args, _taken(e)):
+            if matters(operand):
+                reach(operand, found[e] & taken)
+    return found
 
 
-def reductions(root: Expr, matters: _Test) -> dict[Expr, bool]:
-    """The outermost ones, and whether each is evaluated whichever sides are taken."""
-    nodes = _nodes(root, matters)
-    always: defaultdict[Expr, frozenset[Expr]] = defaultdict(frozenset)
-    for e in nodes:
-        below = [always[arg] for arg in e.args]
-        if isinstance(e, Reduce):
-            always[e] = frozenset([e])
-        elif _is_choice(e):
-            always[e] = below[0] | (below[1] & below[2]) if len(below) == 3 else below[0]
-        else:
-            always[e] = frozenset().union(*below)
-    return {e: e in always[root] for e in nodes if isinstance(e, Reduce)}
+def _taken(e: Expr) -> list[Expr]:
+    """For each operand, the condition on which `e` needs it."""
+    match e:
+        case Apply("select" | "and", (test, *_)) if test.dtype is BOOL:
+            return [TRUE, test, ~test]
+        case Apply("or", (test, _)) if test.dtype is BOOL:
+            return [TRUE, ~test]
+    return [TRUE] * len(e.args)

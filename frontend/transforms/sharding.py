@@ -29,10 +29,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from einsmith.frontend.autodiff.adjoint import differentiable_reads
 from einsmith.frontend.ir import build, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import ONE, ZERO, Expr, Read, Reduce, Tensor, Var, const
+from einsmith.frontend.ir.nodes import ONE, ZERO, Expr, Read, Reduce, Tensor, Var, const, limits
+from einsmith.frontend.transforms.activity import differentiable_reads
 from einsmith.frontend.transforms.linearity import Kind, Linearity, NotLinearError
 
 Placement = int | Literal["partial"] | None
@@ -126,9 +126,10 @@ def _live(program: ir.Program) -> ir.Program:
     statements = _statements(program)
     rules: list[ir.GradientRule] = []
     while True:
-        roots = [*program.outputs]
+        roots = [*program.outputs, *ir.assertions(program.body)]
         for rule in rules:
             roots += [*rule.outputs, *(tensor for pair in rule.gradients for tensor in pair)]
+            roots += ir.assertions(rule.body)
         needed = ir.needed(statements, roots)
         if rules == (found := [r for r in program.rules if needed.intersection(r.outputs)]):
             break
@@ -175,10 +176,12 @@ class _Connections:
                 if isinstance(part, ir.Define):
                     self._access(stage.tensor, part.axes)
                     self._expressions([part.value])
+                elif isinstance(part, ir.Assert):
+                    self._expressions(part.expressions)
                 else:
                     self._access(stage.tensor, part.indices)
                     compound = [index for index in part.indices if not isinstance(index, Var)]
-                    self._expressions([*compound, part.value, part.guard])
+                    self._expressions([*compound, part.value, part.guard, *limits(part.axes)])
         for rule in program.rules:
             for tensor, dual in (*zip(rule.outputs, rule.cotangents), *rule.gradients):
                 for axis in range(len(tensor.shape)):
@@ -208,7 +211,11 @@ class _Connections:
         for axis, (subscript, extent) in enumerate(zip(subscripts, tensor.shape)):
             if isinstance(subscript, Var):
                 self._join(subscript, (tensor, axis))
-            if not isinstance(subscript, Var) or subscript.extent is not extent:
+            if (
+                not isinstance(subscript, Var)
+                or subscript.is_ragged
+                or subscript.extent is not extent
+            ):
                 self.pinned.add((tensor, axis))
 
     def root(self, member: _Member) -> _Member:
@@ -324,8 +331,10 @@ class _Shrinker:
                     done[e] = self.indices[e].value
                 case Read(tensor):
                     done[e] = build.read(self.tensor(tensor), args)
-                case Reduce(kind, axes):
-                    done[e] = build.reduce(kind, self.axes(axes), *args)
+                case Reduce(reducer, axes):
+                    axes, renamed = rewrite.with_limits(self.axes(axes), args[2:])
+                    body, guard = (rewrite.substitute(arg, renamed) for arg in args[:2])
+                    done[e] = build.reduce(reducer, axes, body, guard)
                 case _:
                     done[e] = rewrite.rebuild(e, args)
         return done[root]
@@ -336,6 +345,9 @@ class _Shrinker:
         if isinstance(stage, ir.Define):
             value = const(0, tensor.dtype) if ZERO in tensor.shape else stage.value
             return [ir.Define(tensor, self.axes(stage.axes), value, stage.span)]
+        if isinstance(stage, ir.Assert):
+            stage = replace(stage, axes=self.axes(stage.axes))
+            return [] if stage.empty else [stage]
         updates = (replace(update, axes=self.axes(update.axes)) for update in stage.updates)
         return [replace(stage, tensor=tensor, updates=tuple(u for u in updates if not u.empty))]
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from einsmith.frontend.ir import algebra, build, rewrite
-from einsmith.frontend.ir.nodes import FALSE, TRUE, UNBOUNDED, Const, Expr, Var
+from einsmith.frontend.ir.nodes import TRUE, Const, Expr, Var, any_ragged
 from einsmith.lowering import cost
 from einsmith.lowering.cpu import borders
 from einsmith.lowering.cpu.core import Core, widest
 from einsmith.lowering.loop_ir import loops
-from einsmith.lowering.loop_ir.loops import Assign, Block, Lane, Local, Store
+from einsmith.lowering.loop_ir.loops import Assign, Block, Lane, Local, Mode, Store
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.nests.nest import Nest, flattened
 from einsmith.lowering.nests.stores import nested, placed, together
@@ -40,12 +40,12 @@ def cheapest(nest: Nest, most: int) -> tuple[float, Var | None, Var | None]:
     """Cycles for an element, the axis to compute along, and another to store along, if any."""
     stores = [result.store for result in nest.results]
     arithmetic = cost.arithmetic(*nest.expressions)
-    limits = [
-        part.free
-        for part in build.conjuncts(stores[0].guard)
-        if any(axis.extent is UNBOUNDED for axis in part.free)
+    limits = [part.free for part in build.conjuncts(stores[0].guard) if any_ragged(part.free)]
+    candidates = [
+        axis
+        for axis in reversed(nest.kept)
+        if not (axis.is_ragged or any(axis in free for free in limits))
     ]
-    candidates = [axis for axis in reversed(nest.kept) if not any(axis in free for free in limits)]
     options: list[tuple[float, Var | None, Var | None]] = []
     for axis in (*candidates, None):
         width = vectors.width_for(axis, most)
@@ -53,9 +53,9 @@ def cheapest(nest: Nest, most: int) -> tuple[float, Var | None, Var | None]:
         cycles += sum(vectors.access_cycles(s.offset, axis, width, store=True) for s in stores)
         overhead = _LOOP_CYCLES / cost.length(axis) if axis else 0
         options.append((cycles * vectors.per_element(axis, width) + overhead, axis, None))
-    if len(stores) == 1 and stores[0].guard is TRUE and stores[0].overwrite is not FALSE:
+    if len(stores) == 1 and stores[0].guard is TRUE and stores[0].mode is Mode.EXCLUSIVE:
         for axis, other in itertools.permutations(candidates, 2):
-            if vectors.stride(stores[0].offset, other) == 1 and not stores[0].value.fallible:
+            if vectors.stride(stores[0].offset, other) == 1:
                 cycles = (
                     arithmetic + vectors.load_cycles(nest.loads, axis, most) + _TRANSPOSE_CYCLES
                 )
@@ -65,7 +65,7 @@ def cheapest(nest: Nest, most: int) -> tuple[float, Var | None, Var | None]:
 
 
 def _innermost(stores: Sequence[Store], along: Var | None, lane: Lane) -> Block:
-    if stores[0].overwrite is FALSE:
+    if stores[0].mode is Mode.SCATTER:
         stores = [replace(store, lanes=lane.width) for store in stores]
     if along is None:
         return together(stores, lane)
@@ -83,7 +83,7 @@ def _sweep(stores: Sequence[Store], along: Var, piece: borders.Piece, lane: Lane
         return together([placed(store, *place) for place in shifted for store in stores], lane)
 
     light = cost.arithmetic(*(store.value for store in stores)) <= _MAX_UNROLLED_CYCLES
-    regular = isinstance(piece.extent, Const) and stores[0].overwrite is not FALSE
+    regular = isinstance(piece.extent, Const) and stores[0].mode is Mode.EXCLUSIVE
     return vectors.sweep(piece.extent, lane, 2 if light and regular else 1, body)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from einsmith.frontend.ir.nodes import POSITIONAL, TRUE, ZERO, Var
+from einsmith.frontend.ir import reducers
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Var
 from einsmith.lowering import cost
 from einsmith.lowering.cpu import summation
 from einsmith.lowering.cpu.core import Core
@@ -34,7 +35,7 @@ class InnerLoopVectorized:
     def loops(self, nest: Nest, core: Core) -> Block:
         nest = replace(nest, reduced=(*(a for a in nest.reduced if a is not self.axis), self.axis))
         limit = _TERMS_PER_CHAIN * _CHAINS * self.width
-        sums = any(r.kind == "sum" and r.store.value.dtype.is_float for r in nest.results)
+        sums = any(r.reducer is reducers.SUM and r.store.value.dtype.is_float for r in nest.results)
         sizes = summation.reduction_blocks(nest, limit, _CHAINS * self.width) if sums else {}
         return summation.accurately(
             nest, sizes, core, lambda whole: in_blocks(whole, sizes, lambda b, _: self._block(b))
@@ -45,7 +46,7 @@ class InnerLoopVectorized:
         heavy = cost.arithmetic(*nest.expressions) > _HEAVY_CYCLES
         chains = 1 if heavy else _CHAINS if len(nest.results) == 1 else 2
         row = _row_axis(nest) if chains == _CHAINS else None
-        positional = any(result.kind in POSITIONAL for result in nest.results)
+        positional = any(result.positional for result in nest.results)
         *outer, axis = nest.reduced
         count = 1 if positional else min(2 if row else chains, -(-cost.length(axis) // lane.width))
 
@@ -94,7 +95,7 @@ def _row_axis(nest: Nest) -> Var | None:
 
 
 def options(nest: Nest, most: int) -> Iterator[InnerLoopVectorized]:
-    in_order = nest.ragged or any(result.kind in POSITIONAL for result in nest.results)
+    in_order = nest.ragged or any(result.positional for result in nest.results)
     arithmetic = cost.arithmetic(*nest.expressions) + cost.OPERATION * len(nest.results)
     for axis in reversed(nest.reduced[-1:] if in_order else nest.reduced):
         width = vectors.width_for(axis, most)

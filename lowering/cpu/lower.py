@@ -10,6 +10,7 @@ from einsmith.frontend.ir.job import Job
 from einsmith.frontend.ir.nodes import ONE, ZERO, Expr, Var
 from einsmith.lowering import simplify
 from einsmith.lowering.cpu import inner_loop, outer_loop, splitting
+from einsmith.lowering.cpu.assertions import assertion
 from einsmith.lowering.cpu.core import Core, widest
 from einsmith.lowering.cpu.elementwise import elementwise
 from einsmith.lowering.cpu.prefetch import with_later_rows, with_prefetches
@@ -18,6 +19,7 @@ from einsmith.lowering.cpu.streams import with_streamed_outputs
 from einsmith.lowering.cpu.tiling import CpuTiler
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block, Buffer, Kernel, Module
+from einsmith.lowering.nests.assertions import AssertNest
 from einsmith.lowering.nests.nest import Nest, flattened, without_reduction
 from einsmith.lowering.nests.tasks import Scheduler
 from einsmith.lowering.schedule.groups import SharedAxis
@@ -36,11 +38,14 @@ def lower(job: Job, target: Cpu) -> Module:
 
 class _Worker(Core):
     def loops(self, nest: Nest) -> Block:
-        if any(axis.extent is ZERO for axis in nest.kept):
+        if any(axis.bound is ZERO for axis in nest.kept):
             return []
         self.around, nest = splitting.without_padded_terms(nest)
         pieces = [self._loops(piece) for piece in splitting.pieces(nest)]
         return loops.loops(self.around, loops.interleaved(pieces))
+
+    def assertion(self, nest: AssertNest) -> Block:
+        return assertion(nest, self)
 
     def _loops(self, nest: Nest) -> Block:
         if not nest.reduced:

@@ -10,8 +10,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from einsmith.frontend.ir.nodes import ONE, TRUE, ZERO, Apply, Expr, Var
+from einsmith.frontend.ir import reducers
+from einsmith.frontend.ir.nodes import ONE, TRUE, ZERO, Expr, Var
 from einsmith.lowering import cost
+from einsmith.lowering.contraction import Contraction
 from einsmith.lowering.cpu import pack, prefetch, summation
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.loop_ir import loops
@@ -239,12 +241,10 @@ class _Model:
         roots = [e for r in nest.results for e in (r.store.value, r.guard)]
         self.arithmetic = cost.arithmetic(*roots) - cost.arithmetic(*rhs, *lhs)
         for result in nest.results:
-            fused = (
-                result.kind == "sum"
-                and isinstance(e := result.store.value, Apply)
-                and e.op == "mul"
+            fused = Contraction.plain(result.reducer, nest.reduced, result.store.value)
+            self.arithmetic += (
+                0 if fused else cost.OPERATION * (1 if result.reducer is reducers.SUM else 3)
             )
-            self.arithmetic += 0 if fused else cost.OPERATION * (1 if result.kind == "sum" else 3)
             self.arithmetic += cost.OPERATION * (result.guard is not TRUE)
         own = [x for x in loops.loads(*roots) if x not in loops.loads(*rhs, *lhs)]
         self.each = vectors.load_cycles(own, column, width)

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from einsmith.frontend.ir import algebra, build, rewrite
-from einsmith.frontend.ir.nodes import Checked, Const, Expr, Var
+from einsmith.frontend.ir.nodes import Apply, Const, Expr, Var
 from einsmith.lowering import cost
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import (
@@ -81,15 +81,15 @@ def with_later_rows(statement: Statement, target: Cpu) -> Statement:
 def _named_lines(
     body: Iterable[Statement], row: Var, along: Var, target: Cpu
 ) -> Iterator[tuple[Buffer, Expr]]:
-    """What `body` touches of large buffers, in rows that data name. A fetch needs no check."""
+    """What `body` touches of large buffers, in rows that data name. A fetch needs no clamp."""
     for access in (access for statement in body for access in _accesses(statement)):
         names = loops.loads(access.offset)
         large = access.buffer.usual_bytes > target.l2_bytes
-        plain = all(row in x.free and along not in x.free and not x.fallible for x in names)
+        plain = all(row in x.free and along not in x.free for x in names)
         if names and large and plain and not access.offset.reduces:
             if (first := _line_start(access)) is not None:
                 first = rewrite.transform(
-                    first, lambda e: e.args[0] if isinstance(e, Checked) else None
+                    first, lambda e: e.args[0] if isinstance(e, Apply) and e.op == "clamp" else None
                 )
                 yield access.buffer, first
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from einsmith.frontend.ir import build, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import UNBOUNDED, Apply, Expr, Reduce, Var
+from einsmith.frontend.ir.nodes import Expr, Reduce, Var, any_ragged
 from einsmith.lowering import cost
+from einsmith.lowering.contraction import Contraction
 
 _MIN_REUSE = 256
 
@@ -17,18 +18,16 @@ def gather_small_operands(program: ir.Program) -> ir.Program:
 
 
 def _gathered(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
-    match stage:
-        case ir.Define(value=Reduce("sum", terms, Apply("mul", factors) as body, guard)) if not (
-            steps or body.fallible or any(axis.extent is UNBOUNDED for axis in terms)
-        ):
-            for operand in factors:
-                axes = [axis for axis in (*stage.axes, *terms) if axis in operand.free]
-                if _pays(stage, operand, axes, terms):
-                    fresh = {axis: axis.fresh() for axis in axes}
-                    value = rewrite.substitute(operand, fresh)
-                    own = ir.define("terms", fresh.values(), value, stage.span)
-                    term = rewrite.replace(body, {operand: build.read(own.tensor, axes)})
-                    return [own, replace(stage, value=build.reduce("sum", terms, term, guard))]
+    if steps or not isinstance(stage, ir.Define) or not isinstance(e := stage.value, Reduce):
+        return [stage]
+    found = None if any_ragged(e.axes) else Contraction.of(e)
+    for operand in found.operands if found else ():
+        axes = [axis for axis in (*stage.axes, *e.axes) if axis in operand.free]
+        if _pays(stage, operand, axes, e.axes):
+            fresh = {axis: axis.fresh() for axis in axes}
+            own = ir.define("terms", fresh.values(), rewrite.substitute(operand, fresh), stage.span)
+            term = rewrite.replace(e.body, {operand: build.read(own.tensor, axes)})
+            return [own, replace(stage, value=build.reduce(e.reducer, e.axes, term, e.guard))]
     return [stage]
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from einsmith.frontend.ir import algebra, build, rewrite
-from einsmith.frontend.ir.nodes import ONE, UNBOUNDED, ZERO, Apply, Expr, Var
+from einsmith.frontend.ir.nodes import ONE, ZERO, Apply, Expr, Var
 from einsmith.lowering import cost
-from einsmith.lowering.loop_ir.loops import Store
-from einsmith.lowering.nests.nest import Nest, Result
+from einsmith.lowering.contraction import Contraction
+from einsmith.lowering.nests.nest import Nest
 
 _MIN_PIECE_LENGTH = 8
 _MAX_PIECES = 6
@@ -20,7 +20,7 @@ _MAX_PHASES = 4
 
 def pieces(nest: Nest) -> list[Nest]:
     """Nests that together do what `nest` does."""
-    for axis in filter(_can_be_cut, reversed(nest.kept)):
+    for axis in (axis for axis in reversed(nest.kept) if not axis.is_ragged):
         ends = [ZERO, *sorted(set(_thresholds(nest, axis)), key=rewrite.hint), axis.extent]
         spans = [(start, stop - start) for start, stop in itertools.pairwise(ends)]
         if 1 < len(spans) <= _MAX_PIECES and all(
@@ -38,7 +38,7 @@ def without_padded_terms(nest: Nest) -> tuple[list[Var], Nest]:
             (axis,), (phase,) = axes, deciding
             slope, rest = algebra.linear(part.args[0], axis) or (ZERO, ZERO)
             falls = slope.bounds[1] < 0 and not slope.free
-            if falls and _can_be_cut(axis) and cost.length(phase) <= _MAX_PHASES:
+            if falls and not axis.is_ragged and cost.length(phase) <= _MAX_PHASES:
                 count = build.maximum(build.minimum(rest // -slope + 1, axis.extent), 1)
                 inner, nest = without_padded_terms(
                     nest.without([phase]).narrowed({axis: (ZERO, count)})[0]
@@ -47,21 +47,13 @@ def without_padded_terms(nest: Nest) -> tuple[list[Var], Nest]:
     return [], nest
 
 
-def _can_be_cut(axis: Var) -> bool:
-    """A loop takes its end from the guard only while its extent is `UNBOUNDED` itself."""
-    return axis.extent is not UNBOUNDED
-
-
 def _conditions(nest: Nest) -> list[Expr]:
     """The orders between indices outside which a factor of a lone sum of products is zero."""
-    match nest.results:
-        case [Result(Store(value=Apply("mul", factors) as term), "sum")] if not term.fallible:
-            masks = [e.args[0] for e in factors if build.is_masked(e)]
-            parts = [part for mask in masks for part in build.conjuncts(mask)]
-            return [
-                p for p in parts if isinstance(p, Apply) and p.op == "nonneg" and not p.reads_memory
-            ]
-    return []
+    result, *others = nest.results
+    found = None if others else Contraction.plain(result.reducer, nest.reduced, result.store.value)
+    masks = [e.args[0] for e in (found.operands if found else ()) if build.is_masked(e)]
+    parts = [part for mask in masks for part in build.conjuncts(mask)]
+    return [p for p in parts if isinstance(p, Apply) and p.op == "nonneg" and not p.reads_memory]
 
 
 def _thresholds(nest: Nest, axis: Var) -> Iterator[Expr]:
@@ -79,7 +71,7 @@ def _without_periods(nest: Nest) -> Nest:
         match e:
             case Apply("mod" | "floordiv", (Var() as axis, period)) if (
                 axis in (*nest.kept, *nest.reduced)
-                and _can_be_cut(axis)
+                and not axis.is_ragged
                 and not (period.free or period.reads_memory)
                 and period.bounds[0] >= _MIN_PERIOD_LENGTH
                 and axis.extent % period is ZERO

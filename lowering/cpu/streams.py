@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from einsmith.frontend.ir import algebra
-from einsmith.frontend.ir.nodes import FALSE, ONE, TRUE
+from einsmith.frontend.ir.nodes import ONE, TRUE
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import (
     Buffer,
     For,
     If,
+    Mode,
     Module,
     Prefetch,
     Statement,
@@ -42,7 +43,7 @@ def with_streamed_outputs(module: Module, target: Cpu) -> Module:
 def _fills_a_vector(store: Store, target: Cpu) -> bool:
     """Whether it is the only store to its elements, and they are a whole register."""
     lane = lane_of(store.offset)
-    if lane is None or store.overwrite is FALSE or store.overwrite.free:
+    if lane is None or store.mode is not Mode.EXCLUSIVE or store.overwrite.free:
         return False
     slope, rest = algebra.linear(store.offset, lane) or (None, store.offset)
     aligned = all(c % lane.width == 0 for m, c in algebra.terms(rest).items() if len(m) < 2)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from einsmith.frontend.ir import algebra
+from einsmith.frontend.ir import algebra, reducers
 from einsmith.frontend.ir.dtypes import F32, F64
-from einsmith.frontend.ir.nodes import POSITIONAL, TRUE, Var, product
+from einsmith.frontend.ir.nodes import TRUE, Var, product
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
 from einsmith.lowering.loop_ir.loops import Block, load
@@ -20,7 +20,7 @@ _MAX_CHAIN_LENGTH = 32
 
 
 def reduction_blocks(nest: Nest, limit: int, multiple: int = 1) -> dict[Var, int]:
-    if nest.ragged or any(result.kind in POSITIONAL for result in nest.results):
+    if nest.ragged or any(result.positional for result in nest.results):
         return {}
     return block_sizes(nest.reduced, limit, multiple)
 
@@ -48,7 +48,7 @@ def accurately(
     results, copies = [], []
     for result in nest.results:
         dtype = result.store.buffer.dtype
-        widens = many and result.kind == "sum" and dtype is F32
+        widens = many and result.reducer is reducers.SUM and dtype is F32
         if widens or (blocks > 1 and along and vectors.stride(result.store.offset, along[-1]) != 1):
             wide = core.scratch("total", F64 if widens else dtype, product(shape))
             copies.append(Result(replace(result.store, value=load(wide, offset))))

@@ -29,7 +29,16 @@ def needed_barriers(body: Iterable[Statement], repeats: bool = True) -> Block:
 
 
 def _conflict(first: Block, second: Block) -> bool:
-    return any(
+    """All threads must learn of a failed assertion before any starts a loop that it refuses."""
+    return (loops.asserts(first) and _loops_on_data(second)) or any(
         not loops.written(a).isdisjoint(loops.buffers(b))
         for a, b in ((first, second), (second, first))
+    )
+
+
+def _loops_on_data(body: Block) -> bool:
+    return any(
+        (isinstance(s, For) and s.index.extent.reads_memory)
+        or any(e.reduces for e in s.expressions)
+        for s in loops.statements(body)
     )

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from einsmith.frontend.ir import algebra, build, rewrite
-from einsmith.frontend.ir.nodes import FALSE, UNBOUNDED, ZERO, Expr, Var
+from einsmith.frontend.ir.nodes import ZERO, Expr, Var
 from einsmith.lowering import cost
 from einsmith.lowering.gpu.thread_block import ThreadBlock, distribute, power_below
 from einsmith.lowering.gpu.thread_mapping import ThreadMapping, aligned_width, quotient
 from einsmith.lowering.loop_ir import loops
-from einsmith.lowering.loop_ir.loops import Block, Kernel, Lane
+from einsmith.lowering.loop_ir.loops import Block, Kernel, Lane, Mode
 from einsmith.lowering.nests import stores, vectors
 from einsmith.lowering.nests.nest import Nest, flattened
 from einsmith.lowering.target import Gpu
@@ -47,9 +47,9 @@ def _pieces(
 ) -> list[tuple[Nest, ThreadMapping]]:
     """The part that whole vectors cover, then what is left."""
     nest = flattened(nest)
-    bounded = [axis for axis in nest.kept if axis.extent is not UNBOUNDED]
+    bounded = [axis for axis in nest.kept if not axis.is_ragged]
     axes = vectors.by_reach(bounded, nest.accesses, thread_block.private)
-    if not axes or nest.results[0].store.overwrite is FALSE:
+    if not axes or nest.results[0].store.mode is Mode.SCATTER:
         return [(nest, ThreadMapping(axes, Lane(1)))]
     *outer, last = axes
     width = min(aligned_width(nest.accesses, last, thread_block.target), power_below(per_thread))
@@ -66,8 +66,9 @@ def _pieces(
 def _loops(
     nest: Nest, cover: ThreadMapping, start: Expr, count: Expr, thread_block: ThreadBlock
 ) -> Block:
-    own = [replace(r.store, atomic=r.store.overwrite is FALSE) for r in nest.results]
-    ragged = [axis for axis in nest.kept if axis.extent is UNBOUNDED]
+    own = [result.store for result in nest.results]
+    own = [replace(s, mode=Mode.ATOMIC) if s.mode is Mode.SCATTER else s for s in own]
+    ragged = [axis for axis in nest.kept if axis.is_ragged]
 
     def body(positions: Sequence[Expr]) -> Block:
         places = [cover.at(start + position) for position in positions]

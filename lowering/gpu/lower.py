@@ -9,13 +9,15 @@ from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.job import Job
 from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr
 from einsmith.lowering import cost, simplify
-from einsmith.lowering.gpu import contraction
+from einsmith.lowering.gpu import reuse
+from einsmith.lowering.gpu.assertions import assertion
 from einsmith.lowering.gpu.elementwise import across_blocks, elementwise
 from einsmith.lowering.gpu.product import Product
 from einsmith.lowering.gpu.reduction import reduction
 from einsmith.lowering.gpu.thread_block import ThreadBlock
 from einsmith.lowering.gpu.tiling import REDUCTION_TASKS_PER_PROCESSOR, GpuTiler
 from einsmith.lowering.loop_ir.loops import BARRIER, Block, Kernel, Module
+from einsmith.lowering.nests.assertions import AssertNest
 from einsmith.lowering.nests.from_stage import Sink, fill, nest_of
 from einsmith.lowering.nests.nest import Nest, without_reduction
 from einsmith.lowering.nests.tasks import Scheduler
@@ -26,16 +28,19 @@ from einsmith.lowering.target import Gpu
 
 def lower(job: Job, target: Gpu) -> Module:
     """Turn a tensor program into a kernel for each launch on `target`."""
-    program = contraction.fuse_epilogues(simplify.simplified(job))
+    program = reuse.fuse_epilogues(simplify.simplified(job))
     return _Scheduler(job, program, target).module()
 
 
 class _Block(ThreadBlock):
     def loops(self, nest: Nest) -> Block:
-        if any(axis.extent is ZERO for axis in nest.kept):
+        if any(axis.bound is ZERO for axis in nest.kept):
             return []
         body = reduction(nest, self) if nest.reduced else elementwise(without_reduction(nest), self)
         return [*body, BARRIER]
+
+    def assertion(self, nest: AssertNest) -> Block:
+        return [*assertion(nest, self), BARRIER]
 
 
 class _Scheduler(Scheduler):
@@ -62,7 +67,7 @@ class _Scheduler(Scheduler):
         first = tiling.group.statements[0]
         if isinstance(first, ir.Scatter):
             return self._scatter(first)
-        if found := contraction.find(first):
+        if found := reuse.find(first):
             return self._product(found)
         return super().kernels(tiling)
 
@@ -79,7 +84,7 @@ class _Scheduler(Scheduler):
         )
         return [kernel for nest in (clear, *updates) for kernel in across_blocks(nest, self.target)]
 
-    def _product(self, found: contraction.Contraction) -> list[Kernel]:
+    def _product(self, found: reuse.Reuse) -> list[Kernel]:
         product = Product(found, self.views, self.target, self.program.outputs[0].dtype)
         if (split := product.split()) is None:
             return [product.kernel(self._sink_of(found.stage))]

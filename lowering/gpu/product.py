@@ -11,7 +11,6 @@ from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.dtypes import BF16, F16, F32, DType
 from einsmith.frontend.ir.nodes import (
     ONE,
-    POSITIONAL,
     TRUE,
     ZERO,
     Apply,
@@ -19,12 +18,12 @@ from einsmith.frontend.ir.nodes import (
     Reduce,
     Tensor,
     Var,
-    const,
     product,
 )
 from einsmith.lowering import cost
-from einsmith.lowering.gpu.contraction import Contraction
+from einsmith.lowering.contraction import Contraction
 from einsmith.lowering.gpu.panels import Panel, Side
+from einsmith.lowering.gpu.reuse import Reuse
 from einsmith.lowering.gpu.thread_block import ThreadBlock, power_below
 from einsmith.lowering.gpu.tiles import THREADS, LaneTile, MatrixTile
 from einsmith.lowering.loop_ir import loops
@@ -52,7 +51,7 @@ class _Shape:
 
 class Product:
     def __init__(
-        self, found: Contraction, views: Mapping[Tensor, View], target: Gpu, result: DType
+        self, found: Reuse, views: Mapping[Tensor, View], target: Gpu, result: DType
     ) -> None:
         """`result` is the type of the program's first output."""
         self.found, self.views, self.target = found, views, target
@@ -63,8 +62,8 @@ class Product:
         parts = build.conjuncts(e.guard)
         self.guard = build.all_of(p for p in parts if not p.free.isdisjoint(e.axes))
         self.applies = build.all_of(p for p in parts if p.free.isdisjoint(e.axes))
-        multiplies = isinstance(e.body, Apply) and e.body.op == "mul" and e.kind == "sum"
-        self.plain = multiplies and set(e.body.args) == {*self.lhs, *self.rhs}
+        contraction = Contraction.of(e)
+        self.plain = contraction is not None and set(contraction.operands) == {*self.lhs, *self.rhs}
         self.plain &= self.guard is TRUE
         self.half = self._half(result) if self.plain and target.matrix_units else None
         self.shape = self._shape()
@@ -94,7 +93,7 @@ class Product:
         depth = min(8 if min(sizes) == 128 else 16, max(4, power_below(_PANEL_BYTES / 2 / each)))
         depth = _MATRIX_DEPTH if self.half else depth
         parts = min(2 * self.target.processors // tiles(sizes), terms // _MIN_PART)
-        parts = 1 if e.kind in POSITIONAL else max(parts, -(-terms // _MAX_PART))
+        parts = 1 if e.reducer.positional else max(parts, -(-terms // _MAX_PART))
         return _Shape(
             sizes[0], sizes[1], depth, -(-terms // (depth * parts)) if parts > 1 else None
         )
@@ -116,7 +115,7 @@ class Product:
         shape = (part.extent, *stage.tensor.shape)
         partial = Tensor(f"{stage.tensor.name}.partial", self.original.dtype, shape)
         each = build.read(partial, [axis.value for axis in (part, *stage.axes)])
-        total = build.reduce(self.original.kind, [part], each)
+        total = build.reduce(self.original.reducer, [part], each)
         return partial, replace(stage, value=rewrite.replace(stage.value, {self.original: total}))
 
     def kernel(self, sink: Sink) -> Kernel:
@@ -139,7 +138,7 @@ class Product:
         columns = vectors.by_reach(found.columns, [*rhs, store])
         sides = rows, Side(columns, left * shape.width, shape.width)
         terms = Side(self.reduction.axes, ZERO, shape.depth)
-        if self.reduction.kind not in POSITIONAL:
+        if not self.reduction.reducer.positional:
             terms = replace(terms, axes=vectors.by_reach(terms.axes, [*lhs, *rhs]))
         first, second = (
             [
@@ -179,11 +178,11 @@ class Product:
     def _term(self, store: Store) -> Result:
         e = self.reduction
         position = algebra.ravel(e.axes, (axis.extent for axis in e.axes))
-        return Result(Store(store.buffer, ZERO, e.body), e.kind, self.guard, position)
+        return Result(Store(store.buffer, ZERO, e.body), e.reducer, self.guard, position)
 
     def _finished(self, store: Store, total: Expr) -> Store:
         e = self.reduction
-        nothing = const(0, e.dtype) if e.kind in POSITIONAL else build.identity(e.kind, e.dtype)
+        nothing = e.reducer.empty(e.body.dtype)
         total = build.select(self.applies, build.cast(total, e.dtype), nothing)
         return replace(store, value=rewrite.replace(store.value, {e: total}))
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from einsmith.frontend.ir import algebra, build
-from einsmith.frontend.ir.nodes import POSITIONAL, TRUE, ZERO, Expr, Var, const
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Var, const
 from einsmith.lowering import cost
 from einsmith.lowering.gpu.thread_block import (
     WARP,
@@ -93,7 +93,7 @@ class _Team:
 def reduction(nest: Nest, thread_block: ThreadBlock) -> Block:
     nest = flattened(nest)
     streams = [x for x in nest.loads if not x.offset.free.isdisjoint(nest.reduced)]
-    positional = any(result.kind in POSITIONAL for result in nest.results)
+    positional = any(result.positional for result in nest.results)
     kept = vectors.by_reach(
         vectors.by_reach(nest.kept, nest.accesses), streams, thread_block.private
     )
@@ -149,10 +149,10 @@ class _Sweep:
             first -= 1
         self.outer, self.dealt = axes[:first], axes[first:]
         heavy = cost.arithmetic(*nest.expressions) > _HEAVY_CYCLES
-        single = heavy or any(result.kind in POSITIONAL for result in nest.results)
+        single = heavy or any(result.positional for result in nest.results)
         turns = power_below(cost.points(self.dealt) / span)
         self.unroll_factor = 1 if single else min(turns, _IN_FLIGHT)
-        most = math.prod(axis.extent.bounds[1] for axis in axes)
+        most = math.prod(axis.bound.bounds[1] for axis in axes)
         self.long = most > _MAX_CHAIN_LENGTH * span * self.unroll_factor
 
     def loops(self, terms: Sequence[Term], sums: Sequence[Accumulator]) -> Block:
@@ -172,12 +172,14 @@ class _Sweep:
             places = [cover.at(position) for position in positions]
             for term, own in zip(terms, sums):
                 found = [term.at(values).within(inside) for values, inside in places]
-                if own.kind in POSITIONAL:
+                if own.reducer.positional:
                     changes |= own.step(found[0].store.value, found[0].guard, found[0].position)
                     continue
-                neutral = build.identity(own.kind, found[0].store.value.dtype)
+                neutral = own.reducer.neutral(found[0].store.value.dtype)
                 values = (build.select(r.guard, r.store.value, neutral) for r in found)
-                total = functools.reduce(functools.partial(build.apply, own.op), values)
+                total = functools.reduce(
+                    functools.partial(build.apply, own.reducer.operator), values
+                )
                 changes |= own.step(total, TRUE, ZERO)
             return [Assign(changes)]
 

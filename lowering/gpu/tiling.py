@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import Expr, Tensor
 from einsmith.lowering import cost
-from einsmith.lowering.gpu import contraction
+from einsmith.lowering.gpu import reuse
 from einsmith.lowering.gpu.thread_block import WARP, power_above
 from einsmith.lowering.schedule import groups
 from einsmith.lowering.schedule.footprint import Touch, Usage
@@ -39,7 +39,7 @@ class GpuTiler(Tiler):
 
     def single(self, statement: ir.Statement) -> Group:
         """Contractions and scatters divide their work in ways of their own, so share no axes."""
-        alone = isinstance(statement, ir.Scatter) or contraction.find(statement)
+        alone = isinstance(statement, ir.Scatter) or reuse.find(statement)
         return Group((statement,), ()) if alone else groups.single(statement)
 
     def threads(self, tiling: Tiling) -> int:

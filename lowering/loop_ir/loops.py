@@ -6,10 +6,11 @@ on a `Lane` is a vector, with one element for each value of the lane.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.dtypes import DType
 from einsmith.frontend.ir.nodes import (
     FALSE,
@@ -22,6 +23,7 @@ from einsmith.frontend.ir.nodes import (
     const,
     intern,
 )
+from einsmith.frontend.ir.sites import Site
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +66,7 @@ class Load(Expr):
 
 def load(buffer: Buffer, offset: Expr, guard: Expr = TRUE) -> Expr:
     if guard is FALSE:
-        return build.after_checks([offset], const(0, buffer.dtype))
+        return const(0, buffer.dtype)
     return intern((buffer, offset, guard), lambda: Load(buffer, offset, guard))
 
 
@@ -96,11 +98,22 @@ def lane_reduce(op: str, vector: Expr, lane: Lane) -> Expr:
     return intern((op, vector, lane), lambda: LaneReduce(op, vector, lane))
 
 
+class Mode(enum.Enum):
+    """Who else may be storing to the element of a `Store`."""
+
+    EXCLUSIVE = enum.auto()
+    """No other lane or thread, so a vector of elements is read and written at once."""
+    SCATTER = enum.auto()
+    """Other lanes and iterations of this task, which take their turns in order."""
+    ATOMIC = enum.auto()
+    """Other threads too."""
+
+
 @dataclass(frozen=True, eq=False)
 class Store:
     """Where `guard` holds, convert `value` and put it in the buffer, lane after lane.
 
-    Unless the element is `overwrite`, the operator `combine` joins the value to what it holds.
+    Unless `overwrite` holds, the operator `combine` joins the value to what the element holds.
     """
 
     buffer: Buffer
@@ -109,10 +122,9 @@ class Store:
     guard: Expr = TRUE
     combine: str = "add"
     overwrite: Expr = TRUE
+    mode: Mode = Mode.EXCLUSIVE
     lanes: int = 1
     """How many times it happens at least, even if nothing in it depends on a lane."""
-    atomic: bool = False
-    """Whether other threads may be changing the same element."""
     streams: bool = False
     """Whether to write past the caches, which saves fetching what is about to be replaced."""
 
@@ -123,6 +135,23 @@ class Store:
     def map(self, change: Callable[[Expr], Expr]) -> Store:
         offset, value, guard, overwrite = map(change, self.expressions)
         return replace(self, offset=offset, value=value, guard=guard, overwrite=overwrite)
+
+
+@dataclass(frozen=True, eq=False)
+class Assert:
+    """Records a failure at `site` if `guard` holds in a lane whose `index` is out of range."""
+
+    index: Expr
+    extent: Expr
+    guard: Expr
+    site: Site
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.index, self.extent, self.guard]
+
+    def map(self, change: Callable[[Expr], Expr]) -> Assert:
+        return Assert(change(self.index), change(self.extent), change(self.guard), self.site)
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,7 +225,7 @@ class Prefetch:
 
 BARRIER = Collective("barrier")
 
-Statement = Store | Assign | For | If | Collective | Prefetch
+Statement = Store | Assert | Assign | For | If | Collective | Prefetch
 Block = list[Statement]
 
 
@@ -276,6 +305,10 @@ def statements(body: Iterable[Statement]) -> Iterator[Statement]:
 
 def loads(*roots: Expr) -> list[Load]:
     return [e for e in rewrite.walk(*roots) if isinstance(e, Load)]
+
+
+def asserts(body: Iterable[Statement]) -> bool:
+    return any(isinstance(statement, Assert) for statement in statements(body))
 
 
 def written(body: Iterable[Statement]) -> set[Buffer]:

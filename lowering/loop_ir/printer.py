@@ -8,6 +8,7 @@ from einsmith.frontend.ir.nodes import FALSE, ONE, TRUE, Expr
 from einsmith.frontend.ir.printer import Printer
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import (
+    Assert,
     Assign,
     Buffer,
     Collective,
@@ -17,6 +18,7 @@ from einsmith.lowering.loop_ir.loops import (
     LaneReduce,
     Load,
     Local,
+    Mode,
     Module,
     Prefetch,
     Store,
@@ -61,15 +63,21 @@ class _Printer(Printer):
                     yield f"{indent}{results}{s.op}({self.listed(s.operands)})"
                 case Prefetch(buffer, offset):
                     yield f"{indent}prefetch {self.name(buffer, buffer.name)}[{self.text(offset)}]"
+                case Assert():
+                    yield indent + self.line(s.expressions, self._assert, s)
                 case Store():
                     yield indent + self.line(s.expressions, self._store, s)
 
+    def _assert(self, s: Assert) -> str:
+        return f"assert 0 <= {self.text(s.index)} < {self.text(s.extent)}{self.guard(s.guard)}"
+
     def _store(self, s: Store) -> str:
-        operator = "=" if s.overwrite is TRUE else f"{'atomic ' * s.atomic}{s.combine}="
-        overwrite = (
-            "" if s.overwrite in (TRUE, FALSE) else f", overwrite if {self.text(s.overwrite)}"
-        )
-        return f"{self._element(s)} {operator} {self.text(s.value)}{overwrite}{', streamed' * s.streams}"
+        mode = "" if s.mode is Mode.EXCLUSIVE else f"{s.mode.name.lower()} "
+        operator = "=" if s.overwrite is TRUE else f"{mode}{s.combine}="
+        text = f"{self._element(s)} {operator} {self.text(s.value)}"
+        if s.overwrite not in (TRUE, FALSE):
+            text += f", overwrite if {self.text(s.overwrite)}"
+        return text + ", streamed" * s.streams
 
     def _header(self, s: For | If) -> str:
         if isinstance(s, If):

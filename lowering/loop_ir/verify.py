@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.dtypes import BOOL, I64
-from einsmith.frontend.ir.nodes import UNBOUNDED, Expr, Poly, Read, Var
+from einsmith.frontend.ir.nodes import Read, Var
 from einsmith.frontend.ir.verify import InvalidProgramError, expect
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import (
@@ -21,9 +21,6 @@ from einsmith.lowering.loop_ir.loops import (
     lane_of,
 )
 from einsmith.lowering.loop_ir.printer import format_module
-
-_ENDLESS = 2**36
-"""Steps of one loop. `UNBOUNDED` has more even after it is cut into blocks."""
 
 
 def verify(module: Module) -> None:
@@ -50,7 +47,7 @@ def _check(body: Iterable[loops.Statement], bound: set[Var], assigned: set[Local
         match s:
             case For() | If():
                 expect(not free, "control flow depends on a lane")
-                expect(isinstance(s, If) or _ends(s.index.extent), "a loop lost its limit")
+                expect(isinstance(s, If) or not s.index.is_ragged, "a loop lost its limit")
                 _check(s.body, bound | {s.index} if isinstance(s, For) else bound, set(assigned))
             case Assign(values):
                 for local, value in values.items():
@@ -61,11 +58,4 @@ def _check(body: Iterable[loops.Statement], bound: set[Var], assigned: set[Local
                 assigned.update(s.results)
             case Store():
                 expect(s.offset.dtype is I64 and s.guard.dtype is BOOL, "a store is ill-typed")
-                expect(
-                    lane_of(s.overwrite) is None, "whether a store is overwrite depends on a lane"
-                )
-
-
-def _ends(extent: Expr) -> bool:
-    is_cut = any(isinstance(e, Poly) and UNBOUNDED in e.args for e in rewrite.walk(extent))
-    return extent.reads_memory or (extent.bounds[0] < _ENDLESS and not is_cut)
+                expect(lane_of(s.overwrite) is None, "only some lanes of a store overwrite")

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir import build, reducers, rewrite
 from einsmith.frontend.ir.dtypes import F32, F64, I32, I64
-from einsmith.frontend.ir.nodes import POSITIONAL, TRUE, Const, Expr, Var, const
+from einsmith.frontend.ir.nodes import TRUE, Const, Expr, Var
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Assign, Block, Lane, Local, Store, lane_reduce
 from einsmith.lowering.nests import ragged, vectors
@@ -18,84 +18,63 @@ _MAX_UNROLLED = 4
 
 
 def registers(result: Result) -> int:
-    return 2 if result.kind in POSITIONAL else 1
+    assert result.reducer
+    return len(result.reducer.lift(result.store.value, result.position))
 
 
 class Accumulator:
-    """One vector of running results."""
+    """The state of a reducer in registers, with a running result in each lane."""
 
     def __init__(self, result: Result, lane: Lane, wide: bool) -> None:
         """A `wide` sum is kept in `f64`, as nothing limits its length."""
+        assert result.reducer
+        self.reducer, self.lane = result.reducer, lane
+        self._may_be_empty = result.guard is not TRUE
         dtype = result.store.value.dtype
-        self.kind, self.lane = result.kind, lane
-        self.op = build.COMBINERS[self.kind.removeprefix("arg")]
-        self.best = Local(
-            self.kind, F64 if wide and dtype is F32 and self.kind == "sum" else dtype, lane
-        )
-        self.start: dict[Local, Expr] = {self.best: build.identity(self.kind, self.best.dtype)}
-        if self.kind in POSITIONAL:
-            self.where = Local(
-                "position", I32 if result.position.bounds[1] < I32.range[1] else I64, lane
-            )
-            self.nowhere = const(self.where.dtype.range[1], self.where.dtype)
-            self.may_be_empty = result.guard is not TRUE
-            self.start[self.where] = (
-                self.nowhere if self.may_be_empty else const(0, self.where.dtype)
-            )
+        types = [F64 if wide and dtype is F32 and self.reducer is reducers.SUM else dtype]
+        if self.reducer.positional:
+            types.append(I32 if result.position.bounds[1] < I32.range[1] else I64)
+        names = self.reducer.name, "position"
+        self.state = tuple(Local(name, dtype, lane) for name, dtype in zip(names, types))
+        self.start = dict(zip(self.state, self.reducer.identity(types)))
 
     def step(self, value: Expr, guard: Expr, position: Expr) -> dict[Local, Expr]:
-        best = self.best
+        """Takes in a term that comes after all those so far."""
+        best = self.state[0]
         value = build.select(guard, build.cast(value, best.dtype), self.start[best])
-        if self.kind not in POSITIONAL:
-            return {best: build.apply(self.op, value, best)}
-        wins = self._beaten_by(value)
-        if self.may_be_empty:
-            wins = wins | (guard & self.where.equals(self.nowhere))
-        where = build.select(wins, build.cast(position, self.where.dtype), self.where)
-        return {best: build.select(wins, value, best), self.where: where}
+        if not self.reducer.positional:
+            return self.merged((value,))
+        # A later term loses every tie, which saves comparing positions.
+        where, wins = self.state[1], reducers.beats(self.reducer, value, best)
+        if self._may_be_empty:
+            wins = wins | (guard & where.equals(self.start[where]))
+        term = value, build.cast(position, where.dtype)
+        return {own: build.select(wins, new, own) for own, new in zip(self.state, term)}
+
+    def merged(self, other: Sequence[Expr]) -> dict[Local, Expr]:
+        """Takes in the state of another accumulator."""
+        return dict(zip(self.state, self.reducer.combine(self.state, tuple(other))))
 
     def lanes(self) -> Expr:
         """The result in each lane."""
-        return self._found(self.where) if self.kind in POSITIONAL else self.best
+        return self.reducer.finish(self.state)
 
-    def merged(self, other: Sequence[Expr]) -> dict[Local, Expr]:
-        """Takes in what another accumulator holds, which is given in the order of `start`."""
-        best, value = self.best, other[0]
-        if self.kind not in POSITIONAL:
-            return {best: build.apply(self.op, value, best)}
-        ties = value.equals(best) | (value.differs(value) & best.differs(best))
-        wins = build.select(ties, other[1] < self.where, self._beaten_by(value))
-        return {
-            best: build.select(wins, value, best),
-            self.where: build.select(wins, other[1], self.where),
-        }
-
-    def joined(self, others: Sequence[Accumulator]) -> list[Expr]:
-        """What all lanes of this accumulator and of `others` hold, in the order of `start`."""
-        join = functools.partial(build.apply, self.op)
-        partial: list[Expr] = [accumulator.best for accumulator in (self, *others)]
-        best = lane_reduce(self.op, functools.reduce(join, partial), self.lane)
-        if self.kind not in POSITIONAL:
-            return [best]
-        ties = self.best.equals(best) | self.best.differs(self.best)
-        return [
-            best,
-            lane_reduce("minimum", build.select(ties, self.where, self.nowhere), self.lane),
-        ]
+    def joined(self, others: Sequence[Accumulator]) -> tuple[Expr, ...]:
+        """One state for all lanes of this accumulator and of `others`."""
+        operator, best = self.reducer.operator, self.state[0]
+        partial: list[Expr] = [accumulator.state[0] for accumulator in (self, *others)]
+        vector = functools.reduce(functools.partial(build.apply, operator), partial)
+        total = lane_reduce(operator, vector, self.lane)
+        if not self.reducer.positional:
+            return (total,)
+        where, ties = self.state[1], best.equals(total) | best.differs(best)
+        return total, lane_reduce(
+            "minimum", build.select(ties, where, self.start[where]), self.lane
+        )
 
     def total(self, others: Sequence[Accumulator]) -> Expr:
         """The result over all lanes, of this accumulator and of `others`."""
-        result = self.joined(others)[-1]
-        return self._found(result) if self.kind in POSITIONAL else result
-
-    def _beaten_by(self, value: Expr) -> Expr:
-        best = self.best
-        return ~(value <= best if self.kind == "argmax" else value >= best) & best.equals(best)
-
-    def _found(self, position: Expr) -> Expr:
-        return (
-            build.where(position.differs(self.nowhere), position) if self.may_be_empty else position
-        )
+        return self.reducer.finish(self.joined(others))
 
 
 @dataclass(frozen=True)
@@ -117,8 +96,8 @@ class Term:
         return replace(result, guard=build.all_of([inside, result.guard]))
 
     def store(self, value: Expr, inside: Expr) -> Store:
-        kind = self.result.kind
-        neutral = const(0, value.dtype) if kind in POSITIONAL else build.identity(kind, value.dtype)
+        assert self.result.reducer
+        neutral = build.cast(self.result.reducer.empty(value.dtype), value.dtype)
         return replace(
             self.result.store, value=build.select(self.applies, value, neutral), guard=inside
         )
@@ -126,9 +105,7 @@ class Term:
 
 def term(result: Result, nest: Nest, values: Mapping[Var, Expr], mask: Expr) -> Term:
     """`result` at some values of the kept axes, in the lanes of `mask`."""
-    result = result.map(lambda e: vectors.masked(rewrite.substitute(e, values), mask))
-    if any(e.fallible for e in result.expressions):
-        return Term(result, mask)
+    result = result.map(lambda e: vectors.guard_loads(rewrite.substitute(e, values), mask))
     parts = build.conjuncts(result.guard)
     applies = build.all_of(part for part in parts if part.free.isdisjoint(nest.reduced))
     guard = build.all_of(part for part in parts if not part.free.isdisjoint(nest.reduced))

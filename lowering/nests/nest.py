@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir.nodes import (
     ONE,
-    POSITIONAL,
     TRUE,
-    UNBOUNDED,
     ZERO,
     Const,
     Expr,
     Reduce,
+    Reducer,
     Var,
+    any_ragged,
     const,
 )
 from einsmith.frontend.lazy import lazy
@@ -27,10 +27,10 @@ from einsmith.lowering.loop_ir.loops import Block, Load, Store
 
 @dataclass(frozen=True)
 class Result:
-    """A store. With a `kind`, its value is reduced over the points where `guard` holds."""
+    """A store. With a `reducer`, its value is reduced over the points where `guard` holds."""
 
     store: Store
-    kind: str = ""
+    reducer: Reducer | None = None
     guard: Expr = TRUE
     position: Expr = ZERO
     """What argmax and argmin give for a point."""
@@ -38,17 +38,25 @@ class Result:
     """Outside it the terms of a sum are zero, so that loops need not go there."""
 
     @property
+    def positional(self) -> bool:
+        return self.reducer is not None and self.reducer.positional
+
+    @property
     def expressions(self) -> list[Expr]:
         return [*self.store.expressions, self.guard, self.position, self.support]
 
     def map(self, change: Callable[[Expr], Expr]) -> Result:
         rest = map(change, (self.guard, self.position, self.support))
-        return Result(self.store.map(change), self.kind, *rest)
+        return Result(self.store.map(change), self.reducer, *rest)
 
 
 @dataclass(frozen=True)
 class Nest:
-    """Results for each point of `kept`. An extent may depend on the loops around the nest."""
+    """Results for each point of `kept`. An extent may depend on the loops around the nest.
+
+    The guards of the results hold the limits of ragged axes, since each row and lane of a tile
+    then gets its own. A loop over such an axis takes its limits from there.
+    """
 
     kept: tuple[Var, ...]
     reduced: tuple[Var, ...]
@@ -68,7 +76,7 @@ class Nest:
 
     @property
     def ragged(self) -> bool:
-        return any(axis.extent is UNBOUNDED for axis in (*self.kept, *self.reduced))
+        return any_ragged((*self.kept, *self.reduced))
 
     def map(self, change: Callable[[Expr], Expr]) -> Nest:
         return replace(self, results=tuple(result.map(change) for result in self.results))
@@ -80,11 +88,11 @@ class Nest:
 
     def narrowed(self, ranges: Mapping[Var, tuple[Expr, Expr]]) -> tuple[Nest, dict[Var, Var]]:
         """The part with a start and an extent for some axes, and the axes that replace those."""
-        assert all(n is UNBOUNDED for a, (_, n) in ranges.items() if a.extent is UNBOUNDED)
+        assert not any_ragged(ranges)
         new = {axis: Var(axis.name, extent) for axis, (_, extent) in ranges.items()}
         values = {axis: start + new[axis].value for axis, (start, _) in ranges.items()}
         kept, reduced = (
-            tuple(a for axis in axes if (a := new.get(axis, axis)).extent is not ONE)
+            tuple(a for axis in axes if (a := new.get(axis, axis)).bound is not ONE)
             for axes in (self.kept, self.reduced)
         )
         results = self.map(lambda e: rewrite.substitute(e, values)).results
@@ -95,10 +103,10 @@ def without_reduction(nest: Nest) -> Nest:
     """A tile may leave a reduction a single term."""
 
     def single(result: Result) -> Result:
-        if not result.kind:
+        if result.reducer is None:
             return result
-        assert result.kind not in POSITIONAL
-        neutral = build.identity(result.kind, result.store.value.dtype)
+        assert not result.reducer.positional
+        neutral = result.reducer.neutral(result.store.value.dtype)
         return Result(
             replace(result.store, value=build.select(result.guard, result.store.value, neutral))
         )
@@ -115,7 +123,7 @@ def operands(
     """The largest parts of `terms` that vary `along` some axes, and are the same along others."""
 
     def whole(e: Expr) -> bool:
-        return e.free.isdisjoint(reused_by) and not e.fallible
+        return e.free.isdisjoint(reused_by)
 
     nodes = rewrite.walk(*terms, enter=lambda e: not whole(e) and not isinstance(e, Load | Reduce))
     varying = (e for e in nodes if not (e.free.isdisjoint(along) or e.free.isdisjoint(reduced)))
@@ -159,7 +167,7 @@ def in_blocks(
         even = axis.extent % size is ZERO
         ranges[axis] = start, const(size) if even else build.minimum(axis.extent - start, size)
     first = build.all_of(counters[a].value.equals(0) for a in sizes if a in nest.reduced)
-    assert first is TRUE or all(r.store.combine == build.COMBINERS[r.kind] for r in nest.results)
+    assert first is TRUE or all(r.reducer and not r.positional for r in nest.results)
     block, new = nest.narrowed(ranges)
     results = (
         replace(r, store=replace(r.store, overwrite=r.store.overwrite & first))
@@ -172,9 +180,7 @@ def flattened(nest: Nest, kept: bool = True) -> Nest:
     """Join the pairs of axes that the nest sees only as one row-major position."""
     for axes in (nest.kept if kept else (), nest.reduced):
         for outer, inner in itertools.permutations(axes, 2):
-            if UNBOUNDED not in (outer.extent, inner.extent) and (
-                new := joined(nest, outer, inner)
-            ):
+            if not any_ragged((outer, inner)) and (new := joined(nest, outer, inner)):
                 return flattened(new, kept)
     return nest
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from einsmith.frontend.ir import algebra, build
-from einsmith.frontend.ir.nodes import ONE, UNBOUNDED, ZERO, Apply, Expr, Var
+from einsmith.frontend.ir.nodes import ONE, ZERO, Apply, Expr, Var
 from einsmith.lowering import cost
 from einsmith.lowering.loop_ir.loops import lane_of, lane_reduce
 
@@ -24,16 +24,13 @@ class Bounds(NamedTuple):
 
 def bounds(guard: Expr, axis: Var, inner: Collection[Var]) -> Bounds:
     """The range of `axis` outside which `guard` is false, whatever the `inner` indices are."""
-    start, stop = ZERO, axis.extent
+    start, stop = ZERO, axis.bound
     before: list[Expr] = []
     rest: list[Expr] = []
     for part in build.conjuncts(guard):
         limit = part.args[0] if isinstance(part, Apply) and part.op == "nonneg" else None
         slope, offset = (algebra.linear(limit, axis) if limit is not None else None) or (ZERO, ZERO)
-        # A check may run early only if nothing that stays in the loop stands before it.
-        if not part.free.isdisjoint(inner) or (
-            part.fallible and rest and axis.extent is not UNBOUNDED
-        ):
+        if not part.free.isdisjoint(inner):
             rest.append(part)
         elif axis not in part.free:
             before.append(part)
@@ -54,7 +51,7 @@ def narrowed(
 
     Where its hint is false, a guard need not be covered.
     """
-    if axis.extent is not UNBOUNDED and cost.length(axis) < _MIN_EXTENT:
+    if not axis.is_ragged and cost.length(axis) < _MIN_EXTENT:
         return axis, axis, list(guards)
     conditions = [build.all_of(pair) for pair in zip(hints, guards)]
     found = [bounds(condition, axis, inner) for condition in conditions]
@@ -65,7 +62,7 @@ def narrowed(
     start = _hull("minimum", [b.start for b in widest])
     stop = _hull("maximum", [b.stop for b in widest])
     left = [b.rest for b in found] if exact else list(guards)
-    if start is ZERO and stop is axis.extent:
+    if start is ZERO and stop is axis.bound and not axis.is_ragged:
         return axis, axis, left
     index = Var(axis.name, build.maximum(stop - start, 0))
     return start + index.value, index, left
@@ -75,7 +72,7 @@ def _weakest(conditions: Sequence[Expr]) -> list[Expr]:
     """Some of `conditions`, of which one holds wherever any of them does."""
 
     def covers(a: Expr, b: Expr) -> bool:
-        return not (a.fallible or b.fallible) and build.implied(a, build.conjuncts(b))
+        return build.implied(a, build.conjuncts(b))
 
     kept: list[Expr] = []
     for condition in dict.fromkeys(conditions):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import ONE, ZERO, Checked, Const, Expr, Read, Tensor, const, product
+from einsmith.frontend.ir.nodes import ONE, ZERO, Const, Expr, Read, Tensor, const, product
 from einsmith.lowering.loop_ir.loops import Buffer, load
 
 _MAX_LAG = 64
@@ -106,18 +106,6 @@ def with_loads(root: Expr, views: Mapping[Tensor, View]) -> Expr:
         if not isinstance(e, Read):
             return None
         view = views[e.tensor]
-        value = load(view.buffer, view.offset(e.args), build.in_range(e.args, e.tensor.shape))
-        return build.after_checks(unused_checks(e.args, value), value)
+        return load(view.buffer, view.offset(e.args), build.in_range(e.args, e.tensor.shape))
 
     return rewrite.transform(root, rule)
-
-
-def unused_checks(indices: Sequence[Expr], user: Expr) -> list[Expr]:
-    """The fallible subscripts that an offset has lost, as it does along a stride of zero."""
-    fallible = [index for index in indices if index.fallible]
-    kept = set(rewrite.walk(user)) if fallible else set()
-    return [
-        i
-        for i in fallible
-        if any(isinstance(e, Checked) and e not in kept for e in rewrite.walk(i))
-    ]

@@ -21,7 +21,7 @@ def placed(store: Store, values: Mapping[Var, Expr], inside: Expr) -> Store:
 
 def together(stores: Sequence[Store], lane: Lane) -> Block:
     """Evaluate all the values first, so that they share what they have in common."""
-    if len(stores) == 1 or any(store.value.fallible for store in stores):
+    if len(stores) == 1:
         return list(stores)
     registers = [Local("value", store.value.dtype, lane) for store in stores]
     assign = Assign({register: store.value for register, store in zip(registers, stores)})

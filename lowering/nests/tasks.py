@@ -10,17 +10,18 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from einsmith.frontend.ir import algebra, build
+from einsmith.frontend.ir import algebra, build, reducers
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.dtypes import F32, F64
 from einsmith.frontend.ir.job import Job
-from einsmith.frontend.ir.nodes import ONE, ZERO, Expr, Tensor, Var, const, product
+from einsmith.frontend.ir.nodes import ONE, ZERO, Expr, Reduce, Tensor, Var, const, product
 from einsmith.frontend.transforms.speculation import read_ahead
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block, Buffer, Kernel, Module
 from einsmith.lowering.loop_ir.memory import assign_buffers
-from einsmith.lowering.nests import siblings, storage
-from einsmith.lowering.nests.from_stage import Range, Sink, fill, nest_of
+from einsmith.lowering.nests import assertions, siblings, storage
+from einsmith.lowering.nests.assertions import AssertNest
+from einsmith.lowering.nests.from_stage import Sink, Slice, fill, nest_of
 from einsmith.lowering.nests.nest import Nest
 from einsmith.lowering.nests.storage import Layouts, View
 from einsmith.lowering.passes.masks import StoredMasks
@@ -43,7 +44,7 @@ class _Split:
     part: Expr
     counter: Var
     """Counts the tiles of this task."""
-    range: Range
+    range: Slice
 
 
 class Worker(Protocol):
@@ -52,6 +53,8 @@ class Worker(Protocol):
     private: list[Buffer]
 
     def loops(self, nest: Nest) -> Block: ...
+
+    def assertion(self, nest: AssertNest) -> Block: ...
 
     def scan(self, scan: ir.Scan, written: Collection[Buffer], body: Callable[[], Block]) -> Block:
         """The loop of a scan that changes `written`, around what `body` gives."""
@@ -107,6 +110,8 @@ class Scheduler(abc.ABC):
         sinks: dict[Tensor, Sink] = {}
         finishes: list[ir.Define] = []
         for tensor, stage in group.stages.items():
+            if isinstance(stage, ir.Assert):
+                continue
             if tensor in private:
                 mappings = [(s.axis.mappings[tensor].dimension, s) for s in splits]
                 tile = {n: (s.range.start, s.size) for n, s in mappings if n is not None}
@@ -127,24 +132,30 @@ class Scheduler(abc.ABC):
         return Scheduler.kernels(self, self.tiler.best(group, ()))
 
     def _sink(
-        self, stage: ir.Stage, view: View, splits: Iterable[_Split], finishes: list[ir.Define]
+        self,
+        stage: ir.Define | ir.Scatter,
+        view: View,
+        splits: Iterable[_Split],
+        finishes: list[ir.Define],
     ) -> Sink:
         tensor = stage.tensor
-        reduced = [split for split in splits if split.axis.mappings[tensor].dimension is None]
+        reduced = [split for split in splits if split.axis.mappings[tensor].reduces]
         first = build.all_of(split.counter.value.equals(0) for split in reduced)
-        kind = stage.kind if isinstance(stage, ir.Scatter) else getattr(stage.value, "kind", "")
+        source = stage if isinstance(stage, ir.Scatter) else stage.value
+        reducer = source.reducer if isinstance(source, ir.Scatter | Reduce) else None
         chain = math.prod(split.counter.extent.bounds[1] for split in reduced)
-        widen = chain > _MAX_CHAIN_LENGTH and kind == "sum" and tensor.dtype is F32
+        widen = chain > _MAX_CHAIN_LENGTH and reducer is reducers.SUM and tensor.dtype is F32
         widen &= isinstance(stage, ir.Define)
         parts = [split.parts for split in reduced]
         if product(parts) is ONE and not widen:
             return Sink(view, first & ~self.adds[tensor] if tensor in self.adds else first)
+        assert reducer
         copy, axes = Var("task", product(parts)), ir.axes_of(tensor)
         partial = Tensor(
             f"{tensor.name}.partial", F64 if widen else tensor.dtype, (copy.extent, *tensor.shape)
         )
         whole = self.view(partial)
-        total = build.reduce(kind, [copy], build.read(partial, [a.value for a in (copy, *axes)]))
+        total = build.reduce(reducer, [copy], build.read(partial, [a.value for a in (copy, *axes)]))
         finishes.append(ir.Define(tensor, axes, build.cast(total, tensor.dtype), stage.span))
         mine = algebra.ravel((split.part for split in reduced), parts)
         return Sink(replace(whole, strides=whole.strides[1:], base=mine * whole.strides[0]), first)
@@ -168,7 +179,7 @@ def _splits(
         origin = (start + counter.value) * size
         even = axis.extent % size is ZERO
         extent = const(size) if even else build.minimum(axis.extent - origin, size)
-        splits.append(_Split(axis, size, parts[axis], part, counter, Range(origin, extent)))
+        splits.append(_Split(axis, size, parts[axis], part, counter, Slice(origin, extent)))
     return task, splits
 
 
@@ -187,7 +198,8 @@ class _Tile:
                 items += map(self._fill, _needing_a_fill(statement))
             if isinstance(statement, ir.Scan):
                 inner = functools.partial(self.block, statement.body, (*steps, statement.index))
-                written = [self.sinks[tensor].view.buffer for tensor in ir.written(statement)]
+                tensors = (tensor for tensor in ir.written(statement) if tensor in self.sinks)
+                written = [self.sinks[tensor].view.buffer for tensor in tensors]
                 items.append(self.worker.scan(statement, written, inner))
                 continue
             tensor = statement.tensor
@@ -195,10 +207,14 @@ class _Tile:
                 ranges = {
                     split.axis.mappings[tensor].indices[n]: split.range for split in self.splits
                 }
-                ranges |= {step: Range(step.value, ONE) for step in steps}
-                items.append(
-                    nest_of(statement, part, ranges, self.views, self.sinks[tensor], self.masks)
-                )
+                ranges |= {step: Slice(step.value, ONE) for step in steps}
+                if isinstance(part, ir.Assert):
+                    items.append(
+                        self.worker.assertion(assertions.nest_of(part, ranges, self.views))
+                    )
+                else:
+                    sink = self.sinks[tensor]
+                    items.append(nest_of(statement, part, ranges, self.views, sink, self.masks))
         block: Block = []
         for item in siblings.merge(items):
             block += self.worker.loops(item) if isinstance(item, Nest) else item

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from einsmith.frontend.ir import algebra, build, rewrite
-from einsmith.frontend.ir.nodes import TRUE, UNBOUNDED, Const, Expr, Reduce, Var
+from einsmith.frontend.ir.nodes import TRUE, Const, Expr, Reduce, Var
 from einsmith.lowering import cost
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block, Buffer, Lane, Load, Store
@@ -54,12 +54,6 @@ def rows(extent: Expr, count: int, body: Callable[[Sequence[Place]], Block]) -> 
     return loops.loop(step, body([Place(first), *places]))
 
 
-def masked(root: Expr, mask: Expr) -> Expr:
-    """`root`, which may be anything where `mask` is false, but neither loads nor fails there."""
-    root = guard_loads(root, mask)
-    return build.where(mask, root) if root.fallible else root
-
-
 def guard_loads(root: Expr, mask: Expr) -> Expr:
     if mask is TRUE:
         return root
@@ -69,14 +63,14 @@ def guard_loads(root: Expr, mask: Expr) -> Expr:
         if isinstance(e, Load) and not e.buffer.padded and not lanes.isdisjoint(e.offset.free):
             return loops.load(e.buffer, e.offset, build.all_of([mask, e.guard]))
         if isinstance(e, Reduce) and not lanes.isdisjoint(e.free):
-            return build.reduce(e.kind, e.axes, e.body, build.all_of([mask, e.guard]))
+            return build.reduce(e.reducer, e.axes, e.body, build.all_of([mask, e.guard]))
         return None
 
     return rewrite.transform(root, rule)
 
 
 def width_for(axis: Var | None, most: int) -> int:
-    return min(most, 1 << (axis.extent.bounds[1] - 1).bit_length()) if axis else 1
+    return min(most, 1 << (axis.bound.bounds[1] - 1).bit_length()) if axis else 1
 
 
 def stride(offset: Expr, axis: Var) -> int | None:
@@ -98,10 +92,8 @@ def reach(axis: Var, accesses: Iterable[Load | Store], private: Collection[Buffe
 def by_reach(
     axes: Iterable[Var], accesses: Sequence[Load | Store], private: Collection[Buffer] = ()
 ) -> list[Var]:
-    """An order for loops: long strides outside, and unbounded axes inside."""
-    return sorted(
-        axes, key=lambda a: math.inf if a.extent is UNBOUNDED else -reach(a, accesses, private)
-    )
+    """An order for loops: long strides outside, and ragged axes inside."""
+    return sorted(axes, key=lambda a: math.inf if a.is_ragged else -reach(a, accesses, private))
 
 
 def access_cycles(offset: Expr, axis: Var | None, width: int, store: bool = False) -> float:

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir import build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import TRUE, UNBOUNDED, Apply, Const, Expr, Reduce, const, product
+from einsmith.frontend.ir.nodes import TRUE, Apply, Const, Expr, Reduce, any_ragged, const, product
+from einsmith.lowering.contraction import Contraction
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,10 @@ def factor_sums(program: ir.Program) -> ir.Program:
 
 
 def _factored(e: Expr) -> Expr | None:
-    if not isinstance(e, Reduce) or e.kind != "sum" or not e.dtype.is_float:
+    if not isinstance(e, Reduce) or e.reducer is not reducers.SUM or not e.dtype.is_float:
         return None
     varying, factors = _split(e.body, e, derived=False)
-    if varying is None and e.guard is TRUE:
+    if varying is None and _is_rectangular(e):
         total = build.cast(product(axis.extent for axis in e.axes), e.dtype)
     else:
         total = _contraction(e, const(1, e.dtype) if varying is None else varying)
@@ -40,14 +41,18 @@ def _factored(e: Expr) -> Expr | None:
     return total
 
 
+def _is_rectangular(e: Reduce) -> bool:
+    return e.guard is TRUE and not any_ragged(e.axes)
+
+
 def _split(e: Expr, total: Reduce, derived: bool) -> tuple[Expr | None, list[_Factor]]:
     """The part of `e` that varies within `total`, and the factors that do not.
 
     A `derived` product is part of a cotangent's, in which zero wins.
     """
     # A plain factor outside an empty sum would turn its zero into NaN.
-    movable = derived or total.guard is TRUE
-    if e.free.isdisjoint(total.axes) and not e.fallible and movable:
+    movable = derived or _is_rectangular(total)
+    if e.free.isdisjoint(total.axes) and movable:
         return None, [_Factor(e, "mul_no_nan" if derived else "mul")]
     match e:
         case Apply("mul" | "mul_no_nan" as op, (a, b)) if movable or op == "mul_no_nan":
@@ -78,15 +83,15 @@ def _contraction(e: Reduce, body: Expr) -> Expr:
     guard = e.guard
     while build.is_masked(body):
         guard, body = build.all_of([guard, body.args[0]]), body.args[1]
-    ragged = any(axis.extent is UNBOUNDED for axis in e.axes)
-    if isinstance(body, Apply) and body.op == "mul_no_nan" and not (ragged or e.fallible):
-        a, b = body.args
-        if (a.free - b.free) & e.free and (b.free - a.free) & e.free:
-            parts = build.conjuncts(guard)
+    found = Contraction.match(e.reducer, e.axes, body)
+    if found and found.zero_wins and found.rows and found.columns and not any_ragged(e.axes):
+        # A clamped read gives an element that the program never asked for, which may be NaN.
+        if not any(isinstance(x, Apply) and x.op == "clamp" for x in rewrite.walk(body)):
+            (a, b), parts = found.operands, build.conjuncts(guard)
             on_a = [part for part in parts if part.free <= a.free]
             # Zero in `a` does not cancel NaN in `b`, so a mask of b's own axes goes on both.
             own = {index for read in rewrite.reads(b) for index in read.args}
             on_b = [part for part in parts if part.free <= (own if part in on_a else b.free)]
             guard = build.all_of(part for part in parts if part not in on_a + on_b)
             body = build.where(build.all_of(on_a), a) * build.where(build.all_of(on_b), b)
-    return build.reduce("sum", e.axes, body, guard)
+    return build.reduce(reducers.SUM, e.axes, body, guard)

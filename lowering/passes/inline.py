@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from einsmith.frontend.ir import build, rewrite
 from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir import reducers, rewrite
 from einsmith.frontend.ir.nodes import Expr, Read, Reduce, Tensor, Var
 from einsmith.lowering import cost
 
@@ -24,7 +24,7 @@ def inline_cheap_stages(program: ir.Program) -> ir.Program:
     for tensor in list(current):
         stage = current[tensor] = _without_zeros(current[tensor])
         if isinstance(stage, ir.Scatter) and not stage.updates:
-            neutral = build.identity(stage.kind, tensor.dtype)
+            neutral = stage.reducer.neutral(tensor.dtype)
             stage = ir.Define(tensor, ir.axes_of(tensor), neutral, stage.span)
         if (
             tensor in program.outputs
@@ -48,15 +48,10 @@ def inline_cheap_stages(program: ir.Program) -> ir.Program:
 
 def _without_zeros(stage: ir.Stage) -> ir.Stage:
     """Drop the updates that change nothing."""
-    if isinstance(stage, ir.Define):
+    if not isinstance(stage, ir.Scatter):
         return stage
-    neutral = build.identity(stage.kind, stage.tensor.dtype)
-    updates = tuple(
-        update
-        for update in stage.updates
-        if not update.empty
-        and (update.value is not neutral or any(e.fallible for e in update.expressions))
-    )
+    neutral = stage.reducer.neutral(stage.tensor.dtype)
+    updates = tuple(u for u in stage.updates if not u.empty and u.value is not neutral)
     return replace(stage, updates=updates)
 
 
@@ -67,7 +62,7 @@ def _substituted(stage: ir.Define, user: ir.Stage) -> ir.Stage:
     def change(e: Expr) -> Expr:
         return rewrite.transform(e, rule)
 
-    if isinstance(user, ir.Define):
+    if not isinstance(user, ir.Scatter):
         return user.map(change)
     updates = (u.map(change) if stage.tensor in u.sources else u for u in user.updates)
     return replace(user, updates=tuple(updates))
@@ -86,9 +81,14 @@ def _pays(stage: ir.Define, users: Collection[ir.Stage]) -> bool:
         for user in users
         for part in ir.parts(user)
         if stage.tensor in part.sources
-        for count in _evaluations(stage.tensor, part.expressions, cost.points(part.axes))
+        for count in _evaluations(stage.tensor, _evaluated(part), cost.points(part.axes))
     )
     return (evaluations / cost.points(stage.axes) - 1) * extra <= _MAX_EXTRA_CYCLES
+
+
+def _evaluated(part: ir.Part) -> list[Expr]:
+    """An assertion looks at its guard only where the index is out of range."""
+    return [part.index, part.extent] if isinstance(part, ir.Assert) else part.expressions
 
 
 def _evaluations(tensor: Tensor, roots: Collection[Expr], times: int) -> Iterator[int]:
@@ -127,8 +127,9 @@ def write_outputs_in_place(program: ir.Program, added: Collection[Tensor] = ()) 
 
 def _can_add(stage: ir.Stage) -> bool:
     if isinstance(stage, ir.Scatter):
-        return stage.kind == "sum"
-    return not isinstance(stage.value, Reduce) or stage.value.kind == "sum"
+        return stage.reducer is reducers.SUM
+    assert isinstance(stage, ir.Define)
+    return not isinstance(stage.value, Reduce) or stage.value.reducer is reducers.SUM
 
 
 def _renamed(program: ir.Program, source: Tensor, copy: ir.Define) -> ir.Program:

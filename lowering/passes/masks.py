@@ -10,10 +10,22 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir import build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import TRUE, ZERO, Apply, Const, Expr, Read, Reduce, Tensor, Var
+from einsmith.frontend.ir.nodes import (
+    TRUE,
+    ZERO,
+    Apply,
+    Const,
+    Expr,
+    Read,
+    Reduce,
+    Tensor,
+    Var,
+    any_ragged,
+)
 from einsmith.lowering import cost
+from einsmith.lowering.contraction import Contraction
 
 _MIN_EXTENT = 32
 
@@ -50,7 +62,7 @@ class StoredMasks:
             match e:
                 case Apply("select", (condition, Read() as read, _)) if build.is_masked(e):
                     repeated = set(build.conjuncts(condition)) <= self._of(read)
-                    return read if repeated and not e.fallible else None
+                    return read if repeated else None
             return None
 
         return rewrite.transform(root, rule)
@@ -69,7 +81,7 @@ def _mask(condition: Expr) -> Mask:
         part
         for part in build.conjuncts(condition)
         if isinstance(part, Apply) and part.op == "nonneg" and not part.reads_memory
-        if not part.fallible and sum(cost.length(i) >= _MIN_EXTENT for i in part.free) >= 2
+        if sum(cost.length(i) >= _MIN_EXTENT for i in part.free) >= 2
     )
 
 
@@ -101,11 +113,7 @@ class _Fills:
 
     def _through(self, read: Read, find: Callable[[Expr], Mask]) -> Mask:
         stage = self._stages.get(read.tensor)
-        if (
-            stage is None
-            or read.fallible
-            or build.in_range(read.args, read.tensor.shape) is not TRUE
-        ):
+        if stage is None or build.in_range(read.args, read.tensor.shape) is not TRUE:
             return ()
         condition = build.all_of(find(stage.value))
         return _mask(rewrite.substitute(condition, dict(zip(stage.axes, read.args))))
@@ -153,18 +161,18 @@ class _Fills:
         return ()
 
     def without_zero_terms(self, e: Expr) -> Expr:
-        if not isinstance(e, Reduce) or e.kind != "sum" or e.fallible:
+        if not isinstance(e, Reduce) or e.reducer is not reducers.SUM or any_ragged(e.axes):
             return e
         mask = tuple(part for part in self.zero(e.body) if not part.free.isdisjoint(e.axes))
         if not mask or not _holds_somewhere(mask, e.axes):
             return e
         condition = build.all_of(mask)
-        if isinstance(e.body, Apply) and e.body.op == "mul":
+        if found := Contraction.of(e):
             # A contraction masks one operand, as a guard would cost a choice for every term.
-            for a, b in (e.body.args, e.body.args[::-1]):
+            for a, b in (found.operands, found.operands[::-1]):
                 if condition.free <= a.free and not b.free <= a.free:
-                    return build.reduce("sum", e.axes, build.where(condition, a) * b, e.guard)
-        return build.reduce("sum", e.axes, e.body, build.all_of([e.guard, condition]))
+                    return build.reduce(e.reducer, e.axes, build.where(condition, a) * b, e.guard)
+        return build.reduce(e.reducer, e.axes, e.body, build.all_of([e.guard, condition]))
 
 
 def _only_where_read(body: list[ir.Statement], outputs: Iterable[Tensor]) -> list[ir.Statement]:
@@ -172,7 +180,7 @@ def _only_where_read(body: list[ir.Statement], outputs: Iterable[Tensor]) -> lis
     wanted: dict[Tensor, Mask] = dict.fromkeys(outputs, ())
     result: list[ir.Statement] = []
     for statement in reversed(body):
-        if isinstance(statement, ir.Define) and not statement.value.fallible:
+        if isinstance(statement, ir.Define):
             statement = _masked(statement, wanted.get(statement.tensor, ()))
         result.append(statement)
         for read, mask in _reads(statement.expressions):
@@ -185,10 +193,10 @@ def _only_where_read(body: list[ir.Statement], outputs: Iterable[Tensor]) -> lis
 def _masked(stage: ir.Define, mask: Mask) -> ir.Define:
     e, condition = stage.value, build.all_of(mask)
     if isinstance(e, Reduce):
-        if e.kind != "sum":
+        if e.reducer is not reducers.SUM:
             return stage
         guard = build.all_of([e.guard, condition])
-        return replace(stage, value=build.reduce(e.kind, e.axes, e.body, guard))
+        return replace(stage, value=build.reduce(e.reducer, e.axes, e.body, guard))
     return replace(
         stage, value=build.where(condition, rewrite.replace(e, dict.fromkeys(mask, TRUE)))
     )

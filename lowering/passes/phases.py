@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir import algebra, build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import ONE, UNBOUNDED, Apply, Expr, Reduce, Var
+from einsmith.frontend.ir.nodes import ONE, Apply, Expr, Reduce, Var
 from einsmith.lowering import cost
 
 
@@ -29,7 +29,7 @@ def _split(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
             regular = slope is ONE and not (shift.free or period.free) and period.bounds[0] >= 2
             if regular and axis in stage.axes and axis not in steps and shift.bounds[0] >= 0:
                 periods.setdefault(axis, (shift, period))
-    if not periods or stage.value.fallible:
+    if not periods:
         return [stage]
     phases, positions, values, places = [], [], {}, {}
     for axis in stage.axes:
@@ -44,13 +44,13 @@ def _split(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
         places[phase], places[position] = (axis + shift) % period, (axis + shift) // period
     axes = (*phases, *positions)
     value = rewrite.substitute(stage.value, values)
-    if isinstance(value, Reduce) and value.kind == "sum":
+    if isinstance(value, Reduce) and value.reducer is reducers.SUM:
         # The phases differ in their numbers of taps, so the innermost loop is over something else.
-        value = build.reduce("sum", sorted(value.axes, key=_depth), *value.args)
+        value = build.reduce(value.reducer, sorted(value.axes, key=_depth), value.body, value.guard)
     dense = ir.define(stage.tensor.name, axes, value, stage.span)
     return [dense, replace(stage, value=build.read(dense.tensor, (places[a] for a in axes)))]
 
 
 def _depth(axis: Var) -> float:
-    """An unbounded axis stays inside those that its limit may depend on."""
-    return math.inf if axis.extent is UNBOUNDED else cost.length(axis)
+    """A ragged axis stays inside those that its limit may depend on."""
+    return math.inf if axis.is_ragged else cost.length(axis)

@@ -6,7 +6,7 @@ import itertools
 
 from einsmith.frontend.ir import build, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import ZERO, Const, Expr, Reduce, const, product
+from einsmith.frontend.ir.nodes import ZERO, Const, Expr, Reduce, any_ragged, const, product
 
 _MAX_TERMS = 9
 _MAX_NODES = 600
@@ -23,7 +23,7 @@ def _tree(op: str, terms: list[Expr]) -> Expr:
 
 
 def _unrolled(e: Expr) -> Expr | None:
-    if not isinstance(e, Reduce) or e.kind == "first":
+    if not isinstance(e, Reduce) or e.reducer.stops_early or any_ragged(e.axes):
         return None
     count = product(axis.extent for axis in e.axes)
     if not isinstance(count, Const) or count.value > _MAX_TERMS:
@@ -32,10 +32,9 @@ def _unrolled(e: Expr) -> Expr | None:
         return None
     places = itertools.product(*(map(const, range(axis.extent.bounds[1])) for axis in e.axes))
     terms = [[rewrite.substitute(x, dict(zip(e.axes, p))) for x in e.args] for p in places]
-    kind = e.kind.removeprefix("arg")
-    neutral = build.identity(kind, e.body.dtype)
-    total = _tree(build.COMBINERS[kind], [build.select(g, body, neutral) for body, g in terms])
-    if kind == e.kind:
+    neutral = e.reducer.neutral(e.body.dtype)
+    total = _tree(e.reducer.operator, [build.select(g, body, neutral) for body, g in terms])
+    if not e.reducer.positional:
         return total
     position: Expr = ZERO
     for n, (body, guard) in reversed(list(enumerate(terms))):

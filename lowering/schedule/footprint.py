@@ -82,13 +82,18 @@ class Footprint:
     def __init__(
         self,
         stage: ir.Stage,
-        part: ir.Define | ir.Update,
+        part: ir.Part,
         steps: Sequence[Var],
         strides: Mapping[Tensor, tuple[Expr, ...]],
     ) -> None:
-        reduction = part.value if isinstance(part.value, Reduce) else None
-        roots = [*reduction.args] if reduction is not None else part.expressions
-        written = part.indices if isinstance(part, ir.Update) else [a.value for a in part.axes]
+        reduction, roots = None, part.expressions
+        written: Sequence[Expr] = ()
+        if isinstance(part, ir.Assert):
+            roots = [part.violated]
+        else:
+            written = part.indices if isinstance(part, ir.Update) else [a.value for a in part.axes]
+            if isinstance(part.value, Reduce):
+                reduction, roots = part.value, [*part.value.args]
         reads = rewrite.reads(*roots)
         self.accesses = [_Access(r.tensor, r.args, strides.get(r.tensor)) for r in reads]
         self.accesses.append(_Access(stage.tensor, written, None))

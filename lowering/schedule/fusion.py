@@ -6,12 +6,14 @@ import itertools
 from collections.abc import Sequence
 
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import Tensor
+from einsmith.frontend.ir.nodes import Tensor, any_ragged
+from einsmith.lowering import cost
 from einsmith.lowering.schedule import groups
 from einsmith.lowering.schedule.groups import Group
 from einsmith.lowering.schedule.tiling import Tiler, Tiling
 
 _MAX_STAGES = 32
+_MAX_PRECONDITION_POINTS = 1 << 14
 _WINDOW = 80
 """This many statements in a row are searched together, so long programs take linear time."""
 _NEAR = 10
@@ -32,9 +34,24 @@ class Privacy:
 
 def fuse_shared_loops(program: ir.Program, tiler: Tiler) -> list[Tiling]:
     """The groups with their tiles, in an order in which they can run."""
-    privacy, body = Privacy(program), program.body
+    privacy, inputs = Privacy(program), set(program.inputs)
+    checks = (statement for statement in program.body if ir.assertions([statement]))
+    first = list(itertools.takewhile(lambda check: _is_precondition(check, inputs), checks))
+    body = [statement for statement in program.body if statement not in first]
     windows = (body[start : start + _WINDOW] for start in range(0, len(body), _WINDOW))
-    return [tiling for window in windows for tiling in _fuse(window, tiler, privacy)]
+    tilings = [tiling for window in windows for tiling in _fuse(window, tiler, privacy)]
+    return [Tiling(Group(tuple(first), ()), (), False, 0.0), *tilings] if first else tilings
+
+
+def _is_precondition(statement: ir.Statement, inputs: set[Tensor]) -> bool:
+    """Small assertions on the inputs gain nothing from fusion, so they all run first."""
+    return (
+        isinstance(statement, ir.Assert)
+        and statement.sources <= inputs
+        and not any_ragged(statement.axes)
+        and not any(e.reduces for e in statement.expressions)
+        and cost.points(statement.axes) <= _MAX_PRECONDITION_POINTS
+    )
 
 
 def _fuse(statements: Sequence[ir.Statement], tiler: Tiler, privacy: Privacy) -> list[Tiling]:
@@ -80,6 +97,6 @@ def _ancestors(order: Sequence[Group]) -> dict[Group, set[Group]]:
     """For each group, those that must run before it."""
     before: dict[Group, set[Group]] = {}
     for group in order:
-        parents = [other for other in before if not group.sources.isdisjoint(other.stages)]
+        parents = [other for other in before if group.must_follow(other)]
         before[group] = set(parents).union(*(before[parent] for parent in parents))
     return before

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir import rewrite
-from einsmith.frontend.ir.nodes import ONE, POSITIONAL, UNBOUNDED, Expr, Read, Reduce, Tensor, Var
+from einsmith.frontend.ir.nodes import ONE, Expr, Read, Reduce, Tensor, Var, any_ragged
 from einsmith.frontend.lazy import lazy
 
 
@@ -18,7 +18,8 @@ class AxisMapping:
     indices: tuple[Var, ...]
     """Its index in each part of the stage."""
     dimension: int | None
-    """The axis of the stage's tensor, or None if the stage reduces along it: it is reduced."""
+    """The axis of the stage's tensor, if it has one there."""
+    reduces: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class SharedAxis:
 
     @property
     def is_reduction(self) -> bool:
-        return any(mapping.dimension is None for mapping in self.mappings.values())
+        return any(mapping.reduces for mapping in self.mappings.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,24 @@ class Group:
             for n, part in enumerate(ir.parts(stage))
             for read in rewrite.reads(*part.expressions)
         ]
+
+    @lazy
+    def asserts(self) -> bool:
+        return any(isinstance(stage, ir.Assert) for stage in self.stages.values())
+
+    @lazy
+    def loops_on_data(self) -> bool:
+        """Whether it has a loop that data ends, and so must follow the assertions above it."""
+        parts = [part for stage in self.stages.values() for part in ir.parts(stage)]
+        nodes = rewrite.walk(*(e for p in parts for e in p.expressions), enter=lambda e: e.reduces)
+        loops = [e for e in nodes if isinstance(e, Reduce)]
+        ragged = any(any_ragged(binder.axes) for binder in (*parts, *loops))
+        return ragged or any(loop.reducer.stops_early for loop in loops)
+
+    def must_follow(self, earlier: Group) -> bool:
+        """Assertions keep their order, so that the one that is reported is the cause."""
+        reads_it = not self.sources.isdisjoint(earlier.stages)
+        return reads_it or (earlier.asserts and (self.asserts or self.loops_on_data))
 
     @lazy
     def sources(self) -> set[Tensor]:
@@ -76,15 +95,16 @@ def single(statement: ir.Statement) -> Group:
 
 def _mappings(stage: ir.Stage, steps: set[Var]) -> Iterator[tuple[Expr, AxisMapping]]:
     def usable(index: Expr) -> bool:
-        return (
-            isinstance(index, Var) and index not in steps and index.extent not in (ONE, UNBOUNDED)
-        )
+        splittable = isinstance(index, Var) and not index.is_ragged and index.extent is not ONE
+        return splittable and index not in steps
 
     reduced: Sequence[Var] = ()
     if isinstance(stage, ir.Define):
         yield from ((a.extent, AxisMapping((a,), n)) for n, a in enumerate(stage.axes) if usable(a))
-        if isinstance(stage.value, Reduce) and stage.value.kind not in POSITIONAL:
+        if isinstance(stage.value, Reduce) and not stage.value.reducer.positional:
             reduced = stage.value.axes
+    elif isinstance(stage, ir.Assert):
+        yield from ((a.extent, AxisMapping((a,), None)) for a in stage.axes if usable(a))
     else:
         for n, extent in enumerate(stage.tensor.shape):
             indices = [
@@ -100,7 +120,11 @@ def _mappings(stage: ir.Stage, steps: set[Var]) -> Iterator[tuple[Expr, AxisMapp
                 axis for axis in stage.updates[0].axes if axis not in stage.updates[0].indices
             ]
     if not steps:
-        yield from ((axis.extent, AxisMapping((axis,), None)) for axis in reduced if usable(axis))
+        yield from (
+            (axis.extent, AxisMapping((axis,), None, reduces=True))
+            for axis in reduced
+            if usable(axis)
+        )
 
 
 def _extended(

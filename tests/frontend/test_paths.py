@@ -13,6 +13,7 @@ STEPS = [
     "where({v} > {n} / 20, {v} * 0.5, {v} + 1)",
     "where(c > {n} / 20, {v} * 0.5, {v} + 1)",
     "where(c > {n} / 20, {v}, 0) + where(c < 0.3, {v} * 0.5, 0)",
+    "where(c > {n} / 20, {v} * 0.5, 0) + where(c < {n} / 30, {v} + 1, 0) + c",
     "maximum({v}, {v} * 0.5) - abs({v}) * 0.25",
 ]
 USES = [
@@ -22,6 +23,9 @@ USES = [
     "y[i] = max[k in 0..ids[i]](g(x[k], c[i]))",
     "y[i] = sum[k in 0..ids[i]](g(x[k], c[i]))",
     "y[i] = sum[k in 0..ids[i]](g(sum[j < 12](x[k + j]), c[i]))",
+    "y[i] = g(sum[j < 12](x[ids[i] + j]), c[i])",
+    "y[i] = g(sum[k in 0..ids[i]](x[k]), c[i])",
+    "y[i] = g(logsumexp[k in 0..ids[i] + 1](x[k]), i / 20)",
 ]
 
 
@@ -89,11 +93,11 @@ def test_a_reduction_fails_only_where_a_path_needs_it(on, rows):
         f(x, c, ids)
 
 
-@pytest.mark.parametrize("step", STEPS[:2])
-def test_a_reduction_that_every_path_needs_runs_once_with_its_checks(step):
+@pytest.mark.parametrize("step", STEPS)
+def test_a_reduction_runs_once_however_many_paths_need_it(step):
     def reads(count):
         f = chain(step, count, "y[i] = where(c[i] > 0, g(sum[k in 0..ids[i]](x[k]), c[i]), 0)")
-        loops = f.lower(normal(9), normal(3), np.arange(3)).text("loops")
-        return loops.count("x["), loops.count("x[checked(")
+        text = f.lower(normal(9), normal(3), np.arange(3)).text("ir")
+        return text.count("x["), text.count("assert")
 
-    assert reads(8) == reads(0) == (reads(0)[1],) * 2
+    assert reads(8) == reads(0) == (1, 1)

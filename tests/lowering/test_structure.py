@@ -310,7 +310,8 @@ def test_the_rows_that_ids_name_are_prefetched_from_a_large_table():
             found_in(k, loops.Prefetch) for k in passes(TOUR.embedding, shaped(rows, 256), ids)
         ]
         assert [{s.buffer.name for s in own if s.offset.reads_memory} for own in found] == wanted
-        assert not any(s.offset.fallible for own in found for s in own)
+        nodes = rewrite.walk(*(s.offset for own in found for s in own))
+        assert "clamp" not in [getattr(e, "op", None) for e in nodes]
 
 
 def test_work_is_divided_for_many_threads():

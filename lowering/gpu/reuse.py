@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir import rewrite
-from einsmith.frontend.ir.nodes import UNBOUNDED, Reduce, Var
+from einsmith.frontend.ir.nodes import Reduce, Var, any_ragged
 from einsmith.lowering import cost
 
 _MIN_SIDE = 16
@@ -16,7 +16,7 @@ _MAX_EPILOGUE_CYCLES = 4
 
 
 @dataclass(frozen=True)
-class Contraction:
+class Reuse:
     """One operand does not vary along the `columns`, and the other not along the `rows`."""
 
     stage: ir.Define
@@ -25,14 +25,14 @@ class Contraction:
     columns: list[Var]
 
 
-def find(stage: ir.Statement) -> Contraction | None:
-    if not isinstance(stage, ir.Define) or stage.value.fallible:
+def find(stage: ir.Statement) -> Reuse | None:
+    if not isinstance(stage, ir.Define):
         return None
     reductions = [e for e in rewrite.walk(stage.value) if isinstance(e, Reduce)]
-    if len(reductions) != 1 or reductions[0].kind == "first":
+    if len(reductions) != 1 or reductions[0].reducer.stops_early:
         return None
     (e,) = reductions
-    if cost.points(e.axes) < _MIN_TERMS or any(axis.extent is UNBOUNDED for axis in e.axes):
+    if cost.points(e.axes) < _MIN_TERMS or any_ragged(e.axes):
         return None
     spans = {r.free & e.free for r in rewrite.reads(e.body) if not r.free.isdisjoint(e.axes)}
     widest = [span for span in spans if not any(span < other for other in spans)]
@@ -42,7 +42,7 @@ def find(stage: ir.Statement) -> Contraction | None:
     rows, columns = sorted(sides, key=lambda side: stage.axes.index(side[-1]))
     if min(cost.points(rows), cost.points(columns)) < _MIN_SIDE:
         return None
-    return Contraction(stage, [a for a in stage.axes if a not in rows + columns], rows, columns)
+    return Reuse(stage, [a for a in stage.axes if a not in rows + columns], rows, columns)
 
 
 def fuse_epilogues(program: ir.Program) -> ir.Program:

@@ -1,0 +1,35 @@
+"""Assertions on a core, a vector of subscripts at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from einsmith.frontend.ir.nodes import Var
+from einsmith.lowering.cpu.core import Core
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Block, Lane
+from einsmith.lowering.nests import vectors
+from einsmith.lowering.nests.assertions import AssertNest
+
+
+def assertion(nest: AssertNest, core: Core) -> Block:
+    if not nest.outer:
+        return nest.innermost()
+    lanes, loads = core.target.vector_bytes // 8, loops.loads(nest.check.index)
+
+    def cycles(axis: Var) -> float:
+        width = vectors.width_for(axis, lanes)
+        return (1 + vectors.load_cycles(loads, axis, width)) * vectors.per_element(axis, width)
+
+    along = nest.outer[-1] if nest.outer[-1].is_ragged else min(reversed(nest.outer), key=cycles)
+    lane = Lane(vectors.width_for(along, lanes))
+
+    def vectorized(inside: AssertNest) -> Block:
+        index, inside = inside.narrowed(along)
+
+        def body(places: Sequence[vectors.Place]) -> Block:
+            return [s for at, mask in places for s in inside.at({index: at}, mask).innermost()]
+
+        return vectors.sweep(index.extent, lane, 1, body)
+
+    return nest.over([axis for axis in nest.outer if axis is not along], vectorized)
