@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 
 from einsmith.dsl.diagnostics import CompileError, Span
 from einsmith.frontend.autodiff.partials import PARTIALS, Factors
-from einsmith.frontend.ir import algebra, build, reducers, rewrite
+from einsmith.frontend.ir import algebra, build, reducers, rewrite, semantics
 from einsmith.frontend.ir.dtypes import BOOL
 from einsmith.frontend.ir.nodes import Apply, Expr, Read, Reduce, Tensor, Var, const
 from einsmith.frontend.ir.program import Update
@@ -27,6 +27,15 @@ def scaled(cotangent: Expr, factors: Factors) -> Expr:
         else:
             cotangent = build.apply("mul_no_nan", cotangent, factor)
     return cotangent
+
+
+def _no_derivative(op: str, span: Span) -> CompileError:
+    function = semantics.FUNCTIONS.get(op)
+    if function and function.derivative_of:
+        message = f"`{function.derivative_of}` has only a first derivative"
+        return CompileError(message, span, note=f"that derivative uses `{op}`, which has none")
+    note = "put it inside `stop_gradient(…)`, or give the op a `grad` block"
+    return CompileError(f"`{op}` has no derivative", span, note=note)
 
 
 class Adjoint:
@@ -56,7 +65,7 @@ class Adjoint:
                 continue
             assert isinstance(e, Apply)
             if e.op not in PARTIALS:
-                raise CompileError("`lgamma` has only a first derivative", self.span)
+                raise _no_derivative(e.op, self.span)
             for arg, factors in zip(e.args, PARTIALS[e.op](e, *e.args)):
                 if arg in varies and factors is not None:
                     term = build.cast(scaled(cotangents[e], factors), arg.dtype.computed)

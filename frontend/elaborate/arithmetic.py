@@ -17,14 +17,15 @@ from einsmith.frontend.elaborate.values import (
     unify,
     weak,
 )
-from einsmith.frontend.ir import build
-from einsmith.frontend.ir.dtypes import BOOL, F32, F64, I64, U64, DType
+from einsmith.frontend.ir import build, semantics
+from einsmith.frontend.ir.dtypes import BOOL, F32, I64, U64, DType
 from einsmith.frontend.ir.nodes import Const, Expr, const
-from einsmith.frontend.sema import builtins
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv", "%": "mod", "**": "pow"}
 _BITWISE = {"&": "and", "|": "or", "^": "xor", "<<": "shl", ">>": "shr"}
 _COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne"}
+_KEEP_INTEGERS = ("abs", "floor", "ceil", "round", "stop_gradient")
+"""The other functions of floats convert an integer first."""
 _WEAK_FLOAT = literal(0.0)
 
 
@@ -146,8 +147,6 @@ def function(name: str, span: Span, *args: Scalar) -> Scalar:
     a = args[0]
     if name == "rsqrt":
         return compute(lambda x: 1 / build.apply("sqrt", x), as_float(a), a)
-    if name in builtins.FLOAT_FUNCTIONS or name == "logaddexp":
-        return _applied(name, as_float(*args), *args)
     if name in ("maximum", "minimum"):
         kind = unify(*args)
         op = name if kind[0] is not BOOL else "or" if name == "maximum" else "and"
@@ -156,11 +155,12 @@ def function(name: str, span: Span, *args: Scalar) -> Scalar:
         return compute(lambda x: x.differs(x), promote(a), a)
     if name == "sign":
         return compute(_sign, promote(a), a)
-    if a.dtype.is_float:
-        return _applied(name, (F64 if a.weak else a.dtype, a.weak), a)
-    if name == "abs" and a.dtype.signed:
-        return compute(lambda x: build.maximum(x, -x), promote(a), a)
-    return a
+    if name in _KEEP_INTEGERS and not a.dtype.is_float:
+        if name == "abs" and a.dtype.signed:
+            return compute(lambda x: build.maximum(x, -x), promote(a), a)
+        return a
+    assert name in semantics.FUNCTIONS or name == "stop_gradient", name
+    return _applied(name, as_float(*args), *args)
 
 
 def _sign(x: Expr) -> Expr:

@@ -363,7 +363,9 @@ class _Frame:
         return [self._as_tensor(value, name, node.span) for value in values]
 
     def _argument(self, node: s.Node) -> Sequence[Value]:
-        if isinstance(node, s.Call) and not self.scope.unit.is_builtin(node.callee.text):
+        if isinstance(node, s.Call) and not self.scope.unit.is_builtin(
+            node.callee.text, whole=True
+        ):
             if not isinstance(self.scope.names.get(node.callee.text), DType):
                 unit, callee = self.scope.unit.resolve(node.callee)
                 if isinstance(callee, s.Operator):

@@ -1,9 +1,21 @@
-"""What each operator means, on NumPy arrays: for constant folding and the reference backend."""
+"""What each operator means, on NumPy arrays: for constant folding and the reference backend.
+
+`FUNCTIONS` lists the built-in functions of floats. A new one takes a row in each of three files:
+
+    frontend/ir/semantics.py        Function("atan", 1, np.arctan, Cost.SLOW),
+    frontend/autodiff/partials.py   "atan": lambda r, a: [(1 / (1 + a * a),)],
+    backends/llvm/maths.py          its expansion into other operators, or a call of the C library
+
+The first row makes it callable from the language, where it converts integers to floats and yields
+to a file's own definition of its name. It also gives the scheduler its cost.
+"""
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -97,7 +109,53 @@ def _threefry(key: Array, counter: Array) -> Array:
     return np.asarray(a.astype(np.uint64) | (b.astype(np.uint64) << 32))
 
 
+class Cost(enum.Enum):
+    """What a function costs, which decides whether its result is stored or computed again."""
+
+    CHEAP = "an instruction or a few"
+    POLYNOMIAL = "a few dozen instructions on whole vectors"
+    SLOW = "a call of the C library for each element, or as slow as that"
+
+
+@dataclass(frozen=True)
+class Function:
+    """An operator that takes floats of one type, and gives that type."""
+
+    name: str
+    arity: int
+    numpy: Callable[..., Any]
+    cost: Cost
+    piecewise_constant: bool = False
+    """Whether its derivative is zero wherever it has one. It then needs no row in `partials`."""
+    derivative_of: str | None = None
+    """The function whose derivative needs this one, if the language itself cannot call it."""
+
+
+FUNCTIONS = {
+    function.name: function
+    for function in (
+        Function("abs", 1, np.abs, Cost.CHEAP),
+        Function("floor", 1, np.floor, Cost.CHEAP, piecewise_constant=True),
+        Function("ceil", 1, np.ceil, Cost.CHEAP, piecewise_constant=True),
+        Function("round", 1, np.rint, Cost.CHEAP, piecewise_constant=True),
+        Function("sqrt", 1, np.sqrt, Cost.CHEAP),
+        Function("exp", 1, np.exp, Cost.POLYNOMIAL),
+        Function("expm1", 1, np.expm1, Cost.POLYNOMIAL),
+        Function("log", 1, np.log, Cost.POLYNOMIAL),
+        Function("log1p", 1, np.log1p, Cost.POLYNOMIAL),
+        Function("logaddexp", 2, np.logaddexp, Cost.POLYNOMIAL),
+        Function("sin", 1, np.sin, Cost.POLYNOMIAL),
+        Function("cos", 1, np.cos, Cost.POLYNOMIAL),
+        Function("tanh", 1, np.tanh, Cost.POLYNOMIAL),
+        Function("sigmoid", 1, _sigmoid, Cost.POLYNOMIAL),
+        Function("erf", 1, np.vectorize(math.erf, otypes=[float]), Cost.POLYNOMIAL),
+        Function("lgamma", 1, np.vectorize(_lgamma, otypes=[float]), Cost.SLOW),
+        Function("digamma", 1, _digamma, Cost.SLOW, derivative_of="lgamma"),
+    )
+}
+
 _OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: function.numpy for name, function in FUNCTIONS.items()},
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -120,23 +178,6 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "ne": np.not_equal,
     "nonneg": lambda x: x >= 0,
     "select": np.where,
-    "abs": np.abs,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round": np.rint,
-    "sqrt": np.sqrt,
-    "exp": np.exp,
-    "expm1": np.expm1,
-    "log": np.log,
-    "log1p": np.log1p,
-    "sin": np.sin,
-    "cos": np.cos,
-    "tanh": np.tanh,
-    "sigmoid": _sigmoid,
-    "erf": np.vectorize(math.erf, otypes=[float]),
-    "lgamma": np.vectorize(_lgamma, otypes=[float]),
-    "digamma": _digamma,
-    "logaddexp": np.logaddexp,
     "threefry": _threefry,
     "stop_gradient": lambda x: x,
     # A cotangent times a partial derivative: a zero cotangent wins over NaN and infinity.
@@ -146,6 +187,5 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 COMPARISONS = frozenset(("lt", "le", "eq", "ne", "nonneg"))
-TRANSCENDENTAL = frozenset(
-    ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "lgamma", "digamma")
-) | {"logaddexp", "pow"}
+SLOW = frozenset(f.name for f in FUNCTIONS.values() if f.cost is Cost.SLOW) | {"pow"}
+TRANSCENDENTAL = SLOW.union(f.name for f in FUNCTIONS.values() if f.cost is Cost.POLYNOMIAL)

@@ -38,13 +38,18 @@ def _measure(
         return sizes[definition]
     size, gradient = _Size(), unit.gradients.get(definition.name.text)
     pending: list[tuple[s.Node, int]] = [(root, 1) for root in (definition, gradient) if root]
+    whole: set[s.Node] = set()  # The places where an op may be called.
     while pending:
         node, depth = pending.pop()
+        if isinstance(node, s.Unpack) or (isinstance(node, s.Assign) and node.binders is None):
+            whole.add(node.value)
         pending += [(child, depth + 1) for child in node.children()]
         size.nodes += 1
         if isinstance(node, s.Call) and above + depth <= MAX_NESTING:
-            if found := _callee(unit, node.callee):
+            if found := _callee(unit, node.callee, node in whole):
                 owner, callee = found
+                if isinstance(callee, s.Operator):
+                    whole.update(node.arguments, (keyword.value for keyword in node.keywords))
                 if callee in path:
                     cycle = [*list(path.values())[list(path).index(callee) :], node.callee.text]
                     message = f"calls cannot be recursive: {' -> '.join(cycle)}"
@@ -64,7 +69,7 @@ def _measure(
     return sizes.setdefault(definition, size)
 
 
-def _callee(unit: Unit, name: s.Name) -> tuple[Unit, _Callable] | None:
+def _callee(unit: Unit, name: s.Name, whole: bool) -> tuple[Unit, _Callable] | None:
     """None for a built-in or a cast."""
-    defined = "." in name.text or (name.text in unit.callables and not unit.is_builtin(name.text))
-    return unit.resolve(name) if defined else None
+    is_own = name.text in unit.callables and not unit.is_builtin(name.text, whole)
+    return unit.resolve(name) if is_own or "." in name.text else None

@@ -15,7 +15,9 @@ from einsmith.frontend.sema.units import Unit
 Kinds = MutableMapping[str, str]
 """What each name in scope is, in the words of the messages: "an input", "a size", "an index"."""
 
-_TENSORS = ("an input", "an output", "a local")
+_ASSIGNABLE = ("an output", "a local")
+_TENSORS = ("an input", *_ASSIGNABLE)
+_MAYBE_TYPES = ("a type", "an attribute", "a constant")
 
 
 def check(unit: Unit) -> None:
@@ -97,7 +99,7 @@ class _Checker:
 
     def _type(self, type_: s.Type) -> None:
         element = type_.element
-        known = self.names.get(element.text) in ("a type", "an attribute", "a constant")
+        known = self.names.get(element.text) in _MAYBE_TYPES
         if not known and element.text not in dtypes.BY_NAME:
             note = suggest(element.text, dtypes.BY_NAME)
             raise CompileError(f"unknown type `{element.text}`", element.span, note=note)
@@ -153,7 +155,7 @@ class _Checker:
                 self._scatter(statement, scope, written)
             case s.Let(name, type_):
                 self._type(type_)
-                if name.text in written or self.names.get(name.text, "a local") not in _TENSORS[1:]:
+                if name.text in written or self.names.get(name.text, "a local") not in _ASSIGNABLE:
                     self._introduce(name, "a local")
                 self.declared[name.text] = type_
             case s.Const(name, value):
@@ -211,7 +213,7 @@ class _Checker:
 
     def _whole(self, value: s.Node, results: int) -> None:
         """The right side of a statement without indices, which may be a call of an op."""
-        callee = self._callee(value, self.names) if isinstance(value, s.Call) else None
+        callee = self._callee(value, self.names, whole=True) if isinstance(value, s.Call) else None
         given = len(callee.outputs) if isinstance(callee, s.Operator) else 1
         if given != results:
             message = f"this gives {count(given, 'tensor')}, but {results} expected here"
@@ -255,13 +257,12 @@ class _Checker:
             message = f"`{name}` has {count(rank, 'axis', 'axes')}"
             raise CompileError(f"{message}, but {count(given, 'subscript')} here", read.span)
 
-    def _callee(self, call: s.Call, scope: Kinds) -> s.Operator | s.Function | None:
+    def _callee(
+        self, call: s.Call, scope: Kinds, whole: bool = False
+    ) -> s.Operator | s.Function | None:
+        """None for a built-in or a cast."""
         name = call.callee.text
-        if self.unit.is_builtin(name) or scope.get(name) in (
-            "a type",
-            "an attribute",
-            "a constant",
-        ):
+        if self.unit.is_builtin(name, whole) or scope.get(name) in _MAYBE_TYPES:
             return None
         if scope.get(name) in _TENSORS and name not in self.unit.callables:
             note = f"a tensor is read with brackets: `{name}[…]`"

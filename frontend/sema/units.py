@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, Source, Span, suggest
 from einsmith.dsl.parser import parse
-from einsmith.frontend.sema.builtins import ARITY, FUNCTION_NAMES, YIELDING
+from einsmith.frontend.sema.builtins import ARITY, FUNCTION_NAMES, RESERVED
 from einsmith.frontend.units import Sources
 
 _HEADS = re.compile(r"^(op|fn) (\w+)", re.MULTILINE)
@@ -63,8 +63,16 @@ class Unit:
         imports = tuple((alias, unit.sources) for alias, unit in self.imports.items())
         return Sources(file.source.name, file.source.text, imports)
 
-    def is_builtin(self, name: str) -> bool:
-        return name in ARITY and not (name in YIELDING and name in self.callables)
+    def is_builtin(self, name: str, whole: bool = False) -> bool:
+        """Whether a call of `name` means a built-in function. `whole` says that it may call an op.
+
+        An op hides a built-in only where an op can be called. So the op `bounded` may use the
+        built-in `bounded` in an expression, while `y = bounded(x)` calls the op.
+        """
+        if name not in ARITY:
+            return False
+        own = None if name in RESERVED else self.callables.get(name)
+        return own is None or (isinstance(own, s.Operator) and not whole)
 
     def resolve(self, callee: s.Name) -> tuple[Unit, s.Operator | s.Function]:
         """The op or function that a call names, and the unit that defines it."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir import rewrite, semantics
 from einsmith.frontend.ir.nodes import Apply, Expr, Read, Tensor
 
-_PIECEWISE_CONSTANT = frozenset(("stop_gradient", "floor", "ceil", "round", "floordiv", "bitcast"))
+_PIECEWISE_CONSTANT = frozenset(("stop_gradient", "floordiv", "bitcast")).union(
+    name for name, function in semantics.FUNCTIONS.items() if function.piecewise_constant
+)
 
 
 def carries_gradient(e: Expr) -> bool:
