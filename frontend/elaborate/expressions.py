@@ -31,7 +31,6 @@ from einsmith.frontend.ir import build, dtypes
 from einsmith.frontend.ir.dtypes import I64, U64, DType
 from einsmith.frontend.ir.nodes import FALSE, ZERO, Expr
 from einsmith.frontend.sema import builtins, indices
-from einsmith.frontend.sema.check import binds_nothing
 
 
 def evaluate(node: s.Node, scope: Scope) -> Value:
@@ -319,7 +318,7 @@ def _reducer(node: s.Reducer, scope: Scope) -> Scalar:
     if not binders:
         items = numbers(node.body, scope)
         if isinstance(items, Scalar) and not isinstance(node.body, s.Name) and not items.static:
-            raise binds_nothing(node)
+            raise indices.binds_nothing(node)
         return tuples.fold(node, as_vector(items, node.span))
     bound = bind(binders, uses_in([node.body], scope), scope)
     return reducers.reduce(node.kind, bound.all, scalar(node.body, bound.scope))

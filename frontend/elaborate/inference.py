@@ -11,7 +11,6 @@ from einsmith.frontend.elaborate.scope import Scope
 from einsmith.frontend.elaborate.values import TensorValue
 from einsmith.frontend.ir.nodes import ONE, Expr
 from einsmith.frontend.sema import indices
-from einsmith.frontend.sema.check import no_range
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ class Ranges:
         if any(tensor.value is None for tensor in self.scope.recurrent.values()):
             self.guessed.append(binder)
             return (ONE,)
-        raise no_range(binder)
+        raise indices.no_range(binder)
 
     def _disagreement(self, binder: s.Binder, a: _Sighting, b: _Sighting) -> ShapeError:
         sizes = self.scope.sizes

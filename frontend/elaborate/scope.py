@@ -71,6 +71,15 @@ class Scope:
         note = "an `if` that was not taken defines it, or an optional input that was not given"
         raise CompileError(f"`{name.text}` has no value here", name.span, note=note)
 
+    @property
+    def step_indices(self) -> dict[str, Var]:
+        """The indices of the scans around this point, by name."""
+        return {step.index.name: step.index for step in self.steps}
+
+    def assign(self, name: str, value: Value) -> None:
+        """Give `name` a value in the whole op, so that it outlives the scans around this point."""
+        self.names.maps[-1][name] = value
+
     def with_names(self, names: Mapping[str, Value]) -> Scope:
         return replace(self, names=self.names.new_child(dict(names)))
 
@@ -107,12 +116,16 @@ class Scope:
     def size(self, value: Scalar, span: Span) -> Expr:
         """`value` as the size of an axis."""
         if not value.static:
-            note = "shapes depend on sizes and attributes, never on data or indices"
-            raise CompileError("this size is not known before the op runs", span, note=note)
+            raise size_from_data(span)
         size = self.checked(integer(value, span, "a size"))
         if self.sizes.holds(size < 0):
             raise ShapeError(f"this size is negative: {self.sizes.peek(size)}", span)
         return self.sizes.extent(size)
+
+
+def size_from_data(span: Span) -> CompileError:
+    note = "shapes depend on sizes and attributes, never on data or indices"
+    return CompileError("this size is not known before the op runs", span, note=note)
 
 
 def integer(value: Scalar, span: Span, role: str) -> Scalar:

@@ -24,7 +24,7 @@ from einsmith.frontend.elaborate.values import (
 from einsmith.frontend.ir import algebra
 from einsmith.frontend.ir.dtypes import BOOL
 from einsmith.frontend.ir.nodes import FALSE, TRUE, Expr, const, product
-from einsmith.frontend.sema.check import binds_nothing
+from einsmith.frontend.sema.indices import binds_nothing
 
 FUNCTIONS = ("size", "rank", "inverse", "range", "ravel", "unravel", "among")
 

@@ -291,7 +291,7 @@ class _Checker:
         self.expression(node.body, self._bind(binders, scope))
         self._require_ranges(binders, [node.body], scope)
         if not binders and self._is_scalar(node.body, scope):
-            raise binds_nothing(node)
+            raise indices.binds_nothing(node)
         if node.kind in ("argmax", "argmin", "first") and (len(binders) != 1 or binders[0].pack):
             raise CompileError(f"`{node.kind}` binds exactly one index", node.span)
 
@@ -336,8 +336,9 @@ class _Checker:
         inside = {n.text for read in reads for n in s.walk(read) if isinstance(n, s.Name)}
         for binder in binders:
             if binder.stop is None and binder.name not in bare:
-                misspelt = binder.name not in inside and suggest(binder.name, scope)
-                raise self._unknown(binder.name, binder, scope) if misspelt else no_range(binder)
+                if binder.name not in inside and suggest(binder.name, scope):
+                    raise self._unknown(binder.name, binder, scope)  # It is probably misspelt.
+                raise indices.no_range(binder)
 
     def _unknown(self, name: str, node: s.Node, scope: Kinds) -> CompileError:
         if name in self.locals:
@@ -373,14 +374,3 @@ def _match_arguments(call: s.Call, callee: s.Operator | s.Function, positional: 
     for missing in known:
         if missing not in given | optional:
             raise CompileError(f"this call of `{name}` lacks `{missing}`", call.span)
-
-
-def no_range(binder: s.Binder) -> CompileError:
-    star = "*" * binder.pack
-    note = f"use it as a bare subscript, or give it one: `{star}{binder.name} < N`"
-    return CompileError(f"the index `{binder.name}` has no range", binder.span, note=note)
-
-
-def binds_nothing(node: s.Reducer) -> CompileError:
-    note = "it binds the indices in its body that nothing outside it has bound"
-    return CompileError(f"this `{node.kind}` binds no index", node.span, note=note)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator
 
 from einsmith.dsl import syntax as s
+from einsmith.dsl.diagnostics import CompileError
 from einsmith.frontend.sema.builtins import VALUE_NAMES
 
 
@@ -65,3 +66,14 @@ def assigned_names(body: Iterable[s.Node]) -> Iterator[s.Name]:
                 yield name
             case s.Unpack(names):
                 yield from names
+
+
+def no_range(binder: s.Binder) -> CompileError:
+    star = "*" * binder.pack
+    note = f"use it as a bare subscript, or give it one: `{star}{binder.name} < N`"
+    return CompileError(f"the index `{binder.name}` has no range", binder.span, note=note)
+
+
+def binds_nothing(node: s.Reducer) -> CompileError:
+    note = "it binds the indices in its body that nothing outside it has bound"
+    return CompileError(f"this `{node.kind}` binds no index", node.span, note=note)

@@ -1,0 +1,67 @@
+"""Scans, whose tensors may be read above their definitions.
+
+    scan t < L { h[t, d] = (h[t - 1, d] ?? 0) * 0.5 + x[t, d] }
+
+The type and shape of `h` come from the right side, which reads `h`. So they are found as a fixed
+point. The first pass over the body takes a read of a tensor that has no type yet to be its fallback
+or an untyped zero. Each later pass starts from the types that the last one found, and discards that
+one's statements. The pass that changes no type is the result.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from einsmith.dsl import syntax as s
+from einsmith.dsl.diagnostics import CompileError
+from einsmith.frontend.elaborate import expressions
+from einsmith.frontend.elaborate.frame import ElaborateBlock, Frame
+from einsmith.frontend.elaborate.scope import Recurrent, Step
+from einsmith.frontend.elaborate.values import weak
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import FALSE, ZERO, Var
+from einsmith.frontend.sema import indices
+
+_MAX_PASSES = 12
+
+
+def scan(frame: Frame, statement: s.Scan, block: ElaborateBlock) -> None:
+    if frame.scope.steps:
+        # The outermost scan repeats for all those inside it.
+        _one_pass(frame, statement, block)
+        return
+    outside = frame.scope
+    recurrent = {name.text: Recurrent() for name in indices.assigned_names(statement.body)}
+    frame.scope = replace(outside, recurrent=recurrent)
+    length, assigned, scatters = len(frame.body), frame.assigned, frame.scatters
+    for _ in range(_MAX_PASSES):
+        del frame.body[length:]
+        frame.assigned, frame.scatters = set(assigned), dict(scatters)
+        frame.converged, frame.without_range = True, []
+        for tensor in recurrent.values():
+            tensor.defined = False
+        _one_pass(frame, statement, block)
+        # Those that no branch defines are not tensors of this scan after all.
+        for name in [name for name, tensor in recurrent.items() if not tensor.defined]:
+            del recurrent[name]
+        if frame.converged:
+            if frame.without_range:
+                raise indices.no_range(frame.without_range[0])
+            frame.scope = outside
+            return
+    raise CompileError("the types and shapes of this scan depend on themselves", statement.span)
+
+
+def _one_pass(frame: Frame, statement: s.Scan, block: ElaborateBlock) -> None:
+    outside, body = frame.scope, frame.body
+    extent = outside.size(expressions.scalar(statement.stop, outside), statement.stop.span)
+    step = Step(Var(statement.index.text, extent), statement.reverse)
+    step = frame.steps.setdefault(statement, step)
+    inside = outside.with_names({statement.index.text: weak(step.index.value)})
+    inside = inside.inside(1, statement.index.span)
+    if extent is ZERO:
+        inside = inside.assuming([FALSE])
+    frame.scope, frame.body = replace(inside, steps=(*outside.steps, step)), []
+    block(frame, statement.body)
+    body.append(ir.Scan(step.index, step.reverse, tuple(frame.body), statement.span))
+    frame.scope, frame.body = outside, body
