@@ -1,4 +1,16 @@
-"""Carries a cotangent from an expression back to the reads in it."""
+"""The chain rule within one expression: from its cotangent to a scatter-add for each active read.
+
+    y[i] = x[i] * w[i]               ->   d_x[i] += mul_no_nan(d_y[i], w[i]) for i
+    y[i] = sum[k](x[i + k] * w[k])   ->   d_x[i + k] += mul_no_nan(d_y[i], w[k]) for i, k
+    y = max[i](x[i])                 ->   d_x[argmax[i](x[i])] += d_y
+
+An expression is a DAG. Its nodes are visited from the root down, each after all its users, so that
+a shared node sums its cotangents and is differentiated once. A sum adds its axes to those of the
+scatter, and its body is a new root.
+
+`mul_no_nan` is a product in which a zero cotangent wins over a partial that is NaN or infinite. So
+the gradient of `where(x > 0, sqrt(x), 0)` is zero, and not NaN, where `x` is negative.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +30,7 @@ Contribution = tuple[Tensor, Update]
 _WINNERS = {reducers.MAX: reducers.ARGMAX, reducers.MIN: reducers.ARGMIN}
 
 
-def scaled(cotangent: Expr, factors: Factors) -> Expr:
+def _scaled(cotangent: Expr, factors: Factors) -> Expr:
     for factor in factors:
         if not isinstance(factor, Expr):
             factor = const(factor, cotangent.dtype)
@@ -27,6 +39,12 @@ def scaled(cotangent: Expr, factors: Factors) -> Expr:
         else:
             cotangent = build.apply("mul_no_nan", cotangent, factor)
     return cotangent
+
+
+def _accumulated(earlier: Expr | None, term: Expr) -> Expr:
+    if earlier is None:
+        return term
+    return term * 2 if earlier is term else earlier + term
 
 
 def _no_derivative(op: str, span: Span) -> CompileError:
@@ -39,6 +57,8 @@ def _no_derivative(op: str, span: Span) -> CompileError:
 
 
 class Adjoint:
+    """Differentiates by the `active` tensors. Errors point at `span`."""
+
     def __init__(self, active: Container[Tensor], span: Span) -> None:
         self.active = active
         self.span = span
@@ -47,11 +67,7 @@ class Adjoint:
         self, root: Expr, cotangent: Expr, axes: tuple[Var, ...], guard: Expr
     ) -> Iterator[Contribution]:
         """`root` is evaluated, and has `cotangent`, for all `axes` where `guard` holds."""
-        varies: set[Expr] = set()
-        for e in rewrite.walk(root, enter=carries_gradient):
-            is_active = isinstance(e, Read) and e.tensor in self.active
-            if is_active or not varies.isdisjoint(differentiable_operands(e)):
-                varies.add(e)
+        varies = self._varying(root)
         region = rewrite.walk(root, enter=lambda e: e in varies and isinstance(e, Apply))
         cotangents = {root: cotangent}
         for e in reversed(list(region)):
@@ -59,32 +75,41 @@ class Adjoint:
                 continue
             if isinstance(e, Read):
                 yield e.tensor, Update(axes, e.args, cotangents[e], guard)
-                continue
-            if isinstance(e, Reduce):
+            elif isinstance(e, Reduce):
                 yield from self._reduction(e, cotangents[e], axes, guard)
-                continue
-            assert isinstance(e, Apply)
-            if e.op not in PARTIALS:
-                raise _no_derivative(e.op, self.span)
-            for arg, factors in zip(e.args, PARTIALS[e.op](e, *e.args)):
-                if arg in varies and factors is not None:
-                    term = build.cast(scaled(cotangents[e], factors), arg.dtype.computed)
-                    earlier = cotangents.get(arg)
-                    cotangents[arg] = (
-                        term if earlier is None else term * 2 if earlier is term else earlier + term
-                    )
+            else:
+                for arg, factors in zip(e.args, self._partials(e)):
+                    if arg in varies and factors is not None:
+                        term = build.cast(_scaled(cotangents[e], factors), arg.dtype.computed)
+                        cotangents[arg] = _accumulated(cotangents.get(arg), term)
+
+    def _varying(self, root: Expr) -> set[Expr]:
+        """The nodes from which a gradient reaches an active tensor."""
+        found: set[Expr] = set()
+        for e in rewrite.walk(root, enter=carries_gradient):
+            is_active = isinstance(e, Read) and e.tensor in self.active
+            if is_active or not found.isdisjoint(differentiable_operands(e)):
+                found.add(e)
+        return found
+
+    def _partials(self, e: Expr) -> list[Factors | None]:
+        assert isinstance(e, Apply)
+        if e.op not in PARTIALS:
+            raise _no_derivative(e.op, self.span)
+        return PARTIALS[e.op](e, *e.args)
 
     def _reduction(
         self, e: Reduce, cotangent: Expr, axes: tuple[Var, ...], guard: Expr
     ) -> Iterator[Contribution]:
-        own, place = rewrite.fresh_axes(e.axes, {})
+        # The cotangent may hold `e` itself, so the scatter needs other indices than `e` binds.
+        own, renamed = rewrite.fresh_axes(e.axes, {})
         if e.reducer is reducers.PROD:
             # Quadratic, for the ragged products that `products` cannot turn into scans.
             same = build.all_of(a.equals(b) for a, b in zip(e.axes, own))
             others = build.reduce(reducers.PROD, e.axes, e.body, e.guard & ~same)
-            cotangent = scaled(cotangent, (others,))
-        guard = build.all_of([guard, rewrite.substitute(e.guard, place)])
-        body = rewrite.substitute(e.body, place)
+            cotangent = _scaled(cotangent, (others,))
+        guard = build.all_of([guard, rewrite.substitute(e.guard, renamed)])
+        body = rewrite.substitute(e.body, renamed)
         if e.reducer not in _WINNERS:
             yield from self.contributions(body, cotangent, (*axes, *own), guard)
             return

@@ -1,4 +1,13 @@
-"""Forward mode, as the transpose of reverse mode."""
+"""Forward mode, as the transpose of reverse mode.
+
+Reverse mode gives a program that is linear in its cotangent: `d_x = transpose(J) d_y`. Its own
+gradient by `d_y`, with the tangent `v` of `x` as the cotangent of `d_x`, is therefore `J v`:
+
+    y[i] = sin(x[i])   ->   d_x[i] = d_y[i] * cos(x[i])   ->   tangent[i] = v[i] * cos(x[i])
+
+The result does not depend on `d_y`, so zeros stand for it. This needs no second set of rules, and
+no rule for scans or scatters. The price is that an op with a `grad` block has no forward mode.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +24,6 @@ def forward(program: ir.Program, wrt: Sequence[Tensor], span: Span) -> ir.Progra
     """The program with more inputs and outputs, after its own.
 
     The new inputs are a tangent for each of `wrt`, and the new outputs one for each float output.
-    Gradients are linear in the cotangents, so their own gradient by the cotangents is the
-    Jacobian's product with the tangents, whatever values the cotangents have.
     """
     for rule in active_rules(program, wrt):
         message = f"`{rule.name}` has no forward derivative"

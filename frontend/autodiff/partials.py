@@ -1,4 +1,15 @@
-"""The derivative of each operator."""
+"""The derivative of each scalar operator.
+
+A rule takes the result `r` and the operands. For each operand it gives the factors of the partial
+derivative, or None where no gradient flows. With `d_r` for the cotangent of the result:
+
+    "cos": lambda r, a: [(apply("sin", a), -1)]      d_a = d_r * sin(a) * -1
+    "maximum": lambda r, a, b: [(a > b,), ...]       d_a = select(a > b, d_r, 0)
+
+A rule should use `r` where it can, as the forward pass has computed that. It is written in the IR,
+so higher derivatives need no rules of their own. `activity` lists the operators that need no rule
+because they are piecewise constant.
+"""
 
 from __future__ import annotations
 
@@ -37,10 +48,11 @@ PARTIALS: dict[str, Callable[..., list[Factors | None]]] = {
     "neg": lambda r, a: [(-1,)],
     "mul": lambda r, a, b: [(b,), (a,)],
     "mul_no_nan": lambda r, a, b: [(b,), (a,)],
-    # Apart, so that a sum can shed those in `b`, and so that b * b cannot overflow.
+    # As separate factors, those in `b` can move out of a sum, and `b * b` cannot overflow.
     "div": lambda r, a, b: [(1 / b,), (a, 1 / b, 1 / b, -1)],
     "mod": lambda r, a, b: [(), (a // b, -1)],
     "pow": _power,
+    # A tie goes to the second operand, so `maximum(x, 0)` has no gradient at 0.
     "maximum": lambda r, a, b: [(a > b,), (~(a > b),)],
     "minimum": lambda r, a, b: [(a < b,), (~(a < b),)],
     "select": lambda r, c, a, b: [None, (c,), (~c,)],
@@ -59,4 +71,3 @@ PARTIALS: dict[str, Callable[..., list[Factors | None]]] = {
     "lgamma": lambda r, a: [(apply("digamma", a),)],
     "logaddexp": _logaddexp,
 }
-"""From the result and the operands, the factors for each operand; None where nothing flows."""

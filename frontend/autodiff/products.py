@@ -1,4 +1,15 @@
-"""Rewrites a product as a scan, whose derivatives of every order are right at zeros."""
+"""Rewrites each `prod` that needs a gradient as a scan of running products.
+
+    y[b] = prod[i < 8](x[b, i])   ->   scan p < 8 {
+                                           run[b, p] = select(p >= 1, run[b, p - 1], 1) * x[b, p]
+                                       }
+                                       y[b] = run[b, 7]
+
+The usual derivative, `y / x[i]`, is NaN at a zero factor. The scan's has no division, so it is
+right there, to any order, and it takes linear time. It runs after `materialize`, which leaves each
+reduction as the whole right side of a definition. A ragged product has no shape for its running
+products, and is left to `adjoint`.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,23 @@
 """Reverse mode: appends to a program the statements that compute its gradients.
 
-Every read contributes a scatter-add to the cotangent of its tensor, which is always right. Where
-the subscripts invert, the scatter becomes a gather.
+    t[i] = sin(x[i])          t[i] = sin(x[i])
+    y = sum[i](t[i])     ->   y = sum[i](t[i])
+                              d_t[i] = d_y
+                              d_x[i] = mul_no_nan(d_t[i], cos(x[i]))
+
+The sweep visits the statements from last to first. A tensor is written once, so by the time that
+the sweep reaches its statement, all its readers have made their contributions. It then defines the
+tensor's cotangent as their sum, and sends that on to the tensors that the statement reads.
+
+There is no tape: every tensor keeps its value, at all steps of a scan too, and the new statements
+just read it. Later passes choose what to store or compute again, and remove the copies made here.
+
+In a scan a tensor is also read by later steps, so its cotangent is a recurrence in reverse:
+
+    scan t { y[t] = y[t - 1] * 0.5 + x[t] }   ->   scan t reversed {
+                                                       d[t] = d_y[t] + d[t + 1] * 0.5
+                                                   }
+                                                   d_x[t] = d[t]
 """
 
 from __future__ import annotations
@@ -29,6 +45,7 @@ def reverse(program: ir.Program, wrt: Sequence[Tensor], span: Span) -> ir.Progra
     The new inputs are a cotangent for each float output, and the new outputs the gradients by
     `wrt`. Nothing is pruned, as a gradient rule may yet need it.
     """
+    # A partial that uses the value of a reduction then reads it, instead of reducing again.
     body = materialize(program.body)
     body = products_as_scans(body, _active(body, program.rules, wrt))
     sweep = _Sweep(_active(body, program.rules, wrt), program.rules)
@@ -52,10 +69,9 @@ def _active(
     """The tensors that vary with `wrt`."""
     readers = defaultdict(list)
     for stage in ir.stages(body):
-        for tensor in (
-            differentiable_reads(*stage.expressions) if stage.tensor.dtype.is_float else ()
-        ):
-            readers[tensor].append(stage.tensor)
+        if stage.tensor.dtype.is_float:
+            for tensor in differentiable_reads(*stage.expressions):
+                readers[tensor].append(stage.tensor)
     for rule in rules:
         for tensor, _ in rule.gradients:
             readers[tensor] += rule.outputs
@@ -86,6 +102,7 @@ class _Sweep:
         self.active = active
         self.rules = {output: rule for rule in rules for output in rule.outputs}
         self.pending: defaultdict[Tensor, list[ir.Update]] = defaultdict(list)
+        """The contributions to each tensor whose statement the sweep has not reached."""
         self.body: list[ir.Statement] = []
 
     def add(self, tensor: Tensor, cotangent: Tensor) -> None:
@@ -128,23 +145,23 @@ class _Sweep:
             cotangent = self.cotangent(statement.tensor, statement.span)
             axes = ir.axes_of(cotangent)
             whole = ir.Define(cotangent, axes, _element(cotangent, axes), statement.span)
-            self._record(self._contributions(statement, whole, self.body))
+            self._record(self._contributions(statement, whole))
 
-    def _contributions(
-        self, stage: ir.Stage, cotangent: ir.Define, body: list[ir.Statement]
-    ) -> Iterator[Contribution]:
-        """`cotangent` says how to compute that of the stage; `body` takes any helper stages."""
+    def _contributions(self, stage: ir.Stage, cotangent: ir.Define) -> Iterator[Contribution]:
+        """To the tensors that `stage` reads. `cotangent` says how to compute the stage's own."""
         adjoint = Adjoint(self.active, stage.span)
         if isinstance(stage, ir.Define):
             seed = cotangent.at([axis.value for axis in stage.axes])
             yield from adjoint.contributions(stage.value, seed, stage.axes, TRUE)
             return
         assert isinstance(stage, ir.Scatter)
-        for update in stage.updates if stage.reducer is reducers.SUM else _winners(stage, body):
+        updates = stage.updates if stage.reducer is reducers.SUM else _winners(stage, self.body)
+        for update in updates:
             seed = cotangent.at(update.indices)
             yield from adjoint.contributions(update.value, seed, update.axes, update.guard)
 
     def _rule(self, rule: ir.GradientRule) -> None:
+        """Copy in the body of a `grad` block, in place of the derivative of its op."""
         # Fresh tensors, as a higher derivative applies the same rule again.
         names = {t: self.cotangent(y, rule.span) for y, t in zip(rule.outputs, rule.cotangents)}
         names |= {stage.tensor: replace(stage.tensor) for stage in ir.stages(rule.body)}
@@ -158,7 +175,11 @@ class _Sweep:
             self.add(tensor, names[gradient])
 
     def _scan(self, scan: ir.Scan) -> None:
-        """The adjoint of a scan runs its steps, and the statements in each, in reverse."""
+        """Each cotangent starts from what the statements below the scan have contributed.
+
+        Readers inside the scan add terms to its definition. A contribution that does not invert
+        gets a scatter of its own, which stands in the reversed scan in the place of that reader.
+        """
         stages = {s.tensor: s for s in ir.stages([scan]) if s.tensor in self.active}
         totals = {}
         for tensor, stage in stages.items():
@@ -166,29 +187,28 @@ class _Sweep:
             outside = _element(self.cotangent(tensor, stage.span), axes)
             totals[tensor] = ir.Define(_cotangent_for(tensor), axes, outside, stage.span)
         scatters: defaultdict[Tensor, list[ir.Statement]] = defaultdict(list)
-        # A scatter's cotangent is no tensor but an expression, complete once its readers, which
-        # stand below it or are definitions, have been through.
+        # No step owns an element of a scatter, so its cotangent is not stored, but inlined where
+        # it is needed. It must be complete by then, which is why scatters come last.
         upwards = list(reversed(stages.values()))
         for stage in sorted(upwards, key=lambda s: isinstance(s, ir.Scatter)):
             own = totals[stage.tensor]
             if isinstance(stage, ir.Define):
                 own = replace(own, value=own.element())
-            for tensor, update in self._contributions(stage, own, self.body):
+            for tensor, update in self._contributions(stage, own):
                 if tensor not in stages:
                     self._record([(tensor, update)])
                 elif not update.empty:
                     total = totals[tensor]
                     if (term := invert(update, total.axes)) is None:
                         added = _cotangent_for(tensor)
-                        scatters[stage.tensor].append(
-                            ir.Scatter(
-                                added, reducers.SUM, (_with_mask_as_guard(update),), stage.span
-                            )
-                        )
+                        updates = (_with_mask_as_guard(update),)
+                        scatter = ir.Scatter(added, reducers.SUM, updates, stage.span)
+                        scatters[stage.tensor].append(scatter)
                         term = _element(added, total.axes)
                     totals[tensor] = replace(total, value=total.value + term)
 
         def backwards(statement: ir.Statement) -> list[ir.Statement]:
+            """A scan runs its steps, and the statements in each, in the opposite order."""
             if isinstance(statement, ir.Scan):
                 body = tuple(s for inner in reversed(statement.body) for s in backwards(inner))
                 index, span = statement.index, statement.span
@@ -200,7 +220,11 @@ class _Sweep:
 
 
 def _with_mask_as_guard(update: ir.Update) -> ir.Update:
-    """The masked terms of a gather's gradient would all add their zeros to the clamped element."""
+    """Skip the updates that would add a zero, where the subscripts come from data.
+
+    In the gradient of `where(ok[i], x[ids[i]], 0)`, every `ids[i]` that is out of range is clamped
+    to one element, which would take all those updates.
+    """
     while build.is_masked(update.value) and any(i.reads_memory for i in update.indices):
         mask, value, _ = update.value.args
         update = replace(update, value=value, guard=build.all_of([update.guard, mask]))
@@ -208,29 +232,38 @@ def _with_mask_as_guard(update: ir.Update) -> ir.Update:
 
 
 def _winners(scatter: ir.Scatter, body: list[ir.Statement]) -> list[ir.Update]:
-    """The updates of a `max=` or `min=`, narrowed to the first that reached each result."""
+    """The updates of a `max=` or `min=`, narrowed to the first that reached each result.
+
+    Only that one gets a gradient. It is found by a scatter of positions, which `body` takes:
+
+        y[k[i]] max= x[i]   ->   y'[k[i]] min= i if x[i] == y[k[i]]
+                                 y[k[i]] max= x[i] if y'[k[i]] == i
+    """
     winners = list(scatter.updates)
-    for tickets in _tickets(scatter.updates):
-        first, claims = Tensor(f"{scatter.tensor.name}'", I64, scatter.tensor.shape), []
-        for n, (update, ticket) in enumerate(zip(winners, tickets)):
+    for key in _sort_keys(scatter.updates):
+        first, candidates = Tensor(f"{scatter.tensor.name}'", I64, scatter.tensor.shape), []
+        for n, (update, position) in enumerate(zip(winners, key)):
             result = build.read(scatter.tensor, update.indices)
             reached = update.value.equals(result) | update.value.differs(update.value)
-            claims.append(replace(update, value=ticket, guard=update.guard & reached))
-            won = build.read(first, update.indices).equals(ticket)
+            candidates.append(replace(update, value=position, guard=update.guard & reached))
+            won = build.read(first, update.indices).equals(position)
             winners[n] = replace(update, guard=update.guard & won)
-        body.append(ir.Scatter(first, reducers.MIN, tuple(claims), scatter.span))
+        body.append(ir.Scatter(first, reducers.MIN, tuple(candidates), scatter.span))
     return winners
 
 
-def _tickets(updates: Sequence[ir.Update]) -> list[Sequence[Expr]]:
-    """Rounds of a number for each update. Compared round by round, they put all points in order."""
+def _sort_keys(updates: Sequence[ir.Update]) -> list[Sequence[Expr]]:
+    """Keys that put all the points of all `updates` in lexicographic order.
+
+    Each key has an expression for each update. One key is enough unless an axis is ragged.
+    """
     if any(any_ragged(update.axes) for update in updates):
         # A row-major position would overflow.
         places = ([const(n), *(axis.value for axis in u.axes)] for n, u in enumerate(updates))
         return list(itertools.zip_longest(*places, fillvalue=ZERO))
-    tickets, start = [], ZERO
+    positions, start = [], ZERO
     for update in updates:
         extents = [axis.extent for axis in update.axes]
-        tickets.append(start + algebra.ravel((axis.value for axis in update.axes), extents))
+        positions.append(start + algebra.ravel((axis.value for axis in update.axes), extents))
         start = start + product(extents)
-    return [tickets]
+    return [positions]

@@ -1,4 +1,10 @@
-"""Activity analysis: which reads a gradient can reach."""
+"""Activity analysis: which reads a gradient can reach.
+
+    y[i] = where(a[i] > 0, b[k[i]], floor(c[i]))   ->   b
+
+A gradient flows only through floats that depend on data. It stops at a comparison, at a subscript,
+at `stop_gradient`, and at an operator that is piecewise constant.
+"""
 
 from __future__ import annotations
 

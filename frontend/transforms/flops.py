@@ -85,9 +85,8 @@ def _summands(e: Expr) -> tuple[Expr, ...]:
 
 
 def _factors(e: Expr) -> tuple[Expr, ...]:
-    return (
-        e.args if isinstance(e, Apply) and e.op in ("mul", "mul_no_nan", "div") else _unwrapped(e)
-    )
+    is_product = isinstance(e, Apply) and e.op in ("mul", "mul_no_nan", "div")
+    return e.args if is_product else _unwrapped(e)
 
 
 def _unwrapped(e: Expr) -> tuple[Expr, ...]:

@@ -4,8 +4,8 @@
 
 The program uses `h[s]` only where `s < t`, but a contraction drops that guard and multiplies by a
 masked operand instead. Zero times what fresh memory holds can be NaN, so the scheduler clears such
-a tensor before its scan, and `materialize` keeps the guard on what it computes from one. A tensor that
-is read only a fixed number of steps back, as in most recurrences, needs neither.
+a tensor before its scan, and `materialize` keeps the guard on what it computes from one. A tensor
+that is read only a fixed number of steps back, as in most recurrences, needs neither.
 """
 
 from __future__ import annotations
