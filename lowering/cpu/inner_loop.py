@@ -1,4 +1,19 @@
-"""Reductions with the vector along a reduced axis, such as dot products and row sums."""
+"""Inner-loop vectorisation: a reduction whose vectors lie along a reduced axis.
+
+Each lane takes a share of the terms, and a horizontal reduction combines the lanes at the end. This
+suits dot products and row sums, whose terms are contiguous. `options` lists the ways to do it for a
+nest, and the `loops` of each builds it. The sum of 32 elements, in vectors of 4, is:
+
+    sum = 0; ...; sum.3 = 0
+    for step < 2 {
+      sum = x[lane4 + step * 16] + sum
+      ...
+      sum.3 = x[lane4 + step * 16 + 12] + sum.3
+    }
+    y[0] = reduce_add(((sum + sum.1) + sum.2) + sum.3)
+
+If rows share a load, as those of a matrix-vector product share the vector, four run at once.
+"""
 
 from __future__ import annotations
 
@@ -17,16 +32,21 @@ from einsmith.lowering.nests.accumulate import Accumulator, Term
 from einsmith.lowering.nests.nest import Nest, in_blocks
 from einsmith.lowering.nests.vectors import Place
 
-_CHAINS = 4
-"""Independent accumulators that hide the latency of an addition."""
-_TERMS_PER_CHAIN = 256
-_ACROSS_CYCLES = 8
+_ACCUMULATORS = 4
+"""So many independent accumulators hide the latency of an addition."""
+_ROWS = 4
+_TERMS_PER_LANE = 256
+"""How many terms of a float sum one lane adds in a row, which limits its rounding error."""
+_HORIZONTAL_CYCLES = 8
 _LOOP_CYCLES = 2
 _HEAVY_CYCLES = 6
+"""A term that takes longer hides the latency by itself, and needs only one accumulator."""
 
 
 @dataclass(frozen=True)
 class InnerLoopVectorized:
+    """One way to run a nest: vectors of `width` lanes along the reduced `axis`."""
+
     cycles: float
     """For one term."""
     axis: Var
@@ -34,72 +54,87 @@ class InnerLoopVectorized:
 
     def loops(self, nest: Nest, core: Core) -> Block:
         nest = replace(nest, reduced=(*(a for a in nest.reduced if a is not self.axis), self.axis))
-        limit = _TERMS_PER_CHAIN * _CHAINS * self.width
-        sums = any(r.reducer is reducers.SUM and r.store.value.dtype.is_float for r in nest.results)
-        sizes = summation.reduction_blocks(nest, limit, _CHAINS * self.width) if sums else {}
-        return summation.accurately(
-            nest, sizes, core, lambda whole: in_blocks(whole, sizes, lambda b, _: self._block(b))
-        )
+        step = _ACCUMULATORS * self.width
+        sizes = {}
+        if any(r.reducer is reducers.SUM and r.store.value.dtype.is_float for r in nest.results):
+            sizes = summation.reduction_blocks(nest, _TERMS_PER_LANE * step, step)
+
+        def blocks(whole: Nest) -> Block:
+            return in_blocks(whole, sizes, lambda block, _: self._block(block))
+
+        return summation.with_scratch_totals(nest, sizes, core, blocks)
 
     def _block(self, nest: Nest) -> Block:
         lane = Lane(self.width)
-        heavy = cost.arithmetic(*nest.expressions) > _HEAVY_CYCLES
-        chains = 1 if heavy else _CHAINS if len(nest.results) == 1 else 2
-        row = _row_axis(nest) if chains == _CHAINS else None
-        positional = any(result.positional for result in nest.results)
         *outer, axis = nest.reduced
-        count = 1 if positional else min(2 if row else chains, -(-cost.length(axis) // lane.width))
+        row, count = _unrolling(nest)
+        count = min(count, -(-cost.length(axis) // lane.width))
 
-        def tile(places: Sequence[Place]) -> Block:
-            pairs = [(place, result) for place in places for result in nest.results]
+        def reduce_rows(rows: Sequence[Place]) -> Block:
+            pairs = [(place, result) for place in rows for result in nest.results]
             terms = [accumulate.term(r, nest, {row: p.at} if row else {}, TRUE) for p, r in pairs]
-            sums = [[Accumulator(r, lane, nest.ragged) for _ in range(count)] for _, r in pairs]
-            return [
-                accumulate.start([accumulator for own in sums for accumulator in own]),
-                *accumulate.reduction_loops(
-                    terms, outer, [axis], lambda t: _sweep(t, sums, axis, lane)
-                ),
-                *(
-                    t.store(own[0].total(own[1:]), p.inside)
-                    for t, own, (p, _) in zip(terms, sums, pairs)
-                ),
-            ]
+            groups = [[Accumulator(r, lane, nest.ragged) for _ in range(count)] for _, r in pairs]
+            block: Block = [accumulate.start([a for group in groups for a in group])]
+            block += accumulate.reduction_loops(
+                terms, outer, [axis], lambda inner: _vector_loop(inner, groups, axis, lane)
+            )
+            for term, (first, *others), (place, _) in zip(terms, groups, pairs):
+                block.append(term.store(first.total(others), place.inside))
+            return block
 
-        block = vectors.rows(row.extent, _CHAINS, tile) if row else tile([Place(ZERO)])
+        if row:
+            block = vectors.row_groups(row.extent, _ROWS, reduce_rows)
+        else:
+            block = reduce_rows([Place(ZERO)])
         return loops.loops((a for a in nest.kept if a is not row), block)
 
 
-def _sweep(
-    terms: Sequence[Term], sums: Sequence[list[Accumulator]], axis: Var, lane: Lane
+def _vector_loop(
+    terms: Sequence[Term], groups: Sequence[list[Accumulator]], axis: Var, lane: Lane
 ) -> Block:
+    """The loop along `axis`. Each step gives one vector to each accumulator of a term's group."""
     index, terms = accumulate.narrowed(terms, axis, [])
 
     def body(places: Sequence[Place]) -> Block:
         pairs = []
-        for term, own in zip(terms, sums):
-            for accumulator, (value, inside) in zip(own, places):
+        for term, group in zip(terms, groups):
+            for accumulator, (value, inside) in zip(group, places):
                 pairs.append((accumulator, term.at({index: value}).within(inside)))
         return [accumulate.step(pairs)]
 
-    return vectors.sweep(index.extent, lane, len(sums[0]), body)
+    return vectors.sweep(index.extent, lane, len(groups[0]), body)
+
+
+def _unrolling(nest: Nest) -> tuple[Var | None, int]:
+    """An axis of which to run several rows at once, and the accumulators for each row's result."""
+    if cost.arithmetic(*nest.expressions) > _HEAVY_CYCLES:
+        return None, 1
+    several = len(nest.results) > 1
+    row = None if several else _row_axis(nest)
+    if any(result.positional for result in nest.results):
+        return row, 1
+    return row, 2 if row or several else _ACCUMULATORS
 
 
 def _row_axis(nest: Nest) -> Var | None:
-    """A kept axis whose rows share a vector load, so that several are worth doing at once."""
-    shared = [load for load in nest.loads if nest.reduced[-1] in load.free]
+    """A kept axis whose rows share a vector load, and all have the same guards."""
+    vector_loads = [load for load in nest.loads if nest.reduced[-1] in load.free]
     for axis in reversed(nest.kept):
         regular = all(axis not in result.guard.free for result in nest.results)
-        if regular and cost.length(axis) >= _CHAINS and any(axis not in x.free for x in shared):
+        shares = any(axis not in load.free for load in vector_loads)
+        if regular and shares and cost.length(axis) >= _ROWS:
             return axis
     return None
 
 
-def options(nest: Nest, most: int) -> Iterator[InnerLoopVectorized]:
+def options(nest: Nest, max_width: int) -> Iterator[InnerLoopVectorized]:
+    """An option for each reduced axis that may go innermost."""
+    # A ragged axis may depend on those before it, and argmax must meet its terms in order.
     in_order = nest.ragged or any(result.positional for result in nest.results)
     arithmetic = cost.arithmetic(*nest.expressions) + cost.OPERATION * len(nest.results)
     for axis in reversed(nest.reduced[-1:] if in_order else nest.reduced):
-        width = vectors.width_for(axis, most)
+        width = vectors.width_for(axis, max_width)
         cycles = arithmetic + vectors.load_cycles(nest.loads, axis, width)
         overhead = _LOOP_CYCLES / cost.length(axis)
-        overhead += _ACROSS_CYCLES * len(nest.results) / cost.points(nest.reduced)
+        overhead += _HORIZONTAL_CYCLES * len(nest.results) / cost.points(nest.reduced)
         yield InnerLoopVectorized(cycles * vectors.per_element(axis, width) + overhead, axis, width)

@@ -1,4 +1,15 @@
-"""Lays out once the small operand of a contraction, which every tile would otherwise pack."""
+"""Prepacking: the small operand of a contraction gets a stage that puts its terms in order.
+
+    y[o, p] = sum[c, r](w[c, o, r] * x[c, r, p])
+
+becomes
+
+    terms[o, c, r] = w[c, o, r]
+    y[o, p] = sum[c, r](terms[o, c, r] * x[c, r, p])
+
+The weights in a convolution's gradient are such an operand. Left in place, they would be packed
+again by every tile. This is a pass over the tensor IR, so the copy is made once for all threads.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +22,14 @@ from einsmith.lowering import cost
 from einsmith.lowering.contraction import Contraction
 
 _MIN_REUSE = 256
+"""How often each element must be used for a stage of its own to pay."""
 
 
 def gather_small_operands(program: ir.Program) -> ir.Program:
-    return program.with_body(ir.expand(program.body, _gathered))
+    return program.with_body(ir.expand(program.body, _prepacked))
 
 
-def _gathered(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
+def _prepacked(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
     if steps or not isinstance(stage, ir.Define) or not isinstance(e := stage.value, Reduce):
         return [stage]
     found = None if any_ragged(e.axes) else Contraction.of(e)
@@ -25,17 +37,19 @@ def _gathered(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
         axes = [axis for axis in (*stage.axes, *e.axes) if axis in operand.free]
         if _pays(stage, operand, axes, e.axes):
             fresh = {axis: axis.fresh() for axis in axes}
-            own = ir.define("terms", fresh.values(), rewrite.substitute(operand, fresh), stage.span)
-            term = rewrite.replace(e.body, {operand: build.read(own.tensor, axes)})
-            return [own, replace(stage, value=build.reduce(e.reducer, e.axes, term, e.guard))]
+            value = rewrite.substitute(operand, fresh)
+            copy = ir.define("terms", fresh.values(), value, stage.span)
+            term = rewrite.replace(e.body, {operand: build.read(copy.tensor, axes)})
+            return [copy, replace(stage, value=build.reduce(e.reducer, e.axes, term, e.guard))]
     return [stage]
 
 
-def _pays(stage: ir.Define, operand: Expr, axes: list[Var], terms: tuple[Var, ...]) -> bool:
-    """Whether `operand` is small, is broadcast along the vectors, and has its terms scattered."""
-    own = tuple(axis for axis in terms if axis in axes)
+def _pays(stage: ir.Define, operand: Expr, axes: list[Var], reduced: tuple[Var, ...]) -> bool:
+    """Whether `operand`, which has `axes`, is a small lhs whose terms are not contiguous."""
+    terms = tuple(axis for axis in reduced if axis in axes)
     reuse = cost.points(axis for axis in stage.axes if axis not in axes)
-    if len(own) < 2 or reuse < _MIN_REUSE or stage.axes[-1] in axes:
+    # Vectors usually lie along the last axis of the result. What varies along it is the rhs.
+    if len(terms) < 2 or reuse < _MIN_REUSE or stage.axes[-1] in axes:
         return False
-    scattered = any(read.args[-len(own) :] != own for read in rewrite.reads(operand))
+    scattered = any(read.args[-len(terms) :] != terms for read in rewrite.reads(operand))
     return scattered and cost.points(axes) <= cost.points(stage.axes)

@@ -1,4 +1,15 @@
-"""Writes past the caches the outputs that would not stay in them anyway."""
+"""Non-temporal stores: writes past the caches the outputs that would not stay in them anyway.
+
+An ordinary store first reads its cache line from memory, which is wasted if all of the line is
+about to be replaced. This pass runs on the finished module:
+
+    y[lane4 + step * 4] = exp(x[lane4 + step * 4])
+        ->   y[lane4 + step * 4] = exp(x[lane4 + step * 4]), streamed
+
+An output qualifies if it is larger than the L2 caches of all threads together, the module never
+loads it, and every store to it is a whole vector. Prefetches of it are dropped, as they would bring
+its lines in after all. A masked store, as in a tail, stays an ordinary one.
+"""
 
 from __future__ import annotations
 
@@ -21,16 +32,16 @@ from einsmith.lowering.loop_ir.loops import (
 )
 from einsmith.lowering.target import Cpu
 
-_SHARE = 0.75
-"""Of the last cache, what a module's arguments must fill."""
+_MIN_L3_SHARE = 0.75
+"""If a module's arguments fill less of L3, its outputs may still be there for their next reader."""
 
 
 def with_streamed_outputs(module: Module, target: Cpu) -> Module:
-    every = [s for kernel in module.kernels for s in loops.statements(kernel.body)]
-    loaded = {x.buffer for x in loops.loads(*(e for s in every for e in s.expressions))}
-    stores = [s for s in every if isinstance(s, Store)]
+    statements = [s for kernel in module.kernels for s in loops.statements(kernel.body)]
+    loaded = {x.buffer for x in loops.loads(*(e for s in statements for e in s.expressions))}
+    stores = [s for s in statements if isinstance(s, Store)]
     used = (loaded | {s.buffer for s in stores}).intersection(module.arguments)
-    if not target.streams or sum(b.usual_bytes for b in used) < _SHARE * target.l3_bytes:
+    if not target.streams or sum(b.usual_bytes for b in used) < _MIN_L3_SHARE * target.l3_bytes:
         return module
     chosen = {b for b in used - loaded if b.usual_bytes > target.threads * target.l2_bytes}
     chosen -= {s.buffer for s in stores if not _fills_a_vector(s, target)}
@@ -41,12 +52,14 @@ def with_streamed_outputs(module: Module, target: Cpu) -> Module:
 
 
 def _fills_a_vector(store: Store, target: Cpu) -> bool:
-    """Whether it is the only store to its elements, and they are a whole register."""
+    """Whether `store` writes a whole register of adjacent elements, once, and may be aligned."""
     lane = lane_of(store.offset)
     if lane is None or store.mode is not Mode.EXCLUSIVE or store.overwrite.free:
         return False
     slope, rest = algebra.linear(store.offset, lane) or (None, store.offset)
-    aligned = all(c % lane.width == 0 for m, c in algebra.terms(rest).items() if len(m) < 2)
+    # A product such as `i * N` may be aligned. The emitted code tests the address.
+    linear = [factor for atoms, factor in algebra.terms(rest).items() if len(atoms) < 2]
+    aligned = all(factor % lane.width == 0 for factor in linear)
     return slope is ONE and aligned and lane.width * store.buffer.dtype.size == target.vector_bytes
 
 

@@ -1,4 +1,18 @@
-"""Cuts a reduction into blocks, for the cache and so that long sums stay accurate."""
+"""Blocked summation: a long reduction runs in blocks, for the cache and for accuracy.
+
+The rounding error of a sum grows with the number of terms that are added in a row. So each block is
+summed from zero in registers, and then added to a total in memory. If there are many blocks, that
+total is an `f64` in a scratch buffer:
+
+    y[0] = sum[k < 16384](x[k])
+
+becomes
+
+    for block < 64 {
+      total[0] add= sum[k < 256](x[block * 256 + k]), overwrite if block == 0
+    }
+    y[0] = total[0]
+"""
 
 from __future__ import annotations
 
@@ -20,25 +34,29 @@ _MAX_CHAIN_LENGTH = 32
 
 
 def reduction_blocks(nest: Nest, limit: int, multiple: int = 1) -> dict[Var, int]:
+    """Block sizes for the reduced axes, as `block_sizes` gives them.
+
+    A ragged axis cannot be split, and the blocks of an argmax could not combine in one buffer.
+    """
     if nest.ragged or any(result.positional for result in nest.results):
         return {}
     return block_sizes(nest.reduced, limit, multiple)
 
 
-def accurately(
+def with_scratch_totals(
     nest: Nest,
     sizes: Mapping[Var, int],
     core: Core,
     body: Callable[[Nest], Block],
     along: Sequence[Var] = (),
 ) -> Block:
-    """Run `body`, which reduces in blocks of `sizes`, with its vectors `along` some kept axes.
+    """Runs `body`, which reduces in blocks of `sizes`, with its vectors `along` some kept axes.
 
-    The blocks combine in a buffer of their own if they are many, and then in `f64`, or if the
-    vectors would be scattered.
+    A result goes through a scratch buffer if it is an `f32` sum of many blocks, or if its vectors
+    are not contiguous in the output, so that each block would gather and scatter them.
     """
     blocks = math.prod(-(-axis.extent.bounds[1] // n) for axis, n in sizes.items())
-    # The chain goes on from tile to tile, where they add to the same elements.
+    # Tiles along a reduced axis add to the same elements, which lengthens the chain.
     tiles = {tile for result in nest.results for tile in result.store.overwrite.free}
     chain = blocks * math.prod(tile.extent.bounds[1] for tile in tiles)
     many = chain > _MAX_CHAIN_LENGTH and blocks > _MAX_CHAIN_LENGTH // 8
@@ -49,10 +67,11 @@ def accurately(
     for result in nest.results:
         dtype = result.store.buffer.dtype
         widens = many and result.reducer is reducers.SUM and dtype is F32
-        if widens or (blocks > 1 and along and vectors.stride(result.store.offset, along[-1]) != 1):
-            wide = core.scratch("total", F64 if widens else dtype, product(shape))
-            copies.append(Result(replace(result.store, value=load(wide, offset))))
-            partial = replace(result.store, buffer=wide, offset=offset, overwrite=TRUE)
+        scattered = blocks > 1 and along and vectors.stride(result.store.offset, along[-1]) != 1
+        if widens or scattered:
+            total = core.scratch("total", F64 if widens else dtype, product(shape))
+            copies.append(Result(replace(result.store, value=load(total, offset))))
+            partial = replace(result.store, buffer=total, offset=offset, overwrite=TRUE)
             result = replace(result, store=partial)
         results.append(result)
     block = body(replace(nest, results=tuple(results)))

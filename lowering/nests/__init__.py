@@ -1,1 +1,18 @@
-"""The work of one stage over one tile, and the parts that every target builds its loops from."""
+"""Nests, and the parts from which every target builds their loops.
+
+A nest is the work of one stage over one tile, before its loops have an order or a vector width.
+
+    tasks        turns a tiled group into kernels, with a nest for each stage
+    storage      maps each tensor to a buffer, and reads to loads
+    from_stage   makes the nest of a stage
+    nest         defines a nest, and splits and fuses its axes
+    siblings     merges nests that load the same data
+
+A target then picks loops for each nest, and builds them from these:
+
+    vectors      loops in steps of whole vectors, with masked tails
+    ragged       loop bounds from guards
+    stores       the body of a nest without a reduction
+    accumulate   the registers and the loops of a reduction
+    assertions   the loops of a bounds check
+"""

@@ -1,4 +1,14 @@
-"""The nest for one tile of a stage."""
+"""Makes the nest for one tile of a stage, which is the step from tensors to buffers.
+
+Reads become loads, and each tiled axis is narrowed to the tile. For 8 rows of a 64 x 16 tensor:
+
+    y[i] = sum[k](a[i, k])   ->   y[tile * 8 + i] = sum of a[tile * 128 + i * 16 + k]
+                                  for kept i < 8, reduced k < 16
+
+Only a reduction at the top of a definition gives the nest reduced axes. Any other stays inside its
+expression, and the emitter makes it a plain loop. A scatter has a nest for each update, and one
+from `fill` that must run first.
+"""
 
 from __future__ import annotations
 
@@ -23,10 +33,11 @@ class Slice(NamedTuple):
 
 
 class Sink(NamedTuple):
-    """Where a stage writes, and the condition that nothing is there yet to combine with."""
+    """Where a stage writes."""
 
     view: View
     overwrite: Expr
+    """Whether nothing is there yet to combine with, as in the first tile along a reduced axis."""
 
 
 def nest_of(
@@ -37,13 +48,15 @@ def nest_of(
     sink: Sink,
     masks: StoredMasks,
 ) -> Nest:
-    """Reads become loads before `ranges` narrow the axes, while their bounds are still evident."""
+    """The nest for `part`, which is `stage` itself or one of its updates, within `ranges`."""
     if isinstance(part, ir.Update):
         assert isinstance(stage, ir.Scatter)
         nest = _update(stage, part, sink.view)
     else:
         nest = _definition(part, sink)
-    return nest.map(lambda e: with_loads(masks.without_repeats(e), views)).narrowed(ranges)[0]
+    # Loads come first. It is evident that `i` is in range, but not that `tile * 8 + i` is.
+    nest = nest.map(lambda e: with_loads(masks.without_repeats(e), views))
+    return nest.narrowed(ranges)[0]
 
 
 def _definition(stage: ir.Define, sink: Sink) -> Nest:
@@ -51,7 +64,7 @@ def _definition(stage: ir.Define, sink: Sink) -> Nest:
     store = Store(sink.view.buffer, offset, stage.value, overwrite=sink.overwrite)
     e = stage.value
     if isinstance(e, Apply) and e.op == "cast":
-        e = e.args[0]
+        e = e.args[0]  # The store converts.
     if not isinstance(e, Reduce) or e.reducer.stops_early:
         return Nest(stage.axes, (), (Result(store),))
     store = replace(store, value=e.body, combine=e.reducer.operator)
@@ -74,7 +87,10 @@ def _update(stage: ir.Scatter, update: ir.Update, view: View) -> Nest:
 
 
 def fill(stage: ir.Stage, ranges: Mapping[int, Slice], view: View, guard: Expr = TRUE) -> Nest:
-    """Sets a scatter's tensor to its identity, or another to zero, within `ranges` on some axes."""
+    """Sets a scatter's tensor to its reducer's identity, and any other tensor to zero.
+
+    `ranges` narrows some dimensions, by their numbers.
+    """
     axes = ir.axes_of(stage.tensor)
     reducer = stage.reducer if isinstance(stage, ir.Scatter) else reducers.SUM
     neutral = reducer.neutral(stage.tensor.dtype)

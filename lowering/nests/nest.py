@@ -1,4 +1,16 @@
-"""A rectangular piece of work, and the ways to cut it."""
+"""A nest: the work of one stage over one tile, before it is given loops.
+
+It names its axes and says what to store, as a `linalg.generic` does. Its subscripts are already
+offsets into buffers. For `y[i, j] = sum[k](a[i, k] * b[k, j])` on 8 x 16 and 16 x 4 elements:
+
+    kept      i < 8, j < 4
+    reduced   k < 16
+    result    y[i * 4 + j] = sum of a[i * 16 + k] * b[j + k * 4]
+
+The order of the loops, their blocking and the axis to vectorise are left to the target. This
+module has the rewrites that targets share, which Halide calls `split` (`in_blocks`) and `fuse`
+(`fuse_axes`, `flattened`). None changes what is stored, up to the order of a reduction's terms.
+"""
 
 from __future__ import annotations
 
@@ -27,15 +39,19 @@ from einsmith.lowering.loop_ir.loops import Block, Load, Store
 
 @dataclass(frozen=True)
 class Result:
-    """A store. With a `reducer`, its value is reduced over the points where `guard` holds."""
+    """A store at each point of a nest's kept axes.
+
+    With a `reducer`, `store.value` is one term. What is stored is the reduction of the terms at
+    which `guard` holds.
+    """
 
     store: Store
     reducer: Reducer | None = None
     guard: Expr = TRUE
     position: Expr = ZERO
-    """What argmax and argmin give for a point."""
+    """What argmax and argmin give if this term wins."""
     support: Expr = TRUE
-    """Outside it the terms of a sum are zero, so that loops need not go there."""
+    """Where this is false, a term of a sum is zero. Unlike `guard`, a loop may ignore it."""
 
     @property
     def positional(self) -> bool:
@@ -52,10 +68,12 @@ class Result:
 
 @dataclass(frozen=True)
 class Nest:
-    """Results for each point of `kept`. An extent may depend on the loops around the nest.
+    """The `results` for each point of the `kept` axes, reduced along the `reduced` ones.
 
-    The guards of the results hold the limits of ragged axes, since each row and lane of a tile
-    then gets its own. A loop over such an axis takes its limits from there.
+    An extent may depend on the loops around the nest, as that of a last, partial tile does.
+
+    The limits of a ragged axis are repeated in the guards of the results, and its loop takes its
+    bounds from there. Substituting a row or a lane into a guard then gives it its own limits.
     """
 
     kept: tuple[Var, ...]
@@ -87,20 +105,25 @@ class Nest:
         return replace(self, kept=tuple(axis for axis in self.kept if axis not in outer))
 
     def narrowed(self, ranges: Mapping[Var, tuple[Expr, Expr]]) -> tuple[Nest, dict[Var, Var]]:
-        """The part with a start and an extent for some axes, and the axes that replace those."""
+        """The part of the nest in which each axis of `ranges` has a given start and extent.
+
+        Also gives the new axes, which count from zero, by the ones that they replace. Any axis of
+        extent one is dropped from the nest.
+        """
         assert not any_ragged(ranges)
         new = {axis: Var(axis.name, extent) for axis, (_, extent) in ranges.items()}
         values = {axis: start + new[axis].value for axis, (start, _) in ranges.items()}
-        kept, reduced = (
-            tuple(a for axis in axes if (a := new.get(axis, axis)).bound is not ONE)
-            for axes in (self.kept, self.reduced)
-        )
+
+        def remaining(axes: Iterable[Var]) -> tuple[Var, ...]:
+            replaced = (new.get(axis, axis) for axis in axes)
+            return tuple(axis for axis in replaced if axis.bound is not ONE)
+
         results = self.map(lambda e: rewrite.substitute(e, values)).results
-        return Nest(kept, reduced, results), new
+        return Nest(remaining(self.kept), remaining(self.reduced), results), new
 
 
 def without_reduction(nest: Nest) -> Nest:
-    """A tile may leave a reduction a single term."""
+    """Plain stores for a nest with no reduced axes, as when a tile has one term of a reduction."""
 
     def single(result: Result) -> Result:
         if result.reducer is None:
@@ -120,14 +143,20 @@ def operands(
     along: Collection[Var],
     reused_by: Collection[Var],
 ) -> list[Expr]:
-    """The largest parts of `terms` that vary `along` some axes, and are the same along others."""
+    """The largest parts of `terms` that a register tile can load once and use many times.
 
-    def whole(e: Expr) -> bool:
+    Each reads memory, depends on a `reduced` axis and on one of `along`, and on none of
+    `reused_by`. In `exp(a[i, k]) * b[k, j]`, the one along `i` reused by `j` is `exp(a[i, k])`.
+    """
+
+    def is_reused(e: Expr) -> bool:
         return e.free.isdisjoint(reused_by)
 
-    nodes = rewrite.walk(*terms, enter=lambda e: not whole(e) and not isinstance(e, Load | Reduce))
-    varying = (e for e in nodes if not (e.free.isdisjoint(along) or e.free.isdisjoint(reduced)))
-    return [e for e in varying if whole(e) and e.reads_memory]
+    def varies(e: Expr) -> bool:
+        return not e.free.isdisjoint(along) and not e.free.isdisjoint(reduced)
+
+    nodes = rewrite.walk(*terms, enter=lambda e: not (is_reused(e) or isinstance(e, Load | Reduce)))
+    return [e for e in nodes if varies(e) and is_reused(e) and e.reads_memory]
 
 
 def upper(extent: Expr) -> Expr:
@@ -138,27 +167,40 @@ def upper(extent: Expr) -> Expr:
 
 
 def block_sizes(axes: Sequence[Var], limit: int, multiple: int = 1) -> dict[Var, int]:
-    """Sizes for blocks of about `limit` points, which take the last axes whole if they can.
+    """Sizes for blocks of about `limit` points. An axis that need not be split gets none.
 
-    The size along the very last axis is a multiple of `multiple`.
+    The last axes stay whole if they can, and the size along the very last is a multiple of
+    `multiple`. Blocks are even: with a limit of 256, an axis of 300 gets 150, not 256 and 44.
     """
     sizes = {}
     for axis in reversed(axes):
         length, unit = cost.length(axis), multiple if axis is axes[-1] else 1
-        most = max(unit, limit // unit * unit)
-        if axis.extent.bounds[1] > most * (1 if isinstance(upper(axis.extent), Const) else 2):
-            even = -(-length // -(-length // most)) if length > most else most
-            sizes[axis] = -(-even // unit) * unit
-        limit = max(1, limit // (-(-min(length, most) // unit) * unit))
+        largest = max(unit, limit // unit * unit)
+        # An extent that is known only at run time is split if it can reach twice the limit.
+        slack = 1 if isinstance(upper(axis.extent), Const) else 2
+        if axis.extent.bounds[1] > largest * slack:
+            count = _ceildiv(length, largest)
+            size = _ceildiv(length, count) if count > 1 else largest
+            sizes[axis] = _ceildiv(size, unit) * unit
+        limit = max(1, limit // (_ceildiv(min(length, largest), unit) * unit))
     return dict(reversed(sizes.items()))
+
+
+def _ceildiv(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def in_blocks(
     nest: Nest, sizes: Mapping[Var, int], body: Callable[[Nest, dict[Var, Var]], Block]
 ) -> Block:
-    """Run `body` on each block, with the axes that replace the cut ones.
+    """Strip-mining: loops over blocks of `sizes`, around what `body` gives for one block.
 
-    The blocks of a reduction are combined in memory.
+    `body` also gets the block's axes, by the ones that they replace. The blocks of a reduction
+    combine in memory. For a sum of 10 terms in blocks of 4:
+
+        for block < 3 {
+          y[0] add= sum[k < minimum(10 - block * 4, 4)](x[block * 4 + k]), overwrite if block == 0
+        }
     """
     counters = {axis: Var("block", algebra.ceildiv(axis.extent, n)) for axis, n in sizes.items()}
     ranges = {}
@@ -177,20 +219,29 @@ def in_blocks(
 
 
 def flattened(nest: Nest, kept: bool = True) -> Nest:
-    """Join the pairs of axes that the nest sees only as one row-major position."""
+    """The nest after fusing all the axes that `fuse_axes` can, or only reduced ones if not `kept`.
+
+    Short rows then share vectors: 3 rows of 5 elements take 4 vectors of 4, where they took 6.
+    """
     for axes in (nest.kept if kept else (), nest.reduced):
         for outer, inner in itertools.permutations(axes, 2):
-            if not any_ragged((outer, inner)) and (new := joined(nest, outer, inner)):
+            if not any_ragged((outer, inner)) and (new := fuse_axes(nest, outer, inner)):
                 return flattened(new, kept)
     return nest
 
 
-def joined(nest: Nest, outer: Var, inner: Var) -> Nest | None:
-    """The nest with one axis, in the place of `inner`, for both."""
+def fuse_axes(nest: Nest, outer: Var, inner: Var) -> Nest | None:
+    """The nest with one axis for both, in the place of `inner`, if it needs no division.
+
+    That is when they appear only as `outer * inner.extent + inner`:
+
+        y[i * 5 + j] = x[i * 5 + j] for i < 3, j < 5   ->   y[j] = x[j] for j < 15
+    """
     if any((outer in e.free) != (inner in e.free) for e in (*nest.loads, *nest.expressions)):
         return None
     both = Var(inner.name, outer.extent * inner.extent)
     new = nest.map(lambda e: rewrite.substitute(e, {outer: ZERO, inner: both}))
+    # The guess is right if undoing it gives the original.
     back = {both: outer * inner.extent + inner}
     if any(rewrite.substitute(a, back) is not b for a, b in zip(new.expressions, nest.expressions)):
         return None

@@ -1,4 +1,13 @@
-"""Places the stores of a nest without a reduction."""
+"""The parts from which a target builds the loops of a nest without a reduction.
+
+`nested` makes the outer loops, `placed` moves a store to one vector of the innermost loop, and
+`together` makes a loop body of several such stores. Two vectors of `y[i] = x[i] * 2` are:
+
+    value = x[lane4 + step * 8] * 2
+    value.1 = x[lane4 + step * 8 + 4] * 2
+    y[lane4 + step * 8] = value
+    y[lane4 + step * 8 + 4] = value.1
+"""
 
 from __future__ import annotations
 
@@ -13,14 +22,19 @@ from einsmith.lowering.nests import ragged, vectors
 
 
 def placed(store: Store, values: Mapping[Var, Expr], inside: Expr) -> Store:
-    """`store` at some values of its axes, which exist only where `inside` holds."""
+    """`store` at some `values` of its axes. It and its loads are masked by `inside`."""
     store = store.map(lambda e: rewrite.substitute(e, values))
-    offset, value, guard = (vectors.guard_loads(e, inside) for e in store.expressions[:3])
+    offset, value, guard = (
+        vectors.guard_loads(e, inside) for e in (store.offset, store.value, store.guard)
+    )
     return replace(store, offset=offset, value=value, guard=build.all_of([inside, guard]))
 
 
 def together(stores: Sequence[Store], lane: Lane) -> Block:
-    """Evaluate all the values first, so that they share what they have in common."""
+    """`stores`, after one statement that evaluates all their values.
+
+    The values then share their loads, which could not be reused after a store.
+    """
     if len(stores) == 1:
         return list(stores)
     registers = [Local("value", store.value.dtype, lane) for store in stores]
@@ -34,7 +48,10 @@ def nested(
     inner: Sequence[Var],
     body: Callable[[Sequence[Store]], Block],
 ) -> Block:
-    """Loops over what the guards leave of `axes`, around `body`, which runs over `inner` itself."""
+    """Loops over `axes`, outermost first, around `body`, which runs over `inner` itself.
+
+    Each loop takes its bounds from the guards of `stores`, and `body` gets them with what is left.
+    """
     if not axes:
         return body(stores)
     axis, *rest = axes
