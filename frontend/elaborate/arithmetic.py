@@ -1,4 +1,9 @@
-"""The operators and functions on numbers, applied element by element to tuples."""
+"""The operators and functions on numbers, applied element by element to tuples.
+
+Each picks a type with `values.promote` or `values.unify`, converts its operands to it, and passes
+on their checks. A `kind` is such a type, and whether it is weak. What mixes `u64` with a signed
+integer goes to `integers`.
+"""
 
 from __future__ import annotations
 

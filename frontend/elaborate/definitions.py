@@ -132,7 +132,7 @@ def _tensor_for(
 def _check_shape(
     target: s.Name, shape: tuple[Expr, ...], declared: TensorValue, sizes: Sizes
 ) -> None:
-    if len(shape) != len(declared.shape) or not all(map(sizes.equal, shape, declared.shape)):
+    if not sizes.equal_shapes(shape, declared.shape):
         message = f"`{target.text}` is declared {declared.describe(sizes)}"
         found = [sizes.peek(extent) for extent in shape]
         raise ShapeError(f"{message}, but this gives it the shape {found}", target.span)

@@ -1,4 +1,9 @@
-"""Evaluates the expressions of the source to values."""
+"""Evaluates the expressions of the source to values.
+
+A value may be a tuple, a type or a string, which exist only now, or a `Scalar`, which holds an
+expression of the IR. A `fn` is inlined by evaluating its body with its arguments in scope. Nothing
+here adds a statement to the program: the bounds checks of a read travel with the `Scalar`.
+"""
 
 from __future__ import annotations
 
@@ -116,7 +121,7 @@ def _binary(node: s.Binary, scope: Scope) -> Value:
     left, right = evaluate(node.left, scope), evaluate(node.right, scope)
     if operator in ("==", "!=") and any(isinstance(v, str | DType | None) for v in (left, right)):
         return literal((left == right) == (operator == "=="))
-    if operator.endswith("in"):
+    if operator in ("in", "not in"):
         member = functools.partial(tuples.contains, as_vector(right, node.right.span), span)
         found = arithmetic.lift(member, span, _as_numbers(left, node.left))
         negate = functools.partial(arithmetic.unary, "not")
@@ -131,8 +136,8 @@ def _binary(node: s.Binary, scope: Scope) -> Value:
 def _short_circuit(node: s.Binary, scope: Scope) -> Scalar | Vector:
     left = numbers(node.left, scope)
     if isinstance(left, Scalar):
-        goes_on = truth(left) if node.operator == "and" else ~truth(left)
-        right = _branch(node.right, goes_on, scope) or left
+        needs_right = truth(left) if node.operator == "and" else ~truth(left)
+        right = _branch(node.right, needs_right, scope) or left
     else:
         right = numbers(node.right, scope)
     operator = functools.partial(arithmetic.logical, node.operator)
@@ -274,7 +279,10 @@ def bind(
     scope: Scope,
     better_guess: Callable[[s.Binder], tuple[Expr, ...] | None] | None = None,
 ) -> Bound:
-    """Give each index its explicit range, or else the one that `uses` imply."""
+    """Give each index its explicit range, or else the one that `uses` imply.
+
+    `better_guess` is asked about an index that only a scan's unfinished tensors have a range for.
+    """
     lengths = {}
     for binder in binders:
         stop = binder.stop if binder.pack else None
@@ -287,7 +295,8 @@ def bind(
         if binder.stop is None:
             extents = inferred.extents(binder)
             if better_guess and binder in inferred.guessed:
-                extents = extents if (better := better_guess(binder)) is None else better
+                if (better := better_guess(binder)) is not None:
+                    extents = better
             own = [up_to(binder.name, n) for n in extents]
         else:
             own = _explicit(binder, binder.stop, inferred.lengths.get(binder.name, 1), scope)

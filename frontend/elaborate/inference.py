@@ -1,4 +1,12 @@
-"""Infers the lengths of packs and the ranges of indices from the subscripts that use them."""
+"""Infers the lengths of packs and the ranges of indices from the subscripts that use them.
+
+    x: f32[2, 3, 4], w: f32[4]
+    y[*b] = sum(x[*b, k] * w[k])   ->   *b < (2, 3) and k < 4
+
+First each use is laid out: every subscript gets the axes that it covers, and a pack takes what the
+others leave. An index then runs along the axes where it is the whole subscript, and these must have
+equal extents. A subscript like `k + 1` says nothing about `k`.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +33,9 @@ class Use:
 
 
 @dataclass(frozen=True)
-class _Sighting:
+class _Occurrence:
+    """An index as a whole subscript, and the extents of the axes that it covers there."""
+
     use: Use
     span: Span
     extents: tuple[Expr, ...]
@@ -54,7 +64,8 @@ class Ranges:
         """The indices for which `extents` had only a guess. A scan's next pass may correct it."""
         self.layouts: dict[Use, list[int]] = {}
         guesses: dict[str, int] = {}
-        # Last comes guessing from a pack of the same name elsewhere, which may be another pack.
+        # The first round trusts explicit lengths alone. The others also take a length from a pack
+        # of the same name in another use. That is a guess, as two reducers may each bind the name.
         for known in (lengths, guesses, guesses):
             for use in uses:
                 if use not in self.layouts and (layout := self._layout(use, known)) is not None:
@@ -92,37 +103,36 @@ class Ranges:
             raise wrong_rank(use, given, self.scope)
         return [rank - given if length is None else length for length in lengths]
 
-    def _sightings(self, name: str) -> Iterator[_Sighting]:
+    def _occurrences(self, name: str) -> Iterator[_Occurrence]:
         for use, layout in self.layouts.items():
             axis = 0
             guessed = self.scope.recurrent[use.name].guessed if use.recurrent else frozenset()
             for item, length in zip(use.subscripts, layout):
                 if indices.bare_index(item) == name:
                     extents = use.tensor.shape[axis : axis + length]
-                    yield _Sighting(use, item.span, extents, bool(length) and axis in guessed)
+                    yield _Occurrence(use, item.span, extents, bool(length) and axis in guessed)
                 axis += length
 
     def extents(self, binder: s.Binder) -> tuple[Expr, ...]:
         """The extent of an index without an explicit range, or those of a pack."""
-        seen = sorted(self._sightings(binder.name), key=lambda sighting: sighting.guessed)
+        seen = sorted(self._occurrences(binder.name), key=lambda occurrence: occurrence.guessed)
         # A tensor of the scan gives a range only if nothing else does.
-        seen = [sighting for sighting in seen if not sighting.use.recurrent] or seen[:1]
+        seen = [occurrence for occurrence in seen if not occurrence.use.recurrent] or seen[:1]
         if not seen:
             return self._unseen(binder)
-        for sighting in seen:
-            if not binder.pack and len(sighting.extents) != 1:
-                raise CompileError(f"`{binder.name}` is one index, not a pack", sighting.span)
+        for occurrence in seen:
+            if not binder.pack and len(occurrence.extents) != 1:
+                raise CompileError(f"`{binder.name}` is one index, not a pack", occurrence.span)
         first = seen[0]
-        self.guessed += [binder] * first.guessed
+        if first.guessed:
+            self.guessed.append(binder)
         for other in seen[1:]:
-            same_length = len(first.extents) == len(other.extents)
-            if not same_length or not all(
-                map(self.scope.sizes.equal, first.extents, other.extents)
-            ):
+            if not self.scope.sizes.equal_shapes(first.extents, other.extents):
                 raise self._disagreement(binder, first, other)
         return first.extents
 
     def _unseen(self, binder: s.Binder) -> tuple[Expr, ...]:
+        """An error, unless a tensor of the scan has no shape yet and may give it a range later."""
         for use in self.unsolved:
             if binder.name in map(indices.bare_index, use.subscripts):
                 note = f"declare `{use.name}` with as many packs, or give all but one a range"
@@ -132,12 +142,12 @@ class Ranges:
             return (ONE,)
         raise indices.no_range(binder)
 
-    def _disagreement(self, binder: s.Binder, a: _Sighting, b: _Sighting) -> ShapeError:
+    def _disagreement(self, binder: s.Binder, a: _Occurrence, b: _Occurrence) -> ShapeError:
         sizes = self.scope.sizes
 
-        def label(sighting: _Sighting) -> tuple[Span, str]:
-            numbers = [sizes.peek(extent) for extent in sighting.extents]
-            return sighting.span, f"{numbers if binder.pack else numbers[0]} here"
+        def label(occurrence: _Occurrence) -> tuple[Span, str]:
+            numbers = [sizes.peek(extent) for extent in occurrence.extents]
+            return occurrence.span, f"{numbers if binder.pack else numbers[0]} here"
 
         types = {u.name: f"`{u.name}` is {u.tensor.describe(sizes)}" for u in (a.use, b.use)}
         note = " and ".join(types.values())

@@ -59,10 +59,7 @@ def linked_extents(
         axes = index.axes
         pending += [other for other in unvisited if not axes.isdisjoint(other.axes)]
         unvisited = [other for other in unvisited if axes.isdisjoint(other.axes)]
-    agree = all(
-        len(other) == len(found[0]) and all(map(scope.sizes.equal, other, found[0]))
-        for other in found
-    )
+    agree = all(scope.sizes.equal_shapes(other, found[0]) for other in found)
     return found[0] if found and agree else None
 
 

@@ -3,9 +3,9 @@
     scan t < L { h[t, d] = (h[t - 1, d] ?? 0) * 0.5 + x[t, d] }
 
 The type and shape of `h` come from the right side, which reads `h`. So they are found as a fixed
-point. The first pass over the body takes a read of a tensor that has no type yet to be its fallback
-or an untyped zero. Each later pass starts from the types that the last one found, and discards that
-one's statements. The pass that changes no type is the result.
+point. The first pass over the body takes a read of a tensor that has no type yet to be its
+fallback, or else `reads.UNTYPED`. Each later pass starts from the types that the last one found,
+and discards that one's statements. The pass that changes no type is the result.
 """
 
 from __future__ import annotations

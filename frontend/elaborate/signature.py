@@ -1,4 +1,12 @@
-"""Matches arguments against a signature, which binds its sizes and type variables."""
+"""Matches arguments against a signature, which binds its sizes and type variables.
+
+    (x: T[*B, K], w: T[K, 2 * K]) with f32[5, 6, 3] and f32[3, 6]   ->   T = f32, B = (5, 6), K = 3
+
+Attributes are bound first, as types may use them, and then the element types. Each shape is then
+divided among the dimensions of its type, which binds the sizes that stand alone. A type with two
+packs waits until another input has given the length of one. Expressions like `2 * K` bind nothing,
+and are checked last.
+"""
 
 from __future__ import annotations
 
@@ -130,21 +138,23 @@ class _Matcher:
         """Where each size and type variable was bound."""
 
     def match(self) -> None:
+        # A number adopts the type of the tensors beside it, so those bind type variables first.
         for parameter in sorted(self.given, key=lambda p: self.given[p].weak):
             self._element_type(parameter)
-        parts: dict[s.Input, list[tuple[Expr, ...]]] = {}
-        while waiting := [parameter for parameter in self.given if parameter not in parts]:
-            solved = next(((p, c) for p in waiting if (c := self._cut(p)) is not None), None)
-            if solved is None:
+        partitions: dict[s.Input, list[tuple[Expr, ...]]] = {}
+        while waiting := [parameter for parameter in self.given if parameter not in partitions]:
+            for parameter in waiting:
+                if (partition := self._partition(parameter)) is not None:
+                    partitions[parameter] = partition
+                    self._bind_names(parameter, partition)
+                    break
+            else:
+                message = "cannot tell where these packs divide"
                 note = "mark an axis between them with `@`, or bind one in another input"
-                raise CompileError(
-                    "cannot tell where these packs divide", waiting[0].span, note=note
-                )
-            parts[solved[0]] = solved[1]
-            self._bind_names(*solved)
-        for parameter, cut in parts.items():
-            self._check_expressions(parameter, cut)
-            self.scope.names[parameter.name.text] = self._view(parameter, cut)
+                raise CompileError(message, waiting[0].span, note=note)
+        for parameter, partition in partitions.items():
+            self._check_expressions(parameter, partition)
+            self.scope.names[parameter.name.text] = self._view(parameter, partition)
 
     def _element_type(self, parameter: s.Input) -> None:
         element, value = parameter.type.element, self.given[parameter]
@@ -160,17 +170,20 @@ class _Matcher:
             narrowed = parameter.name.span if (found, wanted) == (U64, I64) else value.narrowed
             self.given[parameter] = replace(value, dtype=wanted, weak=False, narrowed=narrowed)
         elif wanted is not found and element.text in self.origins:
-            raise self._conflict(element.text, "types", parameter, element.span, wanted, found)
+            raise self._conflict(
+                element.text, "different types", parameter, element.span, wanted, found
+            )
         elif wanted is not found:
             message = f"`{parameter.name.text}` must be {wanted}, but it is {found}"
             raise ShapeError(message, element.span, note=f"cast it to {wanted}")
 
-    def _cut(self, parameter: s.Input) -> list[tuple[Expr, ...]] | None:
+    def _partition(self, parameter: s.Input) -> list[tuple[Expr, ...]] | None:
         """The axes that each dimension of the type covers, if that can be told yet."""
         dimensions, shape = parameter.type.dimensions, self.given[parameter].shape
         lengths: list[int | None] = [None if d.pack else 1 for d in dimensions]
         if len(shape) < lengths.count(1):
             raise self._wrong_rank(parameter, lengths.count(1), None in lengths)
+        # Dimensions with an `@` are pinned. Each run between them has a known number of axes.
         segments, start, first = [], 0, 0
         for n, dimension in enumerate(dimensions):
             if dimension.position:
@@ -203,8 +216,8 @@ class _Matcher:
             return None
         return len(as_vector(evaluate(dimension.size, self.scope), dimension.span))
 
-    def _bind_names(self, parameter: s.Input, cut: Sequence[tuple[Expr, ...]]) -> None:
-        for dimension, extents in zip(parameter.type.dimensions, cut):
+    def _bind_names(self, parameter: s.Input, partition: Sequence[tuple[Expr, ...]]) -> None:
+        for dimension, extents in zip(parameter.type.dimensions, partition):
             if not isinstance(dimension.size, s.Name):
                 continue
             name = dimension.size.text
@@ -231,33 +244,31 @@ class _Matcher:
 
     def _expected(self, dimension: s.Dimension) -> tuple[Expr, ...]:
         value = evaluate(dimension.size, self.scope)
-        items = (
-            as_vector(value, dimension.span)
-            if dimension.pack
-            else [as_scalar(value, dimension.span)]
-        )
-        return tuple(self.scope.checked(integer(n, dimension.span, "a size")) for n in items)
+        span = dimension.span
+        items = as_vector(value, span) if dimension.pack else (as_scalar(value, span),)
+        return tuple(self.scope.checked(integer(n, span, "a size")) for n in items)
 
-    def _check_expressions(self, parameter: s.Input, cut: Sequence[tuple[Expr, ...]]) -> None:
-        for dimension, extents in zip(parameter.type.dimensions, cut):
+    def _check_expressions(self, parameter: s.Input, partition: Sequence[tuple[Expr, ...]]) -> None:
+        for dimension, extents in zip(parameter.type.dimensions, partition):
             expected = self._expected(dimension)
-            same_rank = len(expected) == len(extents)
-            if dimension.broadcast or (same_rank and all(map(self.sizes.equal, expected, extents))):
+            if dimension.broadcast or self.sizes.equal_shapes(expected, extents):
                 continue
             text = dimension.size.span.text
             wanted, found = self._show(expected, dimension), self._show(extents, dimension)
             if text in self.origins:
-                raise self._conflict(text, "sizes", parameter, dimension.span, wanted, found)
+                raise self._conflict(
+                    text, "different sizes", parameter, dimension.span, wanted, found
+                )
             message = f"this axis of `{parameter.name.text}` must have size {wanted}, not {found}"
             raise ShapeError(message, dimension.span, note=self._describe(parameter))
 
-    def _view(self, parameter: s.Input, cut: Sequence[tuple[Expr, ...]]) -> TensorValue:
+    def _view(self, parameter: s.Input, partition: Sequence[tuple[Expr, ...]]) -> TensorValue:
         """The argument as the body sees it, broadcast and with its packs."""
         value = self.given[parameter]
         shape: list[Expr] = []
         follows: list[int | None] = []
         packs = []
-        for dimension, extents in zip(parameter.type.dimensions, cut):
+        for dimension, extents in zip(parameter.type.dimensions, partition):
             seen = self._expected(dimension) if dimension.broadcast else extents
             shape += seen
             first = len(shape) - len(extents)
@@ -284,7 +295,7 @@ class _Matcher:
         self, name: str, what: str, parameter: s.Input, span: Span, first: object, second: object
     ) -> ShapeError:
         origin, origin_span = self.origins[name]
-        message = f"`{name}` has two {'different ' * (' ' not in what)}{what}"
+        message = f"`{name}` has two {what}"
         labels = [(origin_span, f"{first} here"), (span, f"{second} here")]
         return ShapeError(message, labels=labels, note=self._describe(origin, parameter))
 

@@ -1,16 +1,20 @@
-"""Questions about symbolic sizes, answered for the call at hand and remembered as guards."""
+"""Questions about symbolic sizes, answered for the call at hand and remembered as guards.
+
+If `N` is 100 in this call, `if N > 8 { … }` takes its first branch and leaves the guard `N > 8`.
+A later call reuses the program if all its guards give the same answers, and elaborates again if
+not. So ask no more than the program depends on: `fix(N)` would tie it to 100.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.nodes import ONE, ZERO, Const, Expr, Number, Param, const
 
 
 class Sizes:
-    """The values of the parameters in one call.
-
-    A program built from its answers is right for every call in which the `guards` hold.
-    """
+    """The values of the parameters in one call."""
 
     def __init__(self, values: dict[Param, Number]) -> None:
         self.values = values
@@ -32,6 +36,9 @@ class Sizes:
         if answer and a is not b and isinstance(a, Param) and isinstance(b, Param):
             self.equal_parameters.append((a, b))
         return answer
+
+    def equal_shapes(self, a: Sequence[Expr], b: Sequence[Expr]) -> bool:
+        return len(a) == len(b) and all(map(self.equal, a, b))
 
     def fix(self, e: Expr) -> int:
         """The value of an integer that shapes the program, such as an axis number."""

@@ -1,4 +1,9 @@
-"""What names stand for during elaboration, and the rules that give expressions their types."""
+"""What names stand for during elaboration, and the rules that give expressions their types.
+
+The source has types that the IR lacks, and the classes here keep track of them. For `x` of type
+`f16`, the `Scalar` for `x[i] * 0.1` has the `dtype` `f16`, while its `expr` computes in `f32`. The
+`0.1` is weak: it is held as `f64` until it meets `x[i]`, and does not widen the result.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,20 @@
 """The index algebra: `i64` polynomials over atoms, with floor division, and proofs about them.
 
+An atom is an integer expression that is no sum or product: an index, a size, a read, a quotient.
+Sums of products of atoms have one normal form, so equal polynomials are the same node. Divisions
+are simplified with the ranges of the indices. With `i < N` and `j < 4`:
+
+    (i + 1) * 4 - 4 + j   ->   i * 4 + j
+    (i * 4 + j) // 4      ->   i
+    (i * 4 + j) % 4       ->   j
+    i * 4 + j < N * 4     ->   true
+
+That is how a reshape of a reshape cancels, and how most bounds checks vanish. Every question of
+order goes to `proves`, which is sound but not complete: False means only that it found no proof.
+
 Sums and products wrap like machine integers, so they are always rearranged. Rules that rely on
-order or division apply only to `exact` expressions, which cannot have wrapped.
+order or division apply only to `exact` expressions, which cannot have wrapped. For an `x` that is
+read from an `i64` tensor, `x + 1 > x` is not folded, and `x * 4 // 4` is not `x`.
 """
 
 from __future__ import annotations
@@ -30,11 +43,13 @@ from einsmith.frontend.ir.nodes import (
 )
 
 Terms = dict[Monomial, int]
+"""The coefficient of each product of atoms: `2 * i * N + 3` is `{(N, i): 2, (): 3}`."""
 
 _MAX_TERMS = 64
 _MAX_FACTORS = 12
-_PROOF_STEPS = 60
-_REMEMBERED = 1 << 13
+"""Past either limit a product stays an atom, or repeated squaring would grow exponentially."""
+_MAX_PROOF_STEPS = 60
+_CACHE_SIZE = 1 << 13
 
 
 def terms(e: Expr) -> Terms:
@@ -46,14 +61,16 @@ def terms(e: Expr) -> Terms:
 
 
 def from_terms(items: Iterable[tuple[Monomial, int]]) -> Expr:
-    return _collected(tuple(items))
+    """Their sum in normal form: like terms collected, older atoms first and the constant last."""
+    return _normal_form(tuple(items))
 
 
-@functools.lru_cache(maxsize=_REMEMBERED)
-def _collected(items: tuple[tuple[Monomial, int], ...]) -> Expr:
+@functools.lru_cache(maxsize=_CACHE_SIZE)
+def _normal_form(items: tuple[tuple[Monomial, int], ...]) -> Expr:
     total: Terms = {}
     for monomial, coefficient in items:
-        total[monomial] = (total.get(monomial, 0) + coefficient + 2**63) % 2**64 - 2**63
+        unwrapped = total.get(monomial, 0) + coefficient
+        total[monomial] = (unwrapped + 2**63) % 2**64 - 2**63
     constant = total.pop((), 0)
     ordered = sorted([t for t in total.items() if t[1]], key=lambda t: [*map(age, t[0])])
     match ordered:
@@ -104,7 +121,7 @@ def _is_position(atom: Expr) -> bool:
     return isinstance(atom, Var) or max(map(abs, atom.bounds)) <= 2**48
 
 
-@functools.lru_cache(maxsize=_REMEMBERED)
+@functools.lru_cache(maxsize=_CACHE_SIZE)
 def split(e: Expr, atom: Expr) -> tuple[Expr, Expr]:
     """`(k, rest)` such that `e = k * atom + rest`."""
     inside, outside = [], []
@@ -126,7 +143,10 @@ def linear(e: Expr, index: Var) -> tuple[Expr, Expr] | None:
 
 
 def _multiples(e: Expr, divisor: Expr) -> tuple[Expr, Expr]:
-    """`(q, r)` such that `e = q * divisor + r`, with the evident multiples in `q`."""
+    """`(q, r)` such that `e = q * divisor + r`, with the evident multiples in `q`.
+
+    For `8 * i + 3 * j + 5` and 4 they are `2 * i + 1` and `3 * j + 1`. So `r` need not be small.
+    """
     if len(terms(divisor)) != 1:
         return (ONE, ZERO) if e is divisor else _polynomial_multiples(e, divisor)
     ((factors, scale),) = terms(divisor).items()
@@ -144,6 +164,7 @@ def _multiples(e: Expr, divisor: Expr) -> tuple[Expr, Expr]:
 
 
 def _polynomial_multiples(e: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    """For a divisor like `N + 2`: the indices of which it is exactly the coefficient."""
     quotient: Expr = ZERO
     for index in [a for a in e.args if isinstance(a, Var) and isinstance(e, Poly)]:
         slope, rest = split(e, index)
@@ -153,6 +174,7 @@ def _polynomial_multiples(e: Expr, divisor: Expr) -> tuple[Expr, Expr]:
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    """`monomial` divided by `factors`, if it has them all."""
     remaining = list(monomial)
     for factor in factors:
         if factor not in remaining:
@@ -162,6 +184,7 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 
 
 def floordiv(a: Expr, b: Expr) -> Expr:
+    """Multiples of `b` move out of the division, and what is left often has a known quotient."""
     if b is ONE:
         return a
     if b.bounds[0] < 1 or not exact(a):
@@ -173,6 +196,7 @@ def floordiv(a: Expr, b: Expr) -> Expr:
     if proves(rest) and proves(b - rest - 1):
         return quotient
     if isinstance(rest, Apply) and rest.op == "floordiv" and rest.args[1].bounds[0] >= 1:
+        # (x // m) // n is x // (m * n).
         inner = rest.args[1] * b
         if exact(inner):
             return quotient + floordiv(rest.args[0], inner)
@@ -209,6 +233,7 @@ def recombine(e: Expr) -> Expr:
 
 
 def _divisions(e: Expr) -> int:
+    """How many distinct quotients and remainders it takes to compute `e`."""
     found: set[Expr] = set()
     pending = [e]
     while pending:
@@ -234,7 +259,10 @@ def extremum(op: str, a: Expr, b: Expr) -> Expr:
 
 
 def nonneg(e: Expr) -> Expr:
-    """The condition `e >= 0`, which is the normal form of an order between exact expressions."""
+    """The condition `e >= 0`, which is the normal form of an order between exact expressions.
+
+    A common factor is divided out, so `2 * i - 3 >= 0` and `i - 2 >= 0` are the same node.
+    """
     if proves(e):
         return TRUE
     if proves(-1 - e):
@@ -245,21 +273,26 @@ def nonneg(e: Expr) -> Expr:
     return node("nonneg", (e,), BOOL)
 
 
-@functools.lru_cache(maxsize=_REMEMBERED)
+@functools.lru_cache(maxsize=_CACHE_SIZE)
 def proves(e: Expr) -> bool:
     """Whether `e >= 0` can be shown for every value of its indices and sizes."""
-    return e.bounds[0] >= 0 or (exact(e) and _search(e, iter(range(_PROOF_STEPS))))
+    return e.bounds[0] >= 0 or (exact(e) and _search(e, iter(range(_MAX_PROOF_STEPS))))
 
 
 def _search(e: Expr, budget: Iterator[int]) -> bool:
-    """Replace the youngest atom by its worst case, until the numeric bounds settle it."""
+    """Replace one atom at a time by its worst case, until the numeric bounds settle it.
+
+    With `i < N` and `j < 4`, the claim `4 * N - 1 - 4 * i - j >= 0` is worst at `j = 3` and then at
+    `i = N - 1`, where it is `0 >= 0`. The youngest atom goes first, and sizes go last, because the
+    bounds of an atom mention only older ones. Each step takes one item from `budget`.
+    """
     low, high = e.unwrapped if isinstance(e, Poly) else e.bounds
     if low >= 0 or high < 0 or next(budget, None) is None:
         return low >= 0
     atom = max(_atoms(e), key=lambda a: (not isinstance(a, Param), a.serial))
     slope, rest = split(e, atom)
-    rising = _search(slope, budget)
-    if not rising and not _search(-slope, budget):
+    increasing = _search(slope, budget)
+    if not increasing and not _search(-slope, budget):
         return False
 
     def holds_at(bound: Expr) -> bool:
@@ -267,26 +300,31 @@ def _search(e: Expr, budget: Iterator[int]) -> bool:
         return exact(bound) and exact(worst) and _search(worst, budget)
 
     match atom:
-        case Var() if not rising:
+        case Var() if not increasing:
             return holds_at(atom.bound - 1)
-        case Apply("clamp" | "mod") if not rising and atom.bounds[0] >= 0:
+        case Apply("clamp" | "mod") if not increasing and atom.bounds[0] >= 0:
             if holds_at(atom.args[1] - 1):
                 return True
         case Apply("floordiv", (x, n)) if n.bounds[0] >= 1 and exact(x):
             # n * (x // n) lies within n - 1 below x, and n * e > -n implies e >= 0.
-            scaled = n * rest + slope * (x - n + 1 if rising else x) + n - 1
-            if exact(scaled) and _search(scaled, budget):
+            multiple = n * rest + slope * (x - n + 1 if increasing else x) + n - 1
+            if exact(multiple) and _search(multiple, budget):
                 return True
         case Apply("minimum" | "maximum" as op, sides):
-            if (all if (op == "minimum") == rising else any)(map(holds_at, sides)):
+            # `minimum(a, b) >= x` needs both sides, and `maximum(a, b) >= x` needs one.
+            quantifier = all if (op == "minimum") == increasing else any
+            if quantifier(map(holds_at, sides)):
                 return True
         case Apply("select", (_, *sides)):
             return all(map(holds_at, sides))
-    return holds_at(const(atom.bounds[0 if rising else 1]))
+    return holds_at(const(atom.bounds[0 if increasing else 1]))
 
 
 def extremes(e: Expr, indices: Collection[Var]) -> tuple[Expr, Expr]:
-    """Bounds below and above `e` that do not depend on `indices`."""
+    """Inclusive bounds below and above `e` that do not depend on `indices`.
+
+    Over `k < 3`, those of `2 * i + k` are `2 * i` and `2 * i + 2`. They need not be reached.
+    """
     if e.free.isdisjoint(indices):
         return e, e
     match e:
@@ -295,10 +333,10 @@ def extremes(e: Expr, indices: Collection[Var]) -> tuple[Expr, Expr]:
         case Poly() if exact(e):
             atom = max((a for a in e.args if not a.free.isdisjoint(indices)), key=age)
             slope, rest = split(e, atom)
-            rising = proves(slope)
-            if atom not in _atoms(slope) and (rising or proves(-slope)):
+            increasing = proves(slope)
+            if atom not in _atoms(slope) and (increasing or proves(-slope)):
                 ends = extremes(atom, indices)
-                low, high = (rest + slope * end for end in (ends if rising else ends[::-1]))
+                low, high = (rest + slope * end for end in (ends if increasing else ends[::-1]))
                 return extremes(low, indices)[0], extremes(high, indices)[1]
         case Apply("floordiv", (x, n)) if n.bounds[0] >= 1 and n.free.isdisjoint(indices):
             low, high = extremes(x, indices)
@@ -319,6 +357,7 @@ def ceildiv(a: Expr, b: Expr | int) -> Expr:
 
 
 def ravel(indices: Iterable[Expr], shape: Iterable[Expr]) -> Expr:
+    """The row-major position of an element."""
     position: Expr = ZERO
     for index, extent in zip(indices, shape):
         position = position * extent + index

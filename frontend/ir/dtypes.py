@@ -37,7 +37,7 @@ class DType:
 
     @property
     def computed(self) -> DType:
-        """The type in which arithmetic on this one is done."""
+        """The type in which arithmetic on this one is done: `f32` for `f16`, `i64` for `u8`."""
         if self.is_float:
             return F64 if self is F64 else F32
         return self if self in (BOOL, U64) else I64

@@ -34,7 +34,11 @@ class Passes:
 
 
 def recomputing(primal: Program, joint: Program, saved: Iterable[Tensor]) -> Program:
-    """The backward pass of `joint` that takes what a forward pass `saved`, and reads none of it."""
+    """A backward pass that computes everything again from the inputs.
+
+    `joint` is what reverse mode made of `primal`. The result has inputs for what the forward pass
+    `saved`, so that it is called like any other, but it reads none of them.
+    """
     unread = (Tensor(t.name, t.dtype, t.shape) for t in saved)
     inputs = (*primal.inputs, *unread, *joint.inputs[len(primal.inputs) :])
     return Program(inputs, joint.body, ()).computing(joint.outputs[len(primal.outputs) :])

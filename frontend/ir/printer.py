@@ -1,4 +1,9 @@
-"""The tensor IR as text."""
+"""The tensor IR as text, for people and for tests. Nothing parses it.
+
+Different things of one name get suffixes in the order of their appearance: `i`, `i.1`, `i.2`. An
+expression is a DAG, whose tree may be exponentially larger. So a deep part that occurs twice is
+printed as `%0`, and defined after a `with` at the end of the line.
+"""
 
 from __future__ import annotations
 

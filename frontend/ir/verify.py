@@ -1,4 +1,8 @@
-"""The invariants of the tensor IR. A failure here is a bug in the compiler."""
+"""The invariants of the tensor IR. A failure here is a bug in the compiler.
+
+Each tensor is written once, and is read only below that statement or in the same scan. Every index
+is bound, the limits of a range use only the indices outside it, and types and ranks agree.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +18,9 @@ from einsmith.frontend.ir.program import (
     parts,
     reads,
     stages,
+    stages_in_scans,
     written,
 )
-from einsmith.frontend.ir.program import stages_in_scans as located
 
 
 class InvalidProgramError(AssertionError):
@@ -26,7 +30,7 @@ class InvalidProgramError(AssertionError):
 def verify(program: Program) -> None:
     try:
         _check_order(program)
-        for stage, scans in located(program.body):
+        for stage, scans in stages_in_scans(program.body):
             _check_stage(stage, {scan.index for scan in scans})
     except InvalidProgramError as error:
         error.add_note(format_program(program))

@@ -1,1 +1,5 @@
-"""Semantic analysis: what can be checked in a source file without any arguments."""
+"""Semantic analysis: what can be said of the source before any argument is known.
+
+`units` loads files and resolves the names of ops and functions. `check` and `calls` find mistakes,
+and change nothing. Types and shapes depend on the arguments, so `elaborate` checks those.
+"""

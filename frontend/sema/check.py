@@ -1,4 +1,8 @@
-"""Finds the mistakes in a unit that show without any arguments."""
+"""Finds the mistakes in a unit that show without any arguments.
+
+Elaboration may then assume that each name is defined on some path, that each call fits its callee,
+and that each index has a range or a subscript to take one from. Both sides of an `if` are checked.
+"""
 
 from __future__ import annotations
 

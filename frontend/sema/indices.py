@@ -1,4 +1,10 @@
-"""Which indices a reducer or a scatter binds, read off the syntax."""
+"""Which indices a reducer or a scatter binds, read off the syntax.
+
+    y[i] = sum(a[i, k] * max(b[k, j]))   is   y[i] = sum[k](a[i, k] * max[j](b[k, j]))
+
+A reducer binds the names in its body that are not bound outside it, and that stand outside any
+inner reducer. The checker and elaboration share this rule, and its errors.
+"""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ import pytest
 
 from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir.dtypes import I64
-from einsmith.frontend.ir.nodes import Param, Var, const
+from einsmith.frontend.ir.nodes import TRUE, Param, Tensor, Var, const
 
 N = Param("n", I64, 4, (2, 5))
 ROW, COLUMN = Var("i", N), Var("j", const(4))
@@ -59,3 +59,34 @@ def test_what_subscripts_need_is_proved():
     assert algebra.unravel(flat, (N, const(4))) == (ROW, COLUMN)
     assert algebra.proves(N * 4 - 1 - flat)
     assert not algebra.proves(N * 4 - 2 - flat)
+
+
+DATA = build.read(Tensor("x", I64, ()), ())
+
+
+@pytest.mark.parametrize(
+    ("found", "expected"),
+    [
+        ((ROW + 1) * 4 - 4 + COLUMN, ROW * 4 + COLUMN),
+        ((COLUMN * N + ROW) // N, COLUMN),
+        ((COLUMN * N + ROW) % N, ROW),
+        ((ROW * 4 + COLUMN) // 8, ROW // 2),
+        ((ROW * 5 + COLUMN) // 2 // 3, (ROW * 5 + COLUMN) // 6),
+        (algebra.recombine(ROW // 2 * 2 + ROW % 2), ROW),
+        (build.minimum(ROW, N), ROW),
+        (ROW * 4 + COLUMN < N * 4, TRUE),
+        (2 * ROW - 3 >= 0, ROW - 2 >= 0),
+        (DATA + 1 - DATA, const(1)),
+    ],
+)
+def test_equal_expressions_are_one_node(found, expected):
+    assert found is expected
+
+
+def test_what_may_have_wrapped_is_left_alone():
+    assert (DATA + 1 > DATA) is not TRUE
+    assert DATA * 4 // 4 is not DATA
+
+
+def test_extremes_keep_the_other_indices():
+    assert algebra.extremes(2 * ROW + COLUMN, [COLUMN]) == (2 * ROW, 2 * ROW + 3)
