@@ -18,12 +18,13 @@ from einsmith.frontend.sema.units import Unit
 from einsmith.lowering.passes.inline import write_outputs_in_place
 
 
-def program(signature, body):
+def program(signature, body, functions=""):
     """The tensor IR of an op whose sizes are all numbers, with no pass applied.
 
     program("(x: f32[8]) -> y", "y[i] = x[i] * 2")
     """
-    unit = Unit([parse(Source("test.ein", f"op f{signature} {{\n{body}\n}}"))], lambda: None)
+    source = Source("test.ein", f"{functions}\nop f{signature} {{\n{body}\n}}")
+    unit = Unit([parse(source)], lambda: None)
     op = unit.operator("f")
     inputs = {
         i.name.text: Tensor(
@@ -41,7 +42,8 @@ def assert_body(result, expected):
     """`result` is valid, and its statements print as `expected`."""
     verify(result)
     lines = format_program(result).splitlines()[1:-1]
-    assert "\n".join(line[4:] for line in lines) == inspect.cleandoc(expected)
+    found = "\n".join(line[4:] for line in lines)
+    assert found == inspect.cleandoc(expected), f"found:\n{found}"
 
 
 def run(given, *arrays):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from einsmith.dsl.diagnostics import CompileError, Span
 from einsmith.frontend.elaborate import arithmetic, checks
@@ -11,7 +12,7 @@ from einsmith.frontend.elaborate.scope import Recurrent, Scope
 from einsmith.frontend.elaborate.values import Scalar, weak
 from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir.dtypes import BOOL, I64
-from einsmith.frontend.ir.nodes import FALSE, TRUE, ZERO, Expr, Tensor
+from einsmith.frontend.ir.nodes import FALSE, ONE, TRUE, ZERO, Expr, Tensor
 from einsmith.frontend.ir.sites import Site
 
 UNTYPED = weak(build.read(Tensor("untyped", BOOL, ()), ()))
@@ -38,12 +39,23 @@ def checked(use: Use, subscripts: Sequence[Scalar], scope: Scope) -> list[Scalar
     """`subscripts`, with a run-time check on each that is not known to be in range."""
     if len(subscripts) != len(use.tensor.shape):
         raise wrong_rank(use, len(subscripts), scope)
-    return [
-        index
-        if _in_range(index.expr, extent, scope)
-        else _clamped(index, extent, Site(use.span, use.name, axis))
-        for axis, (index, extent) in enumerate(zip(subscripts, use.tensor.shape))
-    ]
+    found = []
+    for axis, (index, extent) in enumerate(zip(subscripts, use.tensor.shape)):
+        site = Site(use.span, use.name, axis)
+        if _in_range(index.expr, extent, scope):
+            found.append(index)
+        elif axis == len(subscripts) - 1 and _is_contiguous(index.expr):
+            # Out of range, a read gives zero. That takes a masked load, and a clamp a gather.
+            check = checks.in_range(index.expr, extent, site)
+            found.append(replace(index, checks=checks.union(index.checks, check)))
+        else:
+            found.append(_clamped(index, extent, site))
+    return found
+
+
+def _is_contiguous(index: Expr) -> bool:
+    """Whether `index` moves by one along some axis, as `start[i] + k` does."""
+    return any((parts := algebra.linear(index, axis)) and parts[0] is ONE for axis in index.free)
 
 
 def bounded(index: Scalar, extent: Scalar, span: Span, scope: Scope) -> Scalar:

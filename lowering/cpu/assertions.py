@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from einsmith.frontend.ir.nodes import Var
+from einsmith.frontend.ir import algebra
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Var
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block, Lane
@@ -15,7 +14,7 @@ from einsmith.lowering.nests.assertions import AssertNest
 def assertion(nest: AssertNest, core: Core) -> Block:
     if not nest.outer:
         return nest.innermost()
-    lanes, loads = core.target.vector_bytes // 8, loops.loads(nest.check.index)
+    lanes, loads = core.target.vector_bytes // 4, loops.loads(nest.check.index)
 
     def cycles(axis: Var) -> float:
         width = vectors.width_for(axis, lanes)
@@ -27,9 +26,12 @@ def assertion(nest: AssertNest, core: Core) -> Block:
     def vectorized(inside: AssertNest) -> Block:
         index, inside = inside.narrowed(along)
 
-        def body(places: Sequence[vectors.Place]) -> Block:
-            return [s for at, mask in places for s in inside.at({index: at}, mask).innermost()]
-
-        return vectors.sweep(index.extent, lane, 1, body)
+        # One loop, masked throughout, as a tail of its own would double the code and the branches.
+        step = Var("step", algebra.ceildiv(index.extent, lane.width))
+        at = step.value * lane.width + lane.value
+        whole = index.extent % lane.width is ZERO
+        return loops.loop(
+            step, inside.at({index: at}, TRUE if whole else at < index.extent).innermost()
+        )
 
     return nest.over([axis for axis in nest.outer if axis is not along], vectorized)

@@ -1,6 +1,7 @@
 """Random programs on every backend, under random schedules, with their arrays against guard pages."""
 
 import random
+import re
 
 import hypothesis
 import ml_dtypes
@@ -9,9 +10,10 @@ from conftest import scramble
 from guards import guarded
 from hypothesis import strategies as st
 from programs import Program
-from pytest import MonkeyPatch
+from pytest import MonkeyPatch, mark
 from support import afresh, fenced, normal, op
 
+import einsmith as es
 from einsmith.backends.cpu import jit
 
 PROGRAMS_IN_A_BATCH = 10
@@ -110,7 +112,7 @@ def unoptimized(text):
     return jit._new_machine(0).emit_object(jit._parsed(text)), False
 
 
-def check(program, seed, gpu):
+def check_results(program, seed, gpu):
     rng, f = np.random.default_rng(seed), op(program.source)
     dtype, at_end = TYPES[rng.integers(len(TYPES))], bool(rng.integers(4))
     has_ties = any(word in program.source for word in ("max", "min", "abs"))
@@ -137,7 +139,38 @@ def check(program, seed, gpu):
             check_backend(compiled, Expected(f, *calls[2 * generic]), at_end, has_ties)
 
 
-def test_random_programs(fuzz_batch, gpu):
+def outputs_or_error(f, inputs, attributes):
+    try:
+        return several(f(*inputs, **attributes))
+    except es.BoundsError:
+        return None
+
+
+def check_bounds(program, seed, gpu):
+    """Without some `??`, a program raises on every backend, or else needed none of those."""
+    rng = random.Random(seed)
+    source = re.sub(r" \?\? 0(\.5)?\)", lambda m: rng.choice([")", m[0], m[0]]), program.source)
+    inputs, attributes = program.arguments(seed)
+    strict = op(source)
+    found = outputs_or_error(strict.on("reference"), inputs, attributes)
+    expected = found and several(op(program.source).on("reference")(*inputs, **attributes))
+    with guarded(at_end=True), MonkeyPatch.context() as patch:
+        scramble(patch, seed)
+        backend = rng.choice(["cpu", "cpu", gpu])
+        hypothesis.note(f"{backend}, without some defaults:\n{source}")
+        compiled = outputs_or_error(
+            afresh(strict, backend), [fenced(x, True) for x in inputs], attributes
+        )
+    assert (compiled is None) == (found is None)
+    for results in (found, compiled) if found else ():
+        for y, wanted in zip(results, expected, strict=True):
+            np.testing.assert_allclose(
+                y, wanted, 0, 1e-9 * max(1, abs(wide(wanted)).max(initial=0))
+            )
+
+
+@mark.parametrize("check", [check_results, check_bounds])
+def test_random_programs(check, fuzz_batch, gpu):
     @hypothesis.seed(fuzz_batch)
     @hypothesis.settings(
         max_examples=PROGRAMS_IN_A_BATCH,
