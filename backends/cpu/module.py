@@ -23,6 +23,9 @@ from einsmith.frontend.ir.sites import Site
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Buffer, Kernel, Module
 from einsmith.lowering.loop_ir.memory import ALIGNMENT
+from einsmith.lowering.loop_passes.branches import mark_branches
+from einsmith.lowering.loop_passes.overwrites import hoist_overwrites
+from einsmith.lowering.loop_passes.reductions import expand_reductions
 
 _BYTES, _WORDS = I8.as_pointer(), I64.as_pointer()
 _CONTEXT = ir.LiteralStructType([_BYTES.as_pointer(), _WORDS, _WORDS, _BYTES])
@@ -51,6 +54,7 @@ class _Expressions(Expressions):
 
 class LlvmModule:
     def __init__(self, loop_module: Module, native_f16: bool) -> None:
+        loop_module = mark_branches(hoist_overwrites(expand_reductions(loop_module)))
         self.sites = Sites()
         self._loops, self._native_f16 = loop_module, native_f16
         self._module = ir.Module("einsmith")

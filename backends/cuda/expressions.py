@@ -40,9 +40,14 @@ from einsmith.lowering.target import Gpu
 
 LIBDEVICE = (*LIBM, "fabs", "floor", "ceil", "rint", "sqrt")
 _CONVERGENT = ("gpu_barrier", "gpu_shuffle", "gpu_load_matrices", "gpu_multiply")
+"""The calls that threads must make together, so that LLVM may not move them into a branch."""
+_LONG_LOOP = MAX_RAGGED_EXTENT // 2**12
+"""A loop that can be this long comes from a range without a bound, perhaps cut into tiles."""
 
 
 class GpuCode(Code):
+    """A GPU has no vector arithmetic, so functions are called lane by lane, in libdevice."""
+
     def call(self, name: str, result: Type, *args: Value) -> Value:
         if name in LIBDEVICE or name.removesuffix("f") in LIBDEVICE:
             name = f"__nv_{name}"
@@ -82,6 +87,7 @@ class GpuExpressions(Expressions):
         code.b.store(I1(0), self._failed)
 
     def address(self, buffer: Buffer, offset: Expr, lanes: int = 1) -> Address:
+        """Adds the alignment that the offset can be proved to have, which a wide access needs."""
         at = super().address(buffer, offset, lanes)
         if at.stride != 1 or (lane := lane_of(offset)) is None:
             return at
@@ -113,17 +119,20 @@ class GpuExpressions(Expressions):
 
     @contextlib.contextmanager
     def counting(self, start: Expr, stop: Expr) -> Iterator[tuple[Value, Any]]:
-        """A loop that only the data limits ends at a failure: the data may be far out of range.
+        """A loop whose length depends on data ends once a check has failed.
 
-        The record tells of earlier kernels, and of the threads of this block before a barrier.
+        A CPU stops at the failure, but a thread here goes on with the bad value, which as a limit
+        could keep it busy for days. The record is read before the loop, and shows the failures of
+        earlier kernels and, after a barrier, of this block. `_failed` adds the thread's own.
         """
         code, b = self.code, self.code.b
-        may_be_endless = stop.reads_memory or stop.bounds[1] >= MAX_RAGGED_EXTENT // 2**12
-        if watches := self._asserts and may_be_endless:
+        may_be_endless = stop.reads_memory or stop.bounds[1] >= _LONG_LOOP
+        stops_at_failure = self._asserts and may_be_endless
+        if stops_at_failure:
             recorded = b.icmp_unsigned("!=", code.call("gpu_failure", I64, self._failure), I64(0))
             b.store(recorded, self._failed)
         with super().counting(start, stop) as (index, after):
-            if watches:
+            if stops_at_failure:
                 with b.if_then(b.load(self._failed)):
                     b.branch(after)
             yield index, after
@@ -157,6 +166,7 @@ class GpuExpressions(Expressions):
         return [code.lane(results, n) for n in range(4)]
 
     def _shuffled(self, value: Value, distance: Value) -> Value:
+        """A shuffle moves 32 bits, so other types are split or extended."""
         code, b = self.code, self.code.b
         if value.type in (I64, ir.DoubleType()):
             words = b.bitcast(value, ir.VectorType(I32, 2))

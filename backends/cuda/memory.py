@@ -12,7 +12,10 @@ from einsmith.backends.llvm.code import I8, I32, I64, Code, Value, like, mangled
 
 
 def _words(at: Address) -> int:
-    """How many 32-bit words to move short elements in, as NVVM moves at most four elements."""
+    """How many 32-bit words to pack the lanes into, or 0 to leave them as they are.
+
+    NVVM moves at most four elements at once, so eight `f16`s travel as four words.
+    """
     return at.lanes * at.size // 4 if at.size < 4 and at.lanes > 4 and at.alignment >= 4 else 0
 
 
@@ -21,18 +24,20 @@ def _load_wide(code: Code, at: Address) -> Value:
     if not (count := _words(at)):
         return b.load(pointer, align=at.alignment)
     words = b.load(b.bitcast(pointer, shaped(I32, count).as_pointer()), align=at.alignment)
-    each, bits = 4 // at.size, 8 * at.size
-    lanes = (b.lshr(code.lane(words, n // each), I32(n % each * bits)) for n in range(at.lanes))
+    per_word, bits = 4 // at.size, 8 * at.size
+    places = (divmod(n, per_word) for n in range(at.lanes))
+    lanes = (b.lshr(code.lane(words, word), I32(part * bits)) for word, part in places)
     return code.vector([code.resized(lane, bits, False) for lane in lanes])
 
 
 def _store_wide(code: Code, at: Address, value: Value) -> None:
     b, pointer = code.b, at.span(code, 0, at.lanes)
     if count := _words(at):
-        words, each = [I32(0)] * count, 4 // at.size
+        words, per_word, bits = [I32(0)] * count, 4 // at.size, 8 * at.size
         for n in range(at.lanes):
-            part = b.shl(code.resized(code.lane(value, n), 32, False), I32(n % each * 8 * at.size))
-            words[n // each] = b.or_(words[n // each], part)
+            word, part = divmod(n, per_word)
+            shifted = b.shl(code.resized(code.lane(value, n), 32, False), I32(part * bits))
+            words[word] = b.or_(words[word], shifted)
         value = code.vector(words)
     b.store(value, b.bitcast(pointer, value.type.as_pointer()), align=at.alignment)
 
@@ -75,11 +80,11 @@ def add_atomically(code: Code, pointer: Value, value: Value) -> None:
 def change_atomically(
     code: Code, pointer: Value, size: int, change: Callable[[Value], Value]
 ) -> None:
-    """By compare and swap. A short element is swapped within the word that holds it."""
+    """Applies `change` by compare and swap. A short element is swapped within its aligned word."""
     b, word, bits = code.b, I64 if size == 8 else I32, ir.IntType(8 * size)
-    skew = b.and_(b.ptrtoint(pointer, I64), I64(3 if size < 4 else 0))
-    start = b.gep(b.bitcast(pointer, I8.as_pointer()), [b.neg(skew)])
-    place, shift = b.bitcast(start, word.as_pointer()), b.shl(b.trunc(skew, word), word(3))
+    byte = b.and_(b.ptrtoint(pointer, I64), I64(3 if size < 4 else 0))
+    start = b.gep(b.bitcast(pointer, I8.as_pointer()), [b.neg(byte)])
+    place, shift = b.bitcast(start, word.as_pointer()), b.shl(b.trunc(byte, word), word(3))
     first, before = b.load(place), b.block
     attempt, done = b.append_basic_block(), b.append_basic_block()
     b.branch(attempt)

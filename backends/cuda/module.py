@@ -20,14 +20,18 @@ from einsmith.frontend.ir import algebra
 from einsmith.frontend.ir.nodes import ZERO, Param, Var
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Buffer, Kernel, Module
+from einsmith.lowering.loop_passes.branches import mark_branches
+from einsmith.lowering.loop_passes.overwrites import hoist_overwrites
+from einsmith.lowering.loop_passes.reductions import expand_reductions
 from einsmith.lowering.target import Gpu
 
 MAX_BLOCKS = 2**31 - 1
 _BLOCKS_PER_PROCESSOR = 8
-"""For a kernel whose blocks each need memory of their own off the chip."""
+"""The limit for a kernel with private buffers, which each block has in global memory."""
 
 _RESIDENT_THREADS, _RESIDENT_BLOCKS = 512, 16
-"""That leaves each thread 128 registers. Left to itself, ptxas spills to make room for more."""
+"""The occupancy to ask of each multiprocessor, which leaves a thread 128 registers. Left to itself,
+ptxas spills registers to make room for more threads."""
 
 TRIPLE = "nvptx64-nvidia-cuda"
 LAYOUT = (
@@ -38,16 +42,22 @@ LAYOUT = (
 
 @dataclass(frozen=True)
 class Entry:
+    """What a launch must know about a kernel's entry point."""
+
     name: str
     kernel: Kernel
     buffers: list[Buffer]
+    """The buffers that it takes pointers to, in order."""
     threads: int
     most_blocks: int
     """If there are more tasks, a block takes several."""
 
 
 class LlvmModule:
+    """`text` is the LLVM IR, and `sites` are the checks that a recorded failure refers to."""
+
     def __init__(self, loop_module: Module, gpu: Gpu) -> None:
+        loop_module = mark_branches(hoist_overwrites(expand_reductions(loop_module)))
         self.loop_module, self.sites, self._gpu = loop_module, Sites(), gpu
         self._module = module = ir.Module("einsmith")
         module.triple, module.data_layout = TRIPLE, LAYOUT
@@ -60,13 +70,13 @@ class LlvmModule:
     def _entry(self, name: str, kernel: Kernel) -> Entry:
         assert kernel.thread is not None
         buffers = [buffer for buffer in loops.buffers(kernel.body) if buffer not in kernel.on_chip]
-        most = _BLOCKS_PER_PROCESSOR * self._gpu.processors if kernel.private else MAX_BLOCKS
-        entry = Entry(name, kernel, buffers, kernel.thread.extent.bounds[1], most)
+        max_blocks = _BLOCKS_PER_PROCESSOR * self._gpu.processors if kernel.private else MAX_BLOCKS
+        entry = Entry(name, kernel, buffers, kernel.thread.extent.bounds[1], max_blocks)
         types = [memory_type(buffer.dtype).as_pointer() for buffer in buffers]
         types += [I64.as_pointer(), *[I64] * len(self.loop_module.parameters)]
         function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), types), name)
-        most_resident = 1 if kernel.all_registers else _RESIDENT_BLOCKS
-        resident = min(_RESIDENT_THREADS // entry.threads, most_resident)
+        max_resident = 1 if kernel.all_registers else _RESIDENT_BLOCKS
+        resident = min(_RESIDENT_THREADS // entry.threads, max_resident)
         for key, value in (("kernel", 1), ("maxntidx", entry.threads), ("minctasm", resident)):
             self._module.add_named_metadata("nvvm.annotations", [function, key, I32(value)])
         self._body(function, entry, kernel.thread)
@@ -90,11 +100,12 @@ class LlvmModule:
             start = b.gep(code.call("gpu_shared", I8.as_pointer()), [I64(offset)])
             pointers[buffer] = b.bitcast(start, memory_type(buffer.dtype).as_pointer())
         for buffer in (buffer for buffer in kernel.private if buffer in pointers):
-            own = emit(block * self.loop_module.private_bytes // buffer.dtype.size)
-            pointers[buffer] = b.gep(pointers[buffer], [own])
+            start = emit(block * self.loop_module.private_bytes // buffer.dtype.size)
+            pointers[buffer] = b.gep(pointers[buffer], [start])
         with contextlib.ExitStack() as loop:
             task = emit(block)
             if kernel.task.extent.bounds[1] > entry.most_blocks:
+                # A grid-stride loop.
                 turns = algebra.ceildiv(kernel.task.extent - block, entry.most_blocks)
                 turn, _ = loop.enter_context(emit.counting(ZERO, turns))
                 task = b.add(task, b.mul(turn, I64(entry.most_blocks)))

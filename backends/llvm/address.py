@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from einsmith.backends.llvm.code import I64, Code, Value, like, numbers, shaped
 
 Combine = Callable[[Value, Value], Value]
-"""Takes the old and the new value."""
+"""Takes what an element holds and the value being stored, and gives what it is to hold."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Address:
     alignment: int = 0
     """The bytes of which the address of lane 0 is known to be a multiple, if more than `size`."""
     streams: bool = False
-    """As for a `Store`."""
+    """Whether a store is non-temporal."""
 
     def offsets(self, code: Code) -> Value:
         if not self.stride:

@@ -16,6 +16,7 @@ from einsmith.frontend.lazy import lazy
 
 Value = Any
 Type = Any
+"""An llvmlite value and type, for which there are no stubs."""
 
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 
@@ -37,10 +38,12 @@ def width(value: Value) -> int:
 
 
 def element(value: Value) -> Type:
+    """The type of one lane."""
     return value.type.element if width(value) > 1 else value.type
 
 
 def shaped(scalar: Type, lanes: int) -> Type:
+    """A vector type, or `scalar` itself for one lane."""
     return ir.VectorType(scalar, lanes) if lanes > 1 else scalar
 
 
@@ -51,12 +54,13 @@ def constant(value: Number, dtype: DType) -> Value:
 
 
 def numbers(scalar: Type, values: Sequence[Number]) -> Value:
+    """A constant vector."""
     return _numbers(scalar, tuple(values), repr(values))
 
 
 @functools.lru_cache(maxsize=1 << 10)
 def _numbers(scalar: Type, values: tuple[Number, ...], text: str) -> Value:
-    """A constant remembers how it is printed. `text` tells 0.0 from -0.0."""
+    """Cached, since llvmlite prints each object only once. `text` tells 0.0 from -0.0."""
     return ir.Constant(ir.VectorType(scalar, len(values)), [ir.Constant(scalar, v) for v in values])
 
 
@@ -74,13 +78,14 @@ def like(value: Value, number: Number) -> Value:
 
 
 def mangled(type_: Type) -> str:
+    """A type as it is spelt in the name of an intrinsic, such as `v8f32`."""
     if isinstance(type_, ir.VectorType):
         return f"v{type_.count}{mangled(type_.element)}"
     return "p0" if isinstance(type_, ir.PointerType) else str(type_.intrinsic_name)
 
 
 class Code:
-    """Appends to one function."""
+    """Appends instructions to one function. `b` is llvmlite's builder, at the current place."""
 
     def __init__(self, function: Any) -> None:
         self.function = function
@@ -89,6 +94,7 @@ class Code:
         self._entry.position_before(self._entry.branch(self.b.block))
 
     def variable(self, type_: Type, count: int | None = None) -> Value:
+        """A stack slot. It is in the entry block, from which LLVM can promote it to a register."""
         return self._entry.alloca(type_, count)
 
     def opaque(self, condition: Value) -> Value:
@@ -106,7 +112,7 @@ class Code:
         return self.b.call(module.globals.get(name) or ir.Function(module, signature, name), args)
 
     def intrinsic(self, name: str, *args: Value) -> Value:
-        """One whose result has the type of its first operand."""
+        """Calls an intrinsic whose result has the type of its first operand."""
         return self.call(f"llvm.{name}.{mangled(args[0].type)}", args[0].type, *args)
 
     def prefetch(self, pointer: Value) -> None:
@@ -123,6 +129,7 @@ class Code:
         return self.shuffle(self.b.insert_element(empty, value, I32(0)), empty, [0] * lanes)
 
     def alike(self, *values: Value) -> list[Value]:
+        """`values`, with the scalars broadcast to the width of the vectors."""
         lanes = max(map(width, values))
         return [self.splat(value, lanes) for value in values]
 
@@ -146,9 +153,6 @@ class Code:
         lanes = max(map(width, (condition, a, b)))
         return self.b.select(condition, self.splat(a, lanes), self.splat(b, lanes))
 
-    def both(self, a: Value | None, b: Value) -> Value:
-        return b if a is None else self.b.and_(*self.alike(a, b))
-
     def negated(self, condition: Value) -> Value:
         return self.b.xor(condition, like(condition, 1))
 
@@ -159,13 +163,14 @@ class Code:
         return self.b.icmp_unsigned("!=", bits, like(bits, 0))
 
     def resized(self, value: Value, bits: int, signed: bool) -> Value:
+        """An integer, truncated or extended to `bits`."""
         type_ = shaped(ir.IntType(bits), width(value))
         if element(value).width >= bits:
             return value if element(value).width == bits else self.b.trunc(value, type_)
         return (self.b.sext if signed else self.b.zext)(value, type_)
 
     def transposed(self, rows: Sequence[Value]) -> list[Value]:
-        """Swap the blocks beside the diagonal, from halves down to single elements."""
+        """Transposes a square by swapping its off-diagonal blocks, from halves down to elements."""
         rows, size = list(rows), len(rows)
         step = size // 2
         while step:
@@ -187,7 +192,7 @@ class Code:
 
     @contextlib.contextmanager
     def counting(self, start: Value, stop: Value, bits: int = 64) -> Iterator[tuple[Value, Any]]:
-        """A loop. It gives the index, and the block that follows the loop."""
+        """A loop that counts in `bits` bits. It gives the index, and the block after the loop."""
         b = self.b
         start, stop = (self.resized(end, bits, True) for end in (start, stop))
         before, body, after = b.block, b.append_basic_block(), b.append_basic_block()

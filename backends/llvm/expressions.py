@@ -1,15 +1,19 @@
-"""Emits expressions. Both sides of a choice are evaluated."""
+"""Translates expressions to LLVM values.
+
+An expression is a graph, and each node is emitted once: its value is kept for as long as it is
+right and its instruction dominates the code being written. Every operand is evaluated, even both
+sides of a `select`. Only a `LazySelect` branches.
+"""
 
 from __future__ import annotations
 
 import abc
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from einsmith.backends.llvm import halves, indices, maths, reductions
+from einsmith.backends.llvm import halves, indices, maths
 from einsmith.backends.llvm.address import Address, Combine
 from einsmith.backends.llvm.code import (
     I1,
@@ -24,7 +28,7 @@ from einsmith.backends.llvm.code import (
     width,
 )
 from einsmith.backends.llvm.operators import convert, operate
-from einsmith.frontend.ir import algebra, build, dtypes, rewrite
+from einsmith.frontend.ir import algebra, dtypes, rewrite
 from einsmith.frontend.ir.dtypes import BOOL, DType
 from einsmith.frontend.ir.nodes import (
     TRUE,
@@ -34,44 +38,28 @@ from einsmith.frontend.ir.nodes import (
     Interval,
     Param,
     Poly,
-    Reduce,
     Var,
 )
 from einsmith.frontend.ir.sites import Site
-from einsmith.lowering import cost
 from einsmith.lowering.loop_ir.loops import (
-    Assert,
     Buffer,
     Collective,
     Lane,
     LaneReduce,
+    LazySelect,
     Load,
     Local,
     Store,
     lane_of,
 )
 
-_BRANCH_CYCLES = 8
 
-
-class Known(Expr):
-    """A value that has been emitted."""
+class Emitted(Expr):
+    """An LLVM value as a leaf, so that `maths` and `halves` can build expressions over it."""
 
     def __init__(self, value: Value, dtype: DType, bounds: Interval | None = None) -> None:
         super().__init__(dtype, (), bounds)
         self.value = value
-
-
-@functools.lru_cache(maxsize=1 << 12)
-def _worth_a_branch(e: Apply) -> Expr:
-    """For a choice of something dear, the part of its condition that is easy to predict."""
-    if e.op != "select" or e.args[2].reduces:
-        return TRUE
-    regular = build.all_of(part for part in build.conjuncts(e.args[0]) if not part.reads_memory)
-    if regular is TRUE or not regular.free:
-        return TRUE
-    saved = cost.arithmetic(*e.args) - cost.arithmetic(e.args[0], e.args[2])
-    return regular if saved >= _BRANCH_CYCLES else TRUE
 
 
 def parameter_layout(parameters: Iterable[Param]) -> str:
@@ -80,18 +68,24 @@ def parameter_layout(parameters: Iterable[Param]) -> str:
 
 
 class Expressions(abc.ABC):
-    """Each kind of processor has a subclass."""
+    """Emits the expressions of one function: `emit(e)` gives the value of `e`.
+
+    Each kind of processor has a subclass, which supplies memory accesses and failures.
+    """
 
     native_f16 = True
+    """Whether LLVM may be left to convert between `f16` and `f32`."""
     narrow_scalars = False
-    """Whether 64-bit arithmetic is dearer than 32-bit even on a scalar."""
+    """Whether 64-bit arithmetic costs more than 32-bit even on a scalar."""
 
     def __init__(self, code: Code, pointers: Mapping[Buffer, Value]) -> None:
         self.code, self.pointers = code, pointers
         self.bound: dict[Expr, Value] = {}
         """The values of parameters and indices."""
-        self.registers: dict[Local, Value] = {}
+        self._registers: dict[Local, Value] = {}
+        """A stack slot for each register, which LLVM promotes."""
         self._known: dict[Expr, Value] = {}
+        self._memory_is_constant = False
 
     @abc.abstractmethod
     def load(self, at: Address, mask: Value | None) -> Value:
@@ -108,13 +102,15 @@ class Expressions(abc.ABC):
         """Record a failed check."""
 
     def update(self, store: Store, at: Address, value: Value, combine: Combine) -> None:
-        """A store that is atomic."""
+        """A store whose mode is `ATOMIC`. Only a GPU has them."""
         raise NotImplementedError
 
     def collective(self, statement: Collective) -> list[Value]:
+        """The values of the statement's results. Only a GPU has collectives."""
         raise NotImplementedError
 
     def counting(self, start: Expr, stop: Expr) -> AbstractContextManager[tuple[Value, Any]]:
+        """A loop from `start` up to `stop`. It gives the index, and the block after the loop."""
         narrow = self.narrow_scalars and all(indices.is_narrow(e.bounds) for e in (start, stop))
         return self.code.counting(self(start), self(stop), 32 if narrow else 64)
 
@@ -126,10 +122,29 @@ class Expressions(abc.ABC):
                 word = b.bitcast(word, register_type(parameter.dtype))
             self.bound[parameter] = b.trunc(word, I1) if parameter.dtype is BOOL else word
 
+    def assign(self, values: Mapping[Local, Value]) -> None:
+        code = self.code
+        for local, value in values.items():
+            lanes = lane.width if (lane := lane_of(local)) else 1
+            if local not in self._registers:
+                self._registers[local] = code.variable(shaped(register_type(local.dtype), lanes))
+            code.b.store(code.splat(value, lanes), self._registers[local])
+
     def forget(self) -> None:
-        """Memory or registers have changed."""
-        known = self._known.items()
-        self._known = {e: v for e, v in known if not (e.reads_memory or e.reduces)}
+        """Drops the values that a change to memory or registers may have made stale."""
+        known = self._known
+        if self._memory_is_constant:
+            stale = _reading_registers(known)
+            self._known = {e: value for e, value in known.items() if e not in stale}
+        else:
+            self._known = {e: value for e, value in known.items() if not e.reads_memory}
+
+    @contextlib.contextmanager
+    def constant_memory(self) -> Iterator[None]:
+        """Code that stores nothing, so that what was loaded before it need not be loaded again."""
+        before, self._memory_is_constant = self._memory_is_constant, True
+        yield
+        self._memory_is_constant = before
 
     @contextlib.contextmanager
     def at(self, index: Var, value: Value) -> Iterator[None]:
@@ -148,31 +163,27 @@ class Expressions(abc.ABC):
         self._known = known
 
     def __call__(self, root: Expr) -> Value:
-        def plain(e: Expr) -> bool:
-            return e not in self._known and isinstance(e, Apply) and not self._is_special(e)
+        # Operators are walked without recursion, as a chain of them can be very long. Other nodes,
+        # and `nonneg`, choose for themselves which operands to emit and in what form.
+        def is_plain(e: Expr) -> bool:
+            return e not in self._known and isinstance(e, Apply) and e.op != "nonneg"
 
-        for e in rewrite.walk(root, enter=plain):
+        for e in rewrite.walk(root, enter=is_plain):
             if e not in self._known:
                 value = self._node(e)
                 self._known[e] = value
         return self._known[root]
 
-    def _is_special(self, e: Expr) -> bool:
-        """Whether `e` decides for itself how its operands are evaluated."""
-        if not isinstance(e, Apply):
-            return False
-        return e.op in ("rarely", "nonneg") or _worth_a_branch(e) is not TRUE
-
     def _node(self, e: Expr) -> Value:
         match e:
             case Const(value):
                 return constant(value, e.dtype)
-            case Known():
+            case Emitted():
                 return e.value
             case Lane():
                 return numbers(I64, range(e.width))
             case Local():
-                return self.code.b.load(self.registers[e])
+                return self.code.b.load(self._registers[e])
             case Poly():
                 return indices.polynomial(self, e)
             case Load():
@@ -181,60 +192,54 @@ class Expressions(abc.ABC):
                 return self.from_memory(self.load(at, mask), e.dtype)
             case LaneReduce():
                 return self._lane_reduce(e)
-            case Reduce():
-                return reductions.emit(self, e)
+            case LazySelect():
+                return self._lazy_select(*e.args)
+            case Apply("nonneg", (operand,)):
+                return indices.nonneg(self, operand)
             case Apply():
-                return self._special(e) if self._is_special(e) else self._apply(e)
+                return self._apply(e)
         return self.bound[e]
 
     def address(self, buffer: Buffer, offset: Expr, lanes: int = 1) -> Address:
+        """Where the lanes of `offset` are. An offset that is linear in its lane gets a stride."""
         pointer, size = self.pointers[buffer], buffer.dtype.size
         if (lane := lane_of(offset)) is None:
             value = self(offset)
-            return Address(
-                pointer, value, 0 if width(value) == 1 else None, max(lanes, width(value)), size
-            )
+            stride = 0 if width(value) == 1 else None
+            return Address(pointer, value, stride, max(lanes, width(value)), size)
         parts = algebra.linear(offset, lane)
         if parts and isinstance(parts[0], Const) and width(base := self(parts[1])) == 1:
             return Address(pointer, base, int(parts[0].value), lane.width, size)
         return Address(pointer, self(offset), None, lane.width, size)
 
     def from_memory(self, value: Value, dtype: DType) -> Value:
+        """A `bool` is a byte in memory and a bit in a register."""
         return self.code.b.icmp_unsigned("!=", value, like(value, 0)) if dtype is BOOL else value
 
-    def _special(self, e: Apply) -> Value:
-        if e.op == "nonneg":
-            return indices.nonneg(self, e.args[0])
-        if e.op == "rarely":
-            return self._branch(e, e.args[0])
-        return self._branch(e, _worth_a_branch(e))
-
-    def _branch(self, e: Apply, needed: Expr) -> Value:
-        """A choice whose first side is skipped unless `needed` holds in some lane."""
+    def _lazy_select(self, needed: Expr, condition: Expr, chosen: Expr, other: Expr) -> Value:
         code, b = self.code, self.code.b
-        other, wanted = self(e.args[2]), code.any(self(needed))
+        default, is_needed = self(other), code.any(self(needed))
         before = b.block
-        with b.if_then(wanted), self.region():
-            test, value = self(e.args[0]), self(e.args[1])
-            chosen, inside = code.select(test, value, other), b.block
+        with b.if_then(is_needed), self.region():
+            selected = code.select(self(condition), self(chosen), default)
+            inside = b.block
         with b.goto_block(before):
-            other = code.splat(other, width(chosen))
-        merged = b.phi(chosen.type)
-        merged.add_incoming(other, before)
-        merged.add_incoming(chosen, inside)
+            default = code.splat(default, width(selected))
+        merged = b.phi(selected.type)
+        merged.add_incoming(default, before)
+        merged.add_incoming(selected, inside)
         return merged
 
     def _apply(self, e: Apply) -> Value:
         code, op, dtype = self.code, e.op, e.args[-1].dtype
         args = [self(arg) for arg in e.args]
-        if expansion := (
-            maths.FLOAT_EXPANSIONS if dtype.is_float else maths.INTEGER_EXPANSIONS
-        ).get(op):
-            known = (
-                x if isinstance(x, Const) else Known(v, x.dtype, x.bounds)
-                for x, v in zip(e.args, args)
+        expansions = maths.FLOAT_EXPANSIONS if dtype.is_float else maths.INTEGER_EXPANSIONS
+        if op in expansions:
+            operands = (
+                arg if isinstance(arg, Const) else Emitted(value, arg.dtype, arg.bounds)
+                for arg, value in zip(e.args, args)
             )
-            return self(expansion(*known))
+            return self(expansions[op](*operands))
         match op, e.args:
             case "select", _:
                 return code.select(*args)
@@ -245,33 +250,29 @@ class Expressions(abc.ABC):
                 return code.b.bitcast(args[0], shaped(register_type(e.dtype), width(args[0])))
             case "cast", (source,):
                 return self.cast(args[0], source.dtype, e.dtype, source.bounds)
-            # Never `a * b - c`: `c` is often the maximum of the rounded products.
+            # `x * y - z` is never fused. In a softmax `z` is the maximum of the rounded products,
+            # and the difference must be exactly 0 for that one.
             case ("add", (Apply("mul", (x, y)), z)) | (
                 ("add" | "sub"),
                 (z, Apply("mul", (x, y))),
             ) if dtype.is_float:
                 factor = self(x) if op == "add" else operate(code, "neg", dtype, self(x))
                 return code.intrinsic("fmuladd", *code.alike(factor, self(y), self(z)))
-        return (
-            indices.operate(self, e, args)
-            if dtype is dtypes.I64
-            else operate(code, op, dtype, *args)
-        )
+        if dtype is dtypes.I64:
+            return indices.operate(self, e, args)
+        return operate(code, op, dtype, *args)
 
     def cast(
         self, value: Value, source: DType, target: DType, bounds: Interval | None = None
     ) -> Value:
         if source is target:
             return value
-        if (simpler := halves.rewritten(Known(value, source), target, self.native_f16)) is not None:
+        simpler = halves.rewritten(Emitted(value, source), target, self.native_f16)
+        if simpler is not None:
             return self(simpler)
-        if (
-            target.is_float
-            and source.is_integer
-            and source.bits >= 32
-            and bounds
-            and indices.is_narrow(bounds)
-        ):
+        # Before AVX-512, only vectors of 32-bit integers convert to floats in one instruction.
+        is_narrow = source.is_integer and bounds is not None and indices.is_narrow(bounds)
+        if target.is_float and is_narrow and source.bits >= 32:
             value, source = self.code.resized(value, 32, True), dtypes.I32
         return convert(self.code, value, source, target)
 
@@ -283,19 +284,11 @@ class Expressions(abc.ABC):
             vector = operate(code, e.op, e.dtype, *sides)
         return vector
 
-    def check(self, statement: Assert) -> None:
-        """The guard is evaluated only if some lane is out of range."""
-        code, b = self.code, self.code.b
-        index, extent = code.alike(self(statement.index), self(statement.extent))
-        outside = b.icmp_unsigned(">=", index, extent)
-        with b.if_then(code.any(outside), likely=False), self.region():
-            index, extent, *masks = code.alike(index, extent, outside, self(statement.guard))
-            wrong = b.and_(*masks)
-            with b.if_then(code.any(wrong), likely=False):
-                culprit = [code.lane(v, 0) for v in (index, extent)]
-                for n in reversed(range(width(index))):
-                    here = code.lane(wrong, n)
-                    culprit = [
-                        b.select(here, code.lane(v, n), c) for v, c in zip((index, extent), culprit)
-                    ]
-                self.fail(statement.site, *culprit)
+
+def _reading_registers(roots: Iterable[Expr]) -> set[Expr]:
+    """The nodes of `roots` that depend on a register."""
+    found: set[Expr] = set()
+    for e in rewrite.walk(*roots, enter=lambda e: e.reads_memory):
+        if isinstance(e, Local) or not found.isdisjoint(e.args):
+            found.add(e)
+    return found

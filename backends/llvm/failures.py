@@ -13,9 +13,10 @@ Failure = ctypes.c_int64 * 3
 
 
 class Sites(list[Site]):
-    """The checks of a kernel."""
+    """The checks of a module, in the order of their numbers."""
 
     def record(self, code: Code, failure: Value, site: Site, index: Value, extent: Value) -> None:
+        """Emits code that fills the record at `failure`, unless another thread has claimed it."""
         if site not in self:
             self.append(site)
         b = code.b

@@ -13,9 +13,9 @@ def rewritten(x: Expr, target: DType, native_f16: bool) -> Expr | None:
         if target is not F32:
             return node("cast", (cast(x, F32),), target)
         bits = cast(bitcast(x, U16), U32)
-        return (
-            bitcast(bits << 16, F32) if x.dtype is BF16 else None if native_f16 else _from_f16(bits)
-        )
+        if x.dtype is BF16:
+            return bitcast(bits << 16, F32)
+        return None if native_f16 else _from_f16(bits)
     if target not in (F16, BF16):
         return None
     if x.dtype is not F32:
@@ -23,6 +23,7 @@ def rewritten(x: Expr, target: DType, native_f16: bool) -> Expr | None:
     if target is F16:
         return None if native_f16 else bitcast(cast(_to_f16(x), U16), F16)
     bits = bitcast(x, U32)
+    # Round to nearest, with ties to even. A NaN gets its quiet bit, so that it stays one.
     nearest = select(x.differs(x), bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1))
     return bitcast(cast(nearest >> 16, U16), BF16)
 

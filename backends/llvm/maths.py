@@ -1,7 +1,7 @@
 """Elementary functions as polynomials and bit operations, so that they run on whole vectors.
 
-Operators named `libm.*` call the C library for each lane. `rarely(c, a, b)` is a `select` that
-evaluates `a` only if some lane needs it.
+Each function here takes expressions and gives an expression of simpler operators, which is emitted
+in place of the original. Operators named `libm.*` call the C library for each lane.
 """
 
 from __future__ import annotations
@@ -17,12 +17,14 @@ from einsmith.frontend.ir import semantics
 from einsmith.frontend.ir.build import apply, bitcast, cast, minimum, select, where
 from einsmith.frontend.ir.dtypes import F32, F64, I32, U32, U64, DType
 from einsmith.frontend.ir.nodes import Expr, const, node
+from einsmith.lowering.loop_ir.loops import lazy_select
 
 LIBM = ("sin", "cos", "erf", "lgamma", "pow", "fmod")
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494")
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 _MAX_ANGLE = 2.0**20
+"""Beyond this, the pieces of pi in `_sine` no longer reduce an angle exactly."""
 
 
 def _libm(name: str, *args: Expr) -> Expr:
@@ -157,7 +159,8 @@ def _sine(name: str, quarter_turns: int, x: Expr) -> Expr:
     if name == "sin":
         # The series turns -0 into 0.
         value = select(x.equals(0), x, value)
-    return node("rarely", (apply("abs", x) > _MAX_ANGLE, _libm(name, x), value), x.dtype)
+    is_huge = apply("abs", x) > _MAX_ANGLE
+    return lazy_select(is_huge, is_huge, _libm(name, x), value)
 
 
 def _erf_near(square: float) -> float:

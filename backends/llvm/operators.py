@@ -89,22 +89,22 @@ def _integer(code: Code, op: str, dtype: DType, *args: Value) -> Value:
 
 
 def _divide(code: Code, op: str, dtype: DType, x: Value, y: Value) -> Value:
-    """Python's rounding. The divisors 0 and -1, which could trap, are taken aside."""
+    """Python's rounding. The divisors 0 and -1 could trap, and `x * y` is the quotient for both."""
     b, zero, one = code.b, like(x, 0), like(x, 1)
     by_zero = b.icmp_unsigned("==", y, zero)
     if not dtype.signed:
         return b.select(
             by_zero, zero, (b.udiv if op == "floordiv" else b.urem)(x, b.select(by_zero, one, y))
         )
-    aside = b.or_(by_zero, b.icmp_signed("==", y, like(y, -1)))
-    divisor = b.select(aside, one, y)
+    could_trap = b.or_(by_zero, b.icmp_signed("==", y, like(y, -1)))
+    divisor = b.select(could_trap, one, y)
     rest = b.srem(x, divisor)
     wrong_way = b.and_(
         b.icmp_signed("!=", rest, zero), b.icmp_signed("<", b.xor(rest, divisor), zero)
     )
     if op == "mod":
         return b.select(wrong_way, b.add(rest, divisor), rest)
-    return b.select(aside, b.mul(x, y), b.sub(b.sdiv(x, divisor), b.zext(wrong_way, x.type)))
+    return b.select(could_trap, b.mul(x, y), b.sub(b.sdiv(x, divisor), b.zext(wrong_way, x.type)))
 
 
 def convert(code: Code, value: Value, source: DType, target: DType) -> Value:
@@ -124,6 +124,7 @@ def convert(code: Code, value: Value, source: DType, target: DType) -> Value:
         return (b.sitofp if source.signed else b.uitofp)(value, type_)
     if target.is_float:
         return (b.fptrunc if target is F32 else b.fpext)(value, type_)
+    # LLVM leaves a float outside the range undefined. Here it saturates, and NaN gives 0.
     low, high = target.range
     whole = (b.fptosi if target.signed else b.fptoui)(value, type_)
     for order, edge, result in (("<=", low, low), (">=", high + 1, high), ("uno", math.nan, 0)):

@@ -1,16 +1,13 @@
-"""Emits the statements of the loop IR."""
+"""Translates the statements of the loop IR, one at a time."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
-from einsmith.backends.llvm import reductions
 from einsmith.backends.llvm.code import I64, Value, width
 from einsmith.backends.llvm.expressions import Expressions
 from einsmith.backends.llvm.operators import operate
-from einsmith.frontend.ir import build
 from einsmith.frontend.ir.dtypes import BOOL, F64
 from einsmith.frontend.ir.nodes import FALSE, TRUE, ZERO, Apply, Const, Expr
 from einsmith.lowering.loop_ir.loops import (
@@ -18,84 +15,112 @@ from einsmith.lowering.loop_ir.loops import (
     Assign,
     Collective,
     For,
+    ForWhile,
     If,
     Mode,
     Prefetch,
     Statement,
     Store,
     lane_of,
-    loads,
+    split_guard,
 )
 
 
 def emit_block(emit: Expressions, body: Iterable[Statement]) -> None:
-    for overwrite, run in itertools.groupby(body, _overwrite_condition):
-        statements = list(run)
-        if overwrite is None or len(statements) == 1:
-            _statements(emit, statements)
-            continue
-        # One branch for all the stores of a tile.
-        emit.forget()
-        with emit.code.b.if_else(emit(overwrite)) as sides:
-            for side, known in zip(sides, (TRUE, FALSE)):
-                with side, emit.region():
-                    stores = (s for s in statements if isinstance(s, Store))
-                    _statements(emit, [replace(store, overwrite=known) for store in stores])
-
-
-def _overwrite_condition(s: Statement) -> Expr | None:
-    """For a store of registers, the condition on which it does not combine them, if that varies."""
-    if isinstance(s, Store) and not isinstance(s.overwrite, Const) and not loads(s.value):
-        return s.overwrite
-    return None
-
-
-def _statements(emit: Expressions, body: Iterable[Statement]) -> None:
     code = emit.code
     for statement in body:
         emit.forget()
         match statement:
-            case For(index) if statement.unrolled:
-                for n in range(index.extent.bounds[1]):
-                    with emit.at(index, I64(n)):
-                        emit_block(emit, statement.body)
-            case For(index):
-                last = emit(index.extent - 1) if statement.reverse else None
-                with (
-                    emit.counting(ZERO, index.extent) as (count, _),
-                    emit.at(index, code.b.sub(last, count) if last else count),
-                ):
-                    emit_block(emit, statement.body)
-                    latch = code.b.block
-                if statement.unroll_factor > 1:
-                    code.unroll(latch, statement.unroll_factor)
-            case If(condition):
-                with code.b.if_then(emit(condition)), emit.region():
-                    emit_block(emit, statement.body)
+            case For():
+                _for(emit, statement)
+            case ForWhile():
+                _for_while(emit, statement)
+            case If():
+                _if(emit, statement)
             case Assign(values):
                 new = [emit(value) for value in values.values()]
                 if statement.transposed:
                     new = code.transposed([code.splat(value, len(new)) for value in new])
-                reductions.assign(emit, dict(zip(values, new)))
+                emit.assign(dict(zip(values, new)))
             case Collective():
-                reductions.assign(emit, dict(zip(statement.results, emit.collective(statement))))
+                emit.assign(dict(zip(statement.results, emit.collective(statement))))
             case Prefetch(buffer, offset):
                 code.prefetch(code.b.gep(emit.pointers[buffer], [emit(offset)]))
             case Assert():
-                emit.check(statement)
+                _assert(emit, statement)
             case Store():
                 _guarded_store(emit, statement)
 
 
+def _for(emit: Expressions, loop: For) -> None:
+    code, index = emit.code, loop.index
+    if loop.unrolled:
+        for n in range(index.extent.bounds[1]):
+            with emit.at(index, I64(n)):
+                emit_block(emit, loop.body)
+        return
+    last = emit(index.extent - 1) if loop.reverse else None
+    with (
+        emit.counting(ZERO, index.extent) as (count, _),
+        emit.at(index, code.b.sub(last, count) if loop.reverse else count),
+    ):
+        emit_block(emit, loop.body)
+        latch = code.b.block
+    if loop.unroll_factor > 1:
+        code.unroll(latch, loop.unroll_factor)
+
+
+def _for_while(emit: Expressions, loop: ForWhile) -> None:
+    code = emit.code
+    with (
+        emit.counting(loop.start, loop.stop) as (count, after),
+        emit.at(loop.index, count),
+        emit.constant_memory(),
+    ):
+        if loop.condition is not TRUE:
+            emit.forget()
+            with code.b.if_then(code.negated(code.any(emit(loop.condition)))):
+                code.b.branch(after)
+        emit_block(emit, loop.body)
+
+
+def _if(emit: Expressions, statement: If) -> None:
+    b, condition = emit.code.b, emit(statement.condition)
+    if not statement.otherwise:
+        with b.if_then(condition), emit.region():
+            emit_block(emit, statement.body)
+        return
+    with b.if_else(condition) as sides:
+        for side, body in zip(sides, (statement.body, statement.otherwise)):
+            with side, emit.region():
+                emit_block(emit, body)
+
+
+def _assert(emit: Expressions, statement: Assert) -> None:
+    """The guard is evaluated only if some lane is out of range. The first such lane is reported."""
+    code, b = emit.code, emit.code.b
+    index, extent = code.alike(emit(statement.index), emit(statement.extent))
+    # As an unsigned number, a negative index is too large.
+    outside = b.icmp_unsigned(">=", index, extent)
+    with b.if_then(code.any(outside), likely=False), emit.region():
+        index, extent, outside, guard = code.alike(index, extent, outside, emit(statement.guard))
+        fails = b.and_(outside, guard)
+        with b.if_then(code.any(fails), likely=False):
+            bad_index, bad_extent = code.lane(index, 0), code.lane(extent, 0)
+            for n in reversed(range(width(index))):
+                here = code.lane(fails, n)
+                bad_index = b.select(here, code.lane(index, n), bad_index)
+                bad_extent = b.select(here, code.lane(extent, n), bad_extent)
+            emit.fail(statement.site, bad_index, bad_extent)
+
+
 def _guarded_store(emit: Expressions, store: Store) -> None:
-    """The conditions that all lanes share become a branch."""
-    parts = build.conjuncts(store.guard)
-    shared = [part for part in parts if not lane_of(part)]
-    mask = build.all_of(part for part in parts if part not in shared)
-    if not shared:
+    """The scalar part of the guard becomes a branch, and the rest a mask."""
+    scalar, mask = split_guard(store.guard)
+    if scalar is TRUE:
         _store(emit, store, mask)
     elif store.guard is not FALSE:
-        with emit.code.b.if_then(emit(build.all_of(shared))), emit.region():
+        with emit.code.b.if_then(emit(scalar)), emit.region():
             _store(emit, store, mask)
 
 
@@ -111,33 +136,34 @@ def _store(emit: Expressions, store: Store, condition: Expr) -> None:
     code, dtype = emit.code, store.buffer.dtype
     mask = None if condition is TRUE else emit(condition)
     value = emit(store.value)
-    at = emit.address(
-        store.buffer, store.offset, max(store.lanes, width(value), width(mask or value))
-    )
-    lanes = _leading_lanes(condition) or (mask and code.splat(mask, at.lanes))
+    lanes = max(store.lanes, width(value), width(mask or value))
+    at = emit.address(store.buffer, store.offset, lanes)
+    active = _leading_lanes(condition) or (mask and code.splat(mask, at.lanes))
     source = store.value.dtype
-    joint = (F64 if F64 in (source, dtype) else dtype.computed) if dtype.is_float else dtype
+    # The old and the new value are combined in the wider type, and rounded once.
+    common = (F64 if F64 in (source, dtype) else dtype.computed) if dtype.is_float else dtype
 
-    def stored(value: Value) -> Value:
+    def to_memory(value: Value) -> Value:
         return code.resized(value, 8, False) if dtype is BOOL else value
 
     def combine(old: Value, new: Value) -> Value:
-        sides = emit.cast(emit.from_memory(old, dtype), dtype, joint), emit.cast(new, source, joint)
-        return stored(emit.cast(operate(code, store.combine, joint, *sides), joint, dtype))
+        old = emit.cast(emit.from_memory(old, dtype), dtype, common)
+        combined = operate(code, store.combine, common, old, emit.cast(new, source, common))
+        return to_memory(emit.cast(combined, common, dtype))
 
-    def write() -> None:
+    def overwrite() -> None:
         place = replace(at, streams=store.streams)
-        emit.store(place, stored(emit.cast(value, source, dtype)), lanes, None)
+        emit.store(place, to_memory(emit.cast(value, source, dtype)), active, None)
 
     if store.overwrite is TRUE:
-        write()
+        overwrite()
     elif store.mode is Mode.ATOMIC:
         emit.update(store, at, value, combine)
     elif store.overwrite is FALSE:
-        emit.store(at, value, lanes, combine)
+        emit.store(at, value, active, combine)
     else:
-        with code.b.if_else(emit(store.overwrite)) as (overwrite, stale):
-            with overwrite, emit.region():
-                write()
-            with stale, emit.region():
-                emit.store(at, value, lanes, combine)
+        with code.b.if_else(emit(store.overwrite)) as (overwriting, combining):
+            with overwriting, emit.region():
+                overwrite()
+            with combining, emit.region():
+                emit.store(at, value, active, combine)

@@ -1,7 +1,27 @@
-"""The loop IR: loops over flat buffers.
+"""The loop IR: loops over flat buffers, with explicit vectors, registers and threads.
 
-It has the expressions of the tensor IR, with `Load` in place of `Read`. An expression that depends
-on a `Lane` is a vector, with one element for each value of the lane.
+A `Module` is a sequence of `Kernel`s, and a kernel is a block of statements that runs once for each
+of its tasks. This kernel sums the rows of `x: f32[4, 64]` with vectors of eight lanes:
+
+    parallel i < 4 {
+      sum = 0
+      for k < 8 {
+        sum = sum + x[i * 64 + k * 8 + lane8]
+      }
+      y[i] = reduce_add(sum)
+    }
+
+Expressions are those of the tensor IR, and are as pure. `Load` takes the place of `Read`, and
+`Lane`, `Local`, `LaneReduce` and `LazySelect` are new. There is no vector type: an expression that
+depends on a `Lane` is a vector, with one element for each value of the lane, and any other operand
+is broadcast. A statement has at most one lane.
+
+Statements have the effects. `Store` writes memory, `Assign` writes registers, `Assert` records a
+failure, `Prefetch` warms the cache, and `Collective` involves other threads. `For`, `ForWhile` and
+`If` hold blocks. Each lists its own `expressions`, which leave out those of its blocks.
+
+`LazySelect`, `ForWhile` and the `otherwise` of an `If` are made by `loop_passes`, last of all. What
+runs earlier need not handle them, but may meet a `Reduce` inside an expression.
 """
 
 from __future__ import annotations
@@ -10,7 +30,7 @@ import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir import build, rewrite
 from einsmith.frontend.ir.dtypes import DType
 from einsmith.frontend.ir.nodes import (
     FALSE,
@@ -28,11 +48,14 @@ from einsmith.frontend.ir.sites import Site
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
+    """A flat array. It has an element at offset 0 even if its size is zero."""
+
     name: str
     dtype: DType
     size: Expr
     """In elements."""
     bounds: Interval | None = None
+    """The least and greatest value of an element, if they are known."""
     padded: bool = False
     """Whether whole vectors may be loaded from it, past the end of the data."""
 
@@ -43,17 +66,33 @@ class Buffer:
 
 
 class Lane(Var):
+    """The index of an element within a vector. No loop binds it: all its values run at once.
+
+    `Lane(1)` stands for a scalar, as its `value` is the constant 0.
+    """
+
     def __init__(self, width: int) -> None:
         super().__init__("lane", const(width))
         self.width = width
 
 
 def lane_of(e: Expr) -> Lane | None:
+    """The lane of a vector, or None for a scalar."""
     return next((index for index in e.free if isinstance(index, Lane)), None)
 
 
+def split_guard(guard: Expr) -> tuple[Expr, Expr]:
+    """The conjuncts of `guard` that all lanes share, and those that form a mask."""
+    parts = build.conjuncts(guard)
+    scalar = build.all_of(part for part in parts if not lane_of(part))
+    return scalar, build.all_of(part for part in parts if lane_of(part))
+
+
 class Load(Expr):
-    """An element of a buffer where `guard` holds, and zero elsewhere."""
+    """An element of a buffer where `guard` holds, and zero elsewhere.
+
+    Unlike a `Read` it is not checked: where the guard holds, the offset must be inside the buffer.
+    """
 
     def __init__(self, buffer: Buffer, offset: Expr, guard: Expr) -> None:
         super().__init__(buffer.dtype, (offset, guard), buffer.bounds)
@@ -71,17 +110,20 @@ def load(buffer: Buffer, offset: Expr, guard: Expr = TRUE) -> Expr:
 
 
 class Local(Expr):
-    """A register that `Assign` changes."""
+    """A register, which `Assign` changes. It is a vector unless its lane has a width of 1.
 
-    def __init__(self, name: str, dtype: DType, lane: Lane) -> None:
-        super().__init__(dtype)
+    Its value depends on when it is read, as that of a `Load` does, so it counts as reading memory.
+    """
+
+    def __init__(self, name: str, dtype: DType, lane: Lane, bounds: Interval | None = None) -> None:
+        super().__init__(dtype, (), bounds)
         self.name = name
         self.free = lane.value.free
         self.reads_memory = True
 
 
 class LaneReduce(Expr):
-    """The lanes of a vector, combined by the operator `op`."""
+    """A horizontal reduction: the lanes of a vector, combined into a scalar by `op`."""
 
     def __init__(self, op: str, vector: Expr, lane: Lane) -> None:
         super().__init__(vector.dtype, (vector,), vector.bounds if op.endswith("imum") else None)
@@ -96,6 +138,25 @@ def lane_reduce(op: str, vector: Expr, lane: Lane) -> Expr:
     if lane.width == 1 or (lane not in vector.free and op not in ("add", "mul")):
         return vector
     return intern((op, vector, lane), lambda: LaneReduce(op, vector, lane))
+
+
+class LazySelect(Expr):
+    """`select(condition, chosen, other)`, with a branch around `condition` and `chosen`.
+
+    They are evaluated only if `needed` holds in some lane. It must hold wherever `condition` does.
+    """
+
+    def __init__(self, needed: Expr, condition: Expr, chosen: Expr, other: Expr) -> None:
+        bounds = min(chosen.bounds[0], other.bounds[0]), max(chosen.bounds[1], other.bounds[1])
+        super().__init__(chosen.dtype, (needed, condition, chosen, other), bounds)
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return lazy_select(*args)
+
+
+def lazy_select(needed: Expr, condition: Expr, chosen: Expr, other: Expr) -> Expr:
+    args = needed, condition, chosen, other
+    return intern((LazySelect, args), lambda: LazySelect(*args))
 
 
 class Mode(enum.Enum):
@@ -113,7 +174,9 @@ class Mode(enum.Enum):
 class Store:
     """Where `guard` holds, convert `value` and put it in the buffer, lane after lane.
 
-    Unless `overwrite` holds, the operator `combine` joins the value to what the element holds.
+    Unless `overwrite` holds, the operator `combine` joins the value to what the element holds. A
+    reduction that is cut into blocks, for example, overwrites in the first and adds in the others.
+    `overwrite` is a scalar.
     """
 
     buffer: Buffer
@@ -124,9 +187,9 @@ class Store:
     overwrite: Expr = TRUE
     mode: Mode = Mode.EXCLUSIVE
     lanes: int = 1
-    """How many times it happens at least, even if nothing in it depends on a lane."""
+    """The least number of lanes. `y[0] += 1` in eight lanes adds 8, though it mentions no lane."""
     streams: bool = False
-    """Whether to write past the caches, which saves fetching what is about to be replaced."""
+    """Whether it is non-temporal: it bypasses the caches, so the old contents are not fetched."""
 
     @property
     def expressions(self) -> list[Expr]:
@@ -139,7 +202,10 @@ class Store:
 
 @dataclass(frozen=True, eq=False)
 class Assert:
-    """Records a failure at `site` if `guard` holds in a lane whose `index` is out of range."""
+    """Records a failure at `site` if `guard` holds in a lane where `0 <= index < extent` does not.
+
+    A CPU's task then ends. A GPU's thread goes on, since others may wait for it at a barrier.
+    """
 
     index: Expr
     extent: Expr
@@ -156,22 +222,29 @@ class Assert:
 
 @dataclass(frozen=True, eq=False)
 class Assign:
-    """Evaluate all the values, then set the registers. `transposed` swaps register and lane."""
+    """Evaluates all the values, and then sets all the registers."""
 
     values: Mapping[Local, Expr]
     transposed: bool = False
+    """Whether lane `m` of register `n` gets lane `n` of value `m`. They must form a square."""
 
     @property
     def expressions(self) -> list[Expr]:
         return list(self.values.values())
 
+    def map(self, change: Callable[[Expr], Expr]) -> Assign:
+        return replace(self, values={local: change(e) for local, e in self.values.items()})
+
 
 @dataclass(frozen=True, eq=False)
 class For:
+    """Runs `body` for each value of `index`, whose extent is a scalar and is evaluated once."""
+
     index: Var
     body: tuple[Statement, ...]
     reverse: bool = False
     unrolled: bool = False
+    """Whether the body is repeated in place of a loop. The extent is then a constant."""
     unroll_factor: int = 1
     """How many iterations to run between two branches."""
 
@@ -181,15 +254,42 @@ class For:
 
 
 @dataclass(frozen=True, eq=False)
-class If:
-    """The condition is no vector."""
+class ForWhile:
+    """Runs `body` for `start <= index < stop`, while `condition` holds in some lane.
 
+    The limits are scalars and are evaluated once, and the condition before each iteration. The body
+    changes only registers. This is the loop of a reduction whose length depends on data.
+    """
+
+    index: Var
+    start: Expr
+    stop: Expr
     condition: Expr
     body: tuple[Statement, ...]
 
     @property
     def expressions(self) -> list[Expr]:
+        return [self.start, self.stop, self.condition]
+
+    def map(self, change: Callable[[Expr], Expr]) -> ForWhile:
+        start, stop, condition = map(change, self.expressions)
+        return replace(self, start=start, stop=stop, condition=condition)
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    """Runs `body` if `condition`, which is a scalar, holds."""
+
+    condition: Expr
+    body: tuple[Statement, ...]
+    otherwise: tuple[Statement, ...] = ()
+
+    @property
+    def expressions(self) -> list[Expr]:
         return [self.condition]
+
+    def map(self, change: Callable[[Expr], Expr]) -> If:
+        return replace(self, condition=change(self.condition))
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,6 +310,9 @@ class Collective:
     def expressions(self) -> list[Expr]:
         return list(self.operands)
 
+    def map(self, change: Callable[[Expr], Expr]) -> Collective:
+        return replace(self, operands=tuple(map(change, self.operands)))
+
 
 @dataclass(frozen=True, eq=False)
 class Prefetch:
@@ -222,16 +325,22 @@ class Prefetch:
     def expressions(self) -> list[Expr]:
         return [self.offset]
 
+    def map(self, change: Callable[[Expr], Expr]) -> Prefetch:
+        return Prefetch(self.buffer, change(self.offset))
+
 
 BARRIER = Collective("barrier")
 
-Statement = Store | Assert | Assign | For | If | Collective | Prefetch
+Statement = Store | Assert | Assign | For | ForWhile | If | Collective | Prefetch
 Block = list[Statement]
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Runs `body` once for each value of `task`, in any order, each on a core or a GPU's block."""
+    """Runs `body` once for each value of `task`, in any order, each on a core or a GPU's block.
+
+    The fields from `thread` on are for a GPU.
+    """
 
     task: Var
     body: tuple[Statement, ...]
@@ -243,24 +352,37 @@ class Kernel:
     """The buffers in a block's shared memory, with their offsets in bytes."""
     on_chip_bytes: int = 0
     all_registers: bool = False
-    """Whether a block may take those of a whole processor, rather than spill."""
+    """Whether a block may take the registers of a whole multiprocessor, rather than spill."""
 
 
 @dataclass(frozen=True, eq=False)
 class Module:
+    """A compiled program. Each kernel starts when the one before it has finished.
+
+    All buffers but the arguments and those on chip lie in one allocation: `shared_bytes` for the
+    temporaries, which every task sees, and then `private_bytes` for each core or block.
+    """
+
     parameters: tuple[Param, ...]
+    """The scalars that a call supplies, such as sizes and strides."""
     arguments: tuple[Buffer, ...]
+    """The inputs, and then the outputs."""
     kernels: tuple[Kernel, ...]
     offsets: Mapping[Buffer, Expr]
-    """In bytes: of a temporary in the shared memory, or of a private buffer in its owner's."""
+    """In bytes: of a temporary within the shared part, or of a private buffer within its part."""
     shared_bytes: Expr
     private_bytes: Expr
+
+    def map(self, change: Callable[[Sequence[Statement]], Block]) -> Module:
+        """The module with a `change` to the body of each kernel."""
+        kernels = (replace(kernel, body=tuple(change(kernel.body))) for kernel in self.kernels)
+        return replace(self, kernels=tuple(kernels))
 
 
 def loop(
     index: Var, body: Iterable[Statement], reverse: bool = False, unrolled: bool = False
 ) -> Block:
-    """A `For`. The body refers to the index as `index.value`."""
+    """A `For`, unless it would run once or never. The body refers to the index as `index.value`."""
     body = tuple(body)
     if index.extent.bounds[1] <= 0 or not body:
         return []
@@ -268,13 +390,14 @@ def loop(
 
 
 def loops(indices: Iterable[Var], body: Block) -> Block:
+    """A nest of loops, with the first index outermost."""
     for index in reversed(list(indices)):
         body = loop(index, body)
     return body
 
 
 def interleaved(blocks: Sequence[Block]) -> Block:
-    """Blocks that may run in any order, inside the outer loops that they all have."""
+    """Joins blocks that may run in any order, and fuses the outer loops that they all have."""
     outer = [block[0] for block in blocks if len(block) == 1 and isinstance(block[0], For)]
     if len(outer) == len(blocks) > 1 and len({loop.index for loop in outer}) == 1:
         return [replace(outer[0], body=tuple(interleaved([list(loop.body) for loop in outer])))]
@@ -291,16 +414,30 @@ def in_innermost(statement: Statement, change: Callable[[For], For]) -> Statemen
 
 
 def when(condition: Expr, body: Block) -> Block:
+    """An `If`, unless the condition is a constant."""
     if condition is FALSE or not body:
         return []
     return body if condition is TRUE else [If(condition, tuple(body))]
 
 
+def map_blocks(statement: Statement, change: Callable[[Sequence[Statement]], Block]) -> Statement:
+    """`statement`, with a `change` to each block that it holds directly."""
+    match statement:
+        case If(condition, body, otherwise):
+            return If(condition, tuple(change(body)), tuple(change(otherwise)))
+        case For() | ForWhile():
+            return replace(statement, body=tuple(change(statement.body)))
+    return statement
+
+
 def statements(body: Iterable[Statement]) -> Iterator[Statement]:
+    """The statements at every depth, each before those that it holds."""
     for statement in body:
         yield statement
-        if isinstance(statement, For | If):
+        if isinstance(statement, For | ForWhile | If):
             yield from statements(statement.body)
+        if isinstance(statement, If) and statement.otherwise:
+            yield from statements(statement.otherwise)
 
 
 def loads(*roots: Expr) -> list[Load]:
@@ -316,7 +453,7 @@ def written(body: Iterable[Statement]) -> set[Buffer]:
 
 
 def buffers(body: Iterable[Statement]) -> list[Buffer]:
-    """Those that `body` loads from or stores to."""
+    """The buffers that `body` loads from or stores to."""
     found = list(statements(body))
     nodes = rewrite.walk(*(e for statement in found for e in statement.expressions))
     return list(dict.fromkeys(x.buffer for x in (*nodes, *found) if isinstance(x, Load | Store)))

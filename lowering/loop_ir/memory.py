@@ -1,4 +1,15 @@
-"""Places the temporaries of a module in one allocation."""
+"""Buffer assignment: place the temporaries of some kernels in one allocation, to make a module.
+
+A temporary is live from the first kernel that uses it to the last. Temporaries that are never live
+together may share a slot, which is as large as the largest of them:
+
+    kernel 0 writes a                  a at offset 0
+    kernel 1 reads a, writes b    ->   b after a
+    kernel 2 reads b, writes c         c at offset 0
+
+Private buffers live for one kernel, so those of each kernel start again at offset 0 of the private
+part. Sizes and offsets may depend on parameters, and all are multiples of `ALIGNMENT`.
+"""
 
 from __future__ import annotations
 
@@ -10,27 +21,14 @@ from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Buffer, Kernel, Module
 
 ALIGNMENT = 64
+"""The bytes of a cache line, and of the widest vector."""
 
 
 def assign_buffers(
     parameters: Iterable[Param], arguments: Sequence[Buffer], kernels: Sequence[Kernel]
 ) -> Module:
-    """Temporaries that no kernel needs together share a slot."""
     placed = {*arguments, *(b for kernel in kernels for b in (*kernel.private, *kernel.on_chip))}
-    used = [[b for b in loops.buffers(kernel.body) if b not in placed] for kernel in kernels]
-    last_use = {buffer: n for n, buffers in enumerate(used) for buffer in buffers}
-    slots: list[list[Buffer]] = []
-    sizes: dict[int, int] = {}
-    for n, buffers in enumerate(used):
-        for buffer in (b for b in buffers if b not in placed):
-            placed.add(buffer)
-            free = (k for k, slot in enumerate(slots) if last_use[slot[-1]] < n)
-            wanted = rewrite.hint(_room([buffer]))
-            k = min(free, key=lambda k: abs(sizes[k] - wanted), default=len(slots))
-            if k == len(slots):
-                slots.append([])
-            slots[k].append(buffer)
-            sizes[k] = max(wanted, sizes.get(k, 0))
+    slots = _slots([[b for b in loops.buffers(k.body) if b not in placed] for k in kernels])
     offsets: dict[Buffer, Expr] = {}
     shared = _place(slots, offsets)
     private: Expr = ZERO
@@ -39,8 +37,27 @@ def assign_buffers(
     return Module(tuple(parameters), tuple(arguments), tuple(kernels), offsets, shared, private)
 
 
-def _room(slot: Iterable[Buffer]) -> Expr:
-    """One line more than it takes, so that equal powers of two start in different cache sets."""
+def _slots(used: Sequence[Sequence[Buffer]]) -> list[list[Buffer]]:
+    """Groups the temporaries that each kernel uses. Each takes the free slot nearest in size."""
+    last_use = {buffer: n for n, buffers in enumerate(used) for buffer in buffers}
+    slots: list[list[Buffer]] = []
+    sizes: dict[int, int] = {}
+    placed: set[Buffer] = set()
+    for n, buffers in enumerate(used):
+        for buffer in (b for b in buffers if b not in placed):
+            placed.add(buffer)
+            free = (k for k, slot in enumerate(slots) if last_use[slot[-1]] < n)
+            wanted = rewrite.hint(_slot_bytes([buffer]))
+            k = min(free, key=lambda k: abs(sizes[k] - wanted), default=len(slots))
+            if k == len(slots):
+                slots.append([])
+            slots[k].append(buffer)
+            sizes[k] = max(wanted, sizes.get(k, 0))
+    return slots
+
+
+def _slot_bytes(slot: Iterable[Buffer]) -> Expr:
+    """One line more than is needed, so that equal powers of two start in different cache sets."""
     room: Expr = ZERO
     for buffer in slot:
         lines = algebra.ceildiv(buffer.size * buffer.dtype.size, ALIGNMENT)
@@ -49,8 +66,9 @@ def _room(slot: Iterable[Buffer]) -> Expr:
 
 
 def _place(slots: Iterable[list[Buffer]], offsets: dict[Buffer, Expr]) -> Expr:
+    """Adds the offsets of `slots`, laid end to end, to `offsets`, and gives their total size."""
     end: Expr = ZERO
     for slot in slots:
         offsets |= dict.fromkeys(slot, end)
-        end = end + _room(slot)
+        end = end + _slot_bytes(slot)
     return end

@@ -13,9 +13,11 @@ from einsmith.lowering.loop_ir.loops import (
     Buffer,
     Collective,
     For,
+    ForWhile,
     If,
     Lane,
     LaneReduce,
+    LazySelect,
     Load,
     Local,
     Mode,
@@ -36,6 +38,9 @@ class _Printer(Printer):
                 return self.name(e, e.name)
             case LaneReduce():
                 return f"reduce_{e.op}({self.text(e.args[0])})"
+            case LazySelect() if e not in self._shared:
+                needed, condition, chosen, other = map(self.text, e.args)
+                return f"select({condition}, {chosen} only if {needed}, {other})"
         return super().text(e)
 
     def _element(self, access: Load | Store) -> str:
@@ -48,9 +53,12 @@ class _Printer(Printer):
     def lines(self, body: Iterable[loops.Statement], indent: str) -> Iterator[str]:
         for s in body:
             match s:
-                case For() | If():
+                case For() | ForWhile() | If():
                     yield f"{indent}{self.line(s.expressions, self._header, s)} {{"
                     yield from self.lines(s.body, indent + "  ")
+                    if isinstance(s, If) and s.otherwise:
+                        yield f"{indent}}} else {{"
+                        yield from self.lines(s.otherwise, indent + "  ")
                     yield f"{indent}}}"
                 case Assign(values):
                     yield from (
@@ -79,9 +87,12 @@ class _Printer(Printer):
             text += f", overwrite if {self.text(s.overwrite)}"
         return text + ", streamed" * s.streams
 
-    def _header(self, s: For | If) -> str:
+    def _header(self, s: For | ForWhile | If) -> str:
         if isinstance(s, If):
             return f"if {self.text(s.condition)}"
+        if isinstance(s, ForWhile):
+            text = f"for {self.text(s.index)} in {self._operand(s.start)}..{self._operand(s.stop)}"
+            return text if s.condition is TRUE else f"{text} while {self.text(s.condition)}"
         unrolled = (
             f" unrolled by {s.unroll_factor}" if s.unroll_factor > 1 else " unrolled" * s.unrolled
         )
