@@ -1,4 +1,4 @@
-"""What the scheduler knows about a processor."""
+"""The processors that code is compiled for. Lowering and the emitters take these as arguments."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Cpu:
+    """What a schedule is tuned for."""
+
     vector_bytes: int
     registers: int
     """How many vector registers there are."""
@@ -17,7 +19,26 @@ class Cpu:
     threads: int
     """How many threads to divide work for. A kernel is right on any number."""
     streams: bool = False
-    """Whether stores that go past the caches are the faster way to fill memory."""
+    """Whether non-temporal stores are the faster way to fill memory. They need AVX."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """All that a CPU's code depends on: an instruction set, and the `target` to schedule for."""
+
+    triple: str
+    cpu: str
+    features: str
+    """LLVM's names for these three, such as "aarch64-linux-gnu", "neoverse-n1" and "+neon"."""
+    native_f16: bool
+    """Whether there are instructions that convert between `f16` and `f32`."""
+    register_bytes: int
+    """The size of a vector register. LLVM splits the vectors of a schedule that are wider."""
+    target: Cpu
+
+    @property
+    def x86(self) -> bool:
+        return self.triple.startswith("x86_64")
 
 
 @dataclass(frozen=True)
@@ -29,3 +50,4 @@ class Gpu:
     vector_bytes: int = 16
     """The widest access. Every buffer starts at a multiple of it."""
     matrix_units: bool = True
+    """Whether it has the tensor cores of `sm_80` or later."""

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from llvmlite import binding
 
 from einsmith.backends.state import cores
 from einsmith.dsl.diagnostics import BackendError
-from einsmith.lowering.target import Cpu
+from einsmith.lowering.target import Cpu, Machine
 
 _LEVELS = {
     "x86-64": ("sse2", 16, 16),
@@ -21,25 +20,13 @@ _LEVELS = {
 """The values of EINSMITH_CPU: the feature that shows each, its vector bytes and its registers."""
 _NEON = ("neon", 16, 32)
 _SLOW_STREAMS = ("skylake-avx512", "cascadelake", "cooperlake")
-"""The processors for which glibc, too, avoids stores that go past the caches."""
+"""The processors for which glibc, too, avoids non-temporal stores."""
 _USUAL_CACHES = (32 << 10, 1 << 20, 16 << 20)
 
 
-@dataclass(frozen=True)
-class Host:
-    triple: str
-    cpu: str
-    features: str
-    native_f16: bool
-    target: Cpu
-
-    @property
-    def x86(self) -> bool:
-        return self.triple.startswith("x86_64")
-
-
 @functools.cache
-def host() -> Host:
+def host() -> Machine:
+    """The host, or the older level of x86 that EINSMITH_CPU names."""
     triple, found = binding.get_process_triple(), binding.get_host_cpu_features()
     if not triple.startswith(("x86_64", "aarch64", "arm64")):
         raise BackendError(
@@ -56,10 +43,12 @@ def host() -> Host:
     feature, vector_bytes, registers = _LEVELS.get(level, _NEON)
     streams = vector_bytes >= 32 and binding.get_host_cpu_name() not in _SLOW_STREAMS
     target = Cpu(vector_bytes, registers, *_cache_sizes(), threads=cores(), streams=streams)
-    return Host(triple, cpu, features, feature != "sse2", target)
+    native_f16 = feature != "sse2"
+    return Machine(triple, cpu, features, native_f16, vector_bytes, target)
 
 
 def _cache_sizes() -> tuple[int, int, int]:
+    """The bytes of the three levels of data cache, as Linux reports them."""
     sizes = list(_USUAL_CACHES)
     for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
         level = int((cache.parent / "level").read_text())

@@ -1,4 +1,4 @@
-"""LLVM IR to machine code in this process, through a cache on disk."""
+"""Compiles LLVM IR for the host, through a cache on disk, and loads it into this process."""
 
 from __future__ import annotations
 
@@ -11,56 +11,34 @@ import llvmlite
 from llvmlite import binding
 
 from einsmith.backends.cache import cached, own_version
+from einsmith.backends.cpu import codegen
 from einsmith.backends.cpu.host import host
 from einsmith.backends.llvm.maths import LIBM
-from einsmith.backends.state import STATE
 
 _C_FUNCTIONS = ("memset", "memcpy", "memmove", "sched_yield")
 _ROUNDINGS = ("floor", "ceil", "rint", "fma")
-
-# Whichever thread drops the last reference to an LLVM object takes this lock to free it.
-STATE.inner_locks.append(binding.ffi.lib._lock)
+"""LLVM calls these where the processor has no such instruction."""
 
 
 @functools.cache
-def _machine() -> Any:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    binding.initialize_native_asmparser()
+def _link_c_library() -> None:
+    """Tells LLVM the addresses of the functions that generated code may call."""
     process = ctypes.CDLL(None)
-    for name in (
-        *_C_FUNCTIONS,
-        *(n + suffix for n in (*LIBM, *_ROUNDINGS) for suffix in ("", "f")),
-    ):
+    maths = (name + suffix for name in (*LIBM, *_ROUNDINGS) for suffix in ("", "f"))
+    for name in (*_C_FUNCTIONS, *maths):
         binding.add_symbol(name, ctypes.cast(process[name], ctypes.c_void_p).value)
-    return _new_machine()
+
+
+def _machine() -> Any:
+    return codegen.target_machine(host())
 
 
 def _new_machine(level: int = 2) -> Any:
-    target = binding.Target.from_triple(host().triple)
-    return target.create_target_machine(host().cpu, host().features, opt=level, jit=True)
+    return codegen.new_target_machine(host(), level)
 
 
 def _parsed(text: str) -> Any:
-    module = binding.parse_assembly(text)
-    module.triple, module.data_layout = host().triple, str(_machine().target_data)
-    module.verify()
-    return module
-
-
-def _optimized(text: str) -> Any:
-    """Vectors and unrolling are explicit in the IR, so LLVM's own would only take time."""
-    module = _parsed(text)
-    options = binding.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = False
-    options.loop_unrolling = options.loop_interleaving = False
-    builder = binding.create_pass_builder(_machine(), options)
-    builder.getModulePassManager().run(module, builder)
-    return module
-
-
-def assembly(text: str) -> str:
-    return str(_machine().emit_assembly(_optimized(text)))
+    return codegen.parsed(text, host())
 
 
 def identity() -> tuple[str, ...]:
@@ -70,12 +48,12 @@ def identity() -> tuple[str, ...]:
 
 def object_code(text: str) -> tuple[bytes, bool]:
     """The machine code, and whether it came from the cache."""
-    return cached((*identity(), text), lambda: _machine().emit_object(_optimized(text)))
+    return cached((*identity(), text), lambda: codegen.object_code(text, host()))
 
 
 def load(code: bytes) -> Any:
     """An engine that holds `code`, for as long as it is referred to."""
-    _machine()
+    _link_c_library()
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -85,10 +63,10 @@ def load(code: bytes) -> Any:
 def load_for_good(text: Callable[[], str], *symbols: str) -> list[int]:
     """The addresses of `symbols` in a module of the runtime.
 
-    They name it in the cache, so its text may depend on nothing but the compiler's own files.
+    The symbols are its key in the cache, so its text may depend only on the compiler's own files.
     Other threads may run its code until the process ends, so it outlives the interpreter.
     """
-    code, _ = cached((*identity(), *symbols), lambda: _machine().emit_object(_optimized(text())))
+    code, _ = cached((*identity(), *symbols), lambda: codegen.object_code(text(), host()))
     engine = load(code)
     addresses = [engine.get_global_value_address(symbol) for symbol in symbols]
     engine.detach()

@@ -1,25 +1,31 @@
-"""Loads and stores of vectors. A lane that is masked off touches nothing outside its buffer."""
+"""A CPU's loads and stores of vectors. A masked lane touches nothing outside its buffer.
+
+Adjacent lanes are one access. A load with a small stride reads the whole span and shuffles it, and
+anything else goes lane by lane.
+"""
 
 from __future__ import annotations
 
 from llvmlite import ir
 
-from einsmith.backends.cpu.host import host
 from einsmith.backends.llvm.address import Address, Combine, gather
 from einsmith.backends.llvm.code import I1, I32, I64, Code, Value, like, mangled
 from einsmith.lowering.nests.vectors import MAX_SHUFFLED_STRIDE
+from einsmith.lowering.target import Machine
 
-_AHEAD_BYTES = 2048
+_PREFETCH_DISTANCE = 2048
+"""In bytes."""
 
 
-def load(code: Code, at: Address, mask: Value | None) -> Value:
+def load(code: Code, at: Address, mask: Value | None, machine: Machine) -> Value:
     """Masked lanes give zero."""
     if at.stride and -1 <= at.stride <= MAX_SHUFFLED_STRIDE:
-        return _load_span(code, at, at.stride, mask)
+        return _load_span(code, at, at.stride, mask, machine)
     return gather(code, at, mask)
 
 
-def _load_span(code: Code, at: Address, stride: int, mask: Value | None) -> Value:
+def _load_span(code: Code, at: Address, stride: int, mask: Value | None, machine: Machine) -> Value:
+    """One load of the elements from the first lane to the last, with those between masked off."""
     if mask is None and stride > 1 and at.lanes >= 2 * stride:
         return _load_strided(code, at, stride)
     count = at.lanes * abs(stride)
@@ -30,7 +36,7 @@ def _load_span(code: Code, at: Address, stride: int, mask: Value | None) -> Valu
         value = code.b.load(pointer, align=at.size)
     else:
         wanted = code.splat(I1(1) if mask is None else mask, at.lanes)
-        if mask is not None and host().target.vector_bytes == 32 < count * at.size:
+        if mask is not None and machine.register_bytes == 32 < count * at.size:
             # If LLVM splits an AVX2 load and then finds one part masked off, it loads all of it.
             wanted = code.opaque(wanted)
         if stride != 1:
@@ -38,7 +44,7 @@ def _load_span(code: Code, at: Address, stride: int, mask: Value | None) -> Valu
             wanted = code.shuffle(wanted, like(wanted, 0), spread)
         if stride > 1:
             # Masked loads do not start the prefetcher of AMD's processors.
-            code.prefetch(at.span(code, _AHEAD_BYTES // at.size, 1))
+            code.prefetch(at.span(code, _PREFETCH_DISTANCE // at.size, 1))
         type_ = pointer.type.pointee
         name = f"llvm.masked.load.{mangled(type_)}.p0"
         value = code.call(name, type_, pointer, I32(at.size), wanted, ir.Constant(type_, None))
@@ -59,6 +65,7 @@ def store(
     value: Value,
     mask: Value | int | None,
     combine: Combine | None,
+    machine: Machine,
 ) -> None:
     """An integer mask is a count of leading lanes."""
     b = code.b
@@ -66,7 +73,7 @@ def store(
     if isinstance(mask, int) and at.stride == 1:
         _store_leading(code, at, value, mask, combine)
     elif at.stride == 1:
-        value = combine(load(code, at, mask), value) if combine else value
+        value = combine(load(code, at, mask, machine), value) if combine else value
         pointer = at.span(code, 0, at.lanes)
         if mask is None and at.streams:
             _stream(code, value, pointer, at)
@@ -79,25 +86,25 @@ def store(
                 mask = code.opaque(mask)
             code.call(name, ir.VoidType(), value, pointer, I32(at.size), mask)
     else:
-        bin_ = code.variable(at.pointer.type.pointee)
+        # A masked lane stores to the stack, which needs no branch.
+        scratch = code.variable(at.pointer.type.pointee)
         for n in range(mask if isinstance(mask, int) else at.lanes):
             pointer, new = b.gep(at.pointer, [at.of_lane(code, n)]), code.lane(value, n)
             if not isinstance(mask, int | None):
-                pointer = b.select(code.lane(mask, n), pointer, bin_)
+                pointer = b.select(code.lane(mask, n), pointer, scratch)
             b.store(combine(b.load(pointer), new) if combine else new, pointer)
 
 
 def _stream(code: Code, value: Value, pointer: Value, at: Address) -> None:
-    """Only an aligned vector can go past the caches. The pool's next atomic step flushes it."""
+    """A non-temporal store, if the vector is aligned. The thread pool's next atomic flushes it."""
     b, size = code.b, at.lanes * at.size
-    with b.if_else(
-        b.icmp_unsigned("==", b.and_(b.ptrtoint(pointer, I64), I64(size - 1)), I64(0))
-    ) as sides:
-        with sides[0]:
+    misalignment = b.and_(b.ptrtoint(pointer, I64), I64(size - 1))
+    with b.if_else(b.icmp_unsigned("==", misalignment, I64(0))) as (aligned, unaligned):
+        with aligned:
             # As assembly, or LLVM would merge the two stores into a plain one.
             signature = ir.FunctionType(ir.VoidType(), [pointer.type, value.type])
             b.asm(signature, "vmovntps $1, ($0)", "r,v", [pointer, value], side_effect=True)
-        with sides[1]:
+        with unaligned:
             b.store(value, pointer, align=at.size)
 
 
@@ -108,7 +115,7 @@ def _store_leading(
     count: int,
     combine: Combine | None,
 ) -> None:
-    """In pieces of powers of two: a masked store is slow on some processors."""
+    """Stores `count` lanes in pieces of powers of two, as masked stores can be slow."""
     done = 0
     while done < count:
         size = 1 << (count - done).bit_length() - 1

@@ -1,7 +1,11 @@
-"""The loop IR as an LLVM module: a function for each kernel, and `run`, which calls them in order.
+"""The loop IR as an LLVM module for a CPU.
 
-`run(arrays, parameters, failure, caller, threads)` gives a status. Its threads and its memory come
-from the `Caller`. No symbol carries a user's name.
+    run(arrays, parameters, failure, caller, threads)   allocates, runs each kernel, gives a status
+    taskN(context, task, thread)                        finds the buffers for one task of kernel N
+    stepN(task, parameters, failure, buffers...)        is the body of kernel N
+
+Only `run` is exported. Its threads and its memory come from the `Caller`, and no symbol carries a
+user's name.
 """
 
 from __future__ import annotations
@@ -26,26 +30,33 @@ from einsmith.lowering.loop_ir.memory import ALIGNMENT
 from einsmith.lowering.loop_passes.branches import mark_branches
 from einsmith.lowering.loop_passes.overwrites import hoist_overwrites
 from einsmith.lowering.loop_passes.reductions import expand_reductions
+from einsmith.lowering.target import Machine
 
 _BYTES, _WORDS = I8.as_pointer(), I64.as_pointer()
 _CONTEXT = ir.LiteralStructType([_BYTES.as_pointer(), _WORDS, _WORDS, _BYTES])
 """The arrays, the parameters, the record of a failure, and the temporaries."""
 
 
-class _Expressions(Expressions):
+class _CpuExpressions(Expressions):
     def __init__(
-        self, code: Code, pointers: dict[Buffer, Value], failure: Value, sites: Sites
+        self,
+        code: Code,
+        pointers: dict[Buffer, Value],
+        failure: Value,
+        sites: Sites,
+        machine: Machine,
     ) -> None:
         super().__init__(code, pointers)
-        self._failure, self._sites = failure, sites
+        self._failure, self._sites, self._machine = failure, sites, machine
+        self.native_f16 = machine.native_f16
 
     def load(self, at: Address, mask: Value | None) -> Value:
-        return memory.load(self.code, at, mask)
+        return memory.load(self.code, at, mask, self._machine)
 
     def store(
         self, at: Address, value: Value, mask: Value | int | None, combine: Combine | None
     ) -> None:
-        memory.store(self.code, at, value, mask, combine)
+        memory.store(self.code, at, value, mask, combine, self._machine)
 
     def fail(self, site: Site, index: Value, extent: Value) -> None:
         self._sites.record(self.code, self._failure, site, index, extent)
@@ -53,10 +64,12 @@ class _Expressions(Expressions):
 
 
 class LlvmModule:
-    def __init__(self, loop_module: Module, native_f16: bool) -> None:
+    """`text` is the LLVM IR, and `sites` are the checks that a recorded failure refers to."""
+
+    def __init__(self, loop_module: Module, machine: Machine) -> None:
         loop_module = mark_branches(hoist_overwrites(expand_reductions(loop_module)))
         self.sites = Sites()
-        self._loops, self._native_f16 = loop_module, native_f16
+        self._loops, self._machine = loop_module, machine
         self._module = ir.Module("einsmith")
         self._run([self._task(n, kernel) for n, kernel in enumerate(loop_module.kernels)])
         self.text = str(self._module)
@@ -70,15 +83,14 @@ class LlvmModule:
     def _emitter(
         self, code: Code, parameters: Value, failure: Value, pointers: dict[Buffer, Value]
     ) -> Expressions:
-        emit = _Expressions(code, pointers, failure, self.sites)
-        emit.native_f16, wanted = self._native_f16, self._loops.parameters
-        emit.bind(
-            wanted, (code.b.load(code.b.gep(parameters, [I64(n)])) for n in range(len(wanted)))
-        )
+        emit = _CpuExpressions(code, pointers, failure, self.sites, self._machine)
+        numbers = range(len(self._loops.parameters))
+        words = (code.b.load(code.b.gep(parameters, [I64(n)])) for n in numbers)
+        emit.bind(self._loops.parameters, words)
         return emit
 
     def _kernel(self, number: int, kernel: Kernel, buffers: Sequence[Buffer]) -> Any:
-        """Apart from its task, so that LLVM is told that no two buffers overlap."""
+        """A function of its own, since only arguments can be marked as not overlapping."""
         types = [memory_type(buffer.dtype).as_pointer() for buffer in buffers]
         function = self._function(f"step{number}", ir.VoidType(), I64, _WORDS, _WORDS, *types)
         function.attributes.add("noinline")
@@ -103,16 +115,18 @@ class LlvmModule:
             b.extract_value(b.load(context), n) for n in range(4)
         )
         emit = self._emitter(code, parameters, failure, {})
-        own = b.add(emit(loop_module.shared_bytes), b.mul(thread, emit(loop_module.private_bytes)))
+        shared_bytes, private_bytes = (
+            emit(loop_module.shared_bytes),
+            emit(loop_module.private_bytes),
+        )
+        private_start = b.add(shared_bytes, b.mul(thread, private_bytes))
         pointers = []
         for buffer in buffers:
             if buffer in loop_module.arguments:
                 pointer = b.load(b.gep(arrays, [I64(loop_module.arguments.index(buffer))]))
             else:
-                offset = b.add(
-                    emit(loop_module.offsets[buffer]), own if buffer in kernel.private else I64(0)
-                )
-                pointer = b.gep(temporaries, [offset])
+                start = private_start if buffer in kernel.private else I64(0)
+                pointer = b.gep(temporaries, [b.add(emit(loop_module.offsets[buffer]), start)])
             pointers.append(b.bitcast(pointer, memory_type(buffer.dtype).as_pointer()))
         b.call(body, [task, parameters, failure, *pointers])
         b.ret_void()
@@ -126,6 +140,7 @@ class LlvmModule:
         b, emit = code.b, self._emitter(code, parameters, failure, {})
 
         def ask(service: Any, result: Any, *arguments: Value) -> Value:
+            """Calls the function in a field of the `Caller`."""
             signature = ir.FunctionType(result, [argument.type for argument in arguments])
             field = b.gep(caller, [I64(service.offset)])
             return b.call(b.load(b.bitcast(field, signature.as_pointer().as_pointer())), arguments)
@@ -144,9 +159,8 @@ class LlvmModule:
             allocation = ask(Caller.allocate, _BYTES, size)
             with b.if_then(b.icmp_unsigned("==", allocation, _BYTES(None))):
                 b.ret(I64(OUT_OF_MEMORY))
-            temporaries = b.gep(
-                allocation, [b.and_(b.neg(b.ptrtoint(allocation, I64)), I64(ALIGNMENT - 1))]
-            )
+            padding = b.and_(b.neg(b.ptrtoint(allocation, I64)), I64(ALIGNMENT - 1))
+            temporaries = b.gep(allocation, [padding])
         context, fields = code.variable(_CONTEXT), _CONTEXT(ir.Undefined)
         for n, field in enumerate((arrays, parameters, failure, temporaries)):
             fields = b.insert_value(fields, field, n)
