@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from einsmith.backends.cpu import jit
+from einsmith.backends.cpu import codegen, jit
 from einsmith.backends.cpu.executable import Executable
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import LlvmModule
@@ -22,7 +22,7 @@ __all__ = ["build", "split", "stages"]
 
 
 def _module(job: Job) -> LlvmModule:
-    return LlvmModule(lower.lower(job, host().target), host().native_f16)
+    return LlvmModule(lower.lower(job, host().target), host())
 
 
 def stages(job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:
@@ -31,7 +31,7 @@ def stages(job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:
         "ir": lambda: format_program(simplified(job)),
         "loops": lambda: format_module(lower.lower(job, host().target)),
         "llvm": text,
-        "asm": lambda: jit.assembly(text()),
+        "asm": lambda: codegen.assembly(text(), host()),
     }
 
 

@@ -9,7 +9,8 @@ import pytest
 from support import TARGET, TOUR, jobs, kernel, op, passes, shaped
 
 import einsmith as es
-from einsmith.backends.cpu import jit
+from einsmith.backends.cpu import codegen
+from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import LlvmModule
 from einsmith.frontend.ir import rewrite
 from einsmith.lowering.cpu import lower
@@ -102,7 +103,7 @@ def test_contractions_get_a_packed_register_tile(f, inputs, least):
 
 def test_a_short_step_of_a_register_tile_is_unrolled():
     lowered = kernel(es.std.batch_dot, shaped(48, 512), shaped(512, 48))
-    assembly = jit.assembly(LlvmModule(lowered, True).text)
+    assembly = codegen.assembly(LlvmModule(lowered, host()).text, host())
     assert max(s.unroll_factor for s in found_in(lowered, For)) == 4
     assert len(re.findall("fmadd|fmla|mulps", assembly)) >= 4 * 12
 
@@ -271,7 +272,7 @@ def test_the_gradient_of_a_strided_convolution_lays_out_its_weights_once_and_pad
 
 def test_a_function_of_a_scalar_is_called_outside_the_loop():
     f = op("op f(x: T[N], t: T[]) -> y { y[i] = x[i] * 0.9 ** t }")
-    text = str(jit._optimized(f.lower(shaped(999), shaped()).text("llvm")))
+    text = str(codegen.optimized(f.lower(shaped(999), shaped()).text("llvm"), host()))
     (block,) = [block for block in text.split("\n\n") if re.search("call .*@pow", block)]
     assert " phi " not in block
 
