@@ -22,8 +22,8 @@ def assertions(given):
         (
             "y[i] = where(ok[i], x[ids[i]], 0)",
             """
-            assert 0 <= ids[i0] < 8 for i0 < 4 if ok[i0]
             y[i < 4]: f32 = select(ok[i], x[clamp(ids[i], 8)], 0)
+            assert 0 <= ids[i0] < 8 for i0 < 4 if ok[i0]
             """,
         ),
         (

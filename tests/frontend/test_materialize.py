@@ -31,7 +31,7 @@ CASES = {
     "a ragged loop also takes those on data, merged over its paths": (
         "y[i] = twice(sum[k in 0..n[i]](x[k % 8]), ok[i], m[i, 0])",
         """
-        y'[i < 4]: f32 = sum[k in 0..i64(n[i]) within 255 if ok[i] | m[i, 0]](x[k % 8])
+        y'[i < 4]: f32 = sum[k in 0..i64(n[i]) within 255 if m[i, 0] | ok[i]](x[k % 8])
         y[i < 4]: f32 = select(ok[i], y'[i], 0) + select(m[i, 0], y'[i], 1)
         """,
     ),
