@@ -5,6 +5,7 @@ In a gradient this frees sums from waiting for each other, so that they share on
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from einsmith.frontend.ir import build, reducers, rewrite
@@ -29,7 +30,7 @@ def factor_sums(program: ir.Program) -> ir.Program:
 def _factored(e: Expr) -> Expr | None:
     if not isinstance(e, Reduce) or e.reducer is not reducers.SUM or not e.dtype.is_float:
         return None
-    varying, factors = _split(e.body, e, derived=False)
+    varying, factors = _split(e.body, e, _scaled_partials(e), derived=False)
     if varying is None and _is_rectangular(e):
         total = build.cast(product(axis.extent for axis in e.axes), e.dtype)
     else:
@@ -45,8 +46,36 @@ def _is_rectangular(e: Reduce) -> bool:
     return e.guard is TRUE and not any_ragged(e.axes)
 
 
-def _split(e: Expr, total: Reduce, derived: bool) -> tuple[Expr | None, list[_Factor]]:
-    """The part of `e` that varies within `total`, and the factors that do not.
+def _scaled_partials(e: Reduce) -> set[Expr]:
+    """The partial derivatives in a gradient's term that must keep their factors.
+
+    The gradient of `sum((x[i] * r) ** 2)` by `r` multiplies the partials `x[i] * r` and `x[i]`,
+    which without `r` may overflow. A single partial that varies, as in `d_y[i] * (x[i] * r)`, is
+    not multiplied by another of the program's values, and may be split.
+    """
+
+    def varies(x: Expr) -> bool:
+        return not x.free.isdisjoint(e.axes)
+
+    def is_gradient_product(x: Expr) -> bool:
+        return isinstance(x, Apply) and x.op == "mul_no_nan"
+
+    products = [x.args for x in rewrite.walk(e.body) if is_gradient_product(x)]
+    partials = [right for _, right in products if varies(right)]
+    # Once an earlier run has moved the cotangent out, a partial stands in its place.
+    partials += [
+        left
+        for left, _ in products
+        if isinstance(left, Apply) and left.op == "mul" and varies(left)
+        if not any(map(is_gradient_product, left.args))
+    ]
+    return set(partials) if len(partials) > 1 else set()
+
+
+def _split(
+    e: Expr, total: Reduce, whole: Collection[Expr], derived: bool
+) -> tuple[Expr | None, list[_Factor]]:
+    """The part of `e` that varies within `total`, and the factors that do not, innermost first.
 
     A `derived` product is part of a cotangent's, in which zero wins.
     """
@@ -54,27 +83,33 @@ def _split(e: Expr, total: Reduce, derived: bool) -> tuple[Expr | None, list[_Fa
     movable = derived or _is_rectangular(total)
     if e.free.isdisjoint(total.axes) and movable:
         return None, [_Factor(e, "mul_no_nan" if derived else "mul")]
+    if e in whole:
+        return e, []
     match e:
         case Apply("mul" | "mul_no_nan" as op, (a, b)) if movable or op == "mul_no_nan":
             (left, first), (right, second) = (
-                _split(x, total, derived or op == "mul_no_nan") for x in (a, b)
+                _split(x, total, whole, derived or op == "mul_no_nan") for x in (a, b)
             )
             if op == "mul_no_nan" and right is not None:
                 first = [replace(factor, shields=True) for factor in first]
-            if left is None or right is None:
-                return right if left is None else left, first + second
+            if left is None:
+                return right, second + first
+            if right is None:
+                return left, first + second
+            # A factor of one operand may be what keeps the product in range. A sign is not.
+            if op == "mul" and not all(build.is_constant(f.value, -1) for f in first + second):
+                return e, []
             return build.apply(op, left, right), first + second
         case Apply("neg", (a,)):
-            varying, factors = _split(a, total, derived)
+            varying, factors = _split(a, total, whole, derived)
             return varying, [*factors, _Factor(const(-1, e.dtype), "mul_no_nan")]
         case Apply("div", (a, b)) if movable and not derived and b.free.isdisjoint(total.axes):
-            varying, factors = _split(a, total, derived)
+            varying, factors = _split(a, total, whole, derived)
             return varying, [*factors, _Factor(b, "div")]
         case Apply("select", (condition, a, Const(0))) if derived:
-            varying, factors = _split(a, total, derived)
-            return build.where(
-                condition, const(1, e.dtype) if varying is None else varying
-            ), factors
+            varying, factors = _split(a, total, whole, derived)
+            kept = const(1, e.dtype) if varying is None else varying
+            return build.where(condition, kept), factors
     return e, []
 
 
