@@ -20,20 +20,20 @@ from einsmith.frontend.ir.nodes import Apply, Expr, Reduce, Reducer, Var
 class Contraction:
     lhs: Expr
     rhs: Expr
-    terms: frozenset[Var]
-    """The axes that it sums along."""
+    reduction_axes: frozenset[Var]
     zero_wins: bool
     """Whether a zero `lhs` cancels a NaN or infinite `rhs`, which no fused multiply-add does."""
 
     @staticmethod
     def match(reducer: Reducer | None, axes: Iterable[Var], term: Expr) -> Contraction | None:
+        """The reduction of `term` over `axes` as a contraction, if it is one."""
         if reducer is reducers.SUM and isinstance(term, Apply) and term.op in ("mul", "mul_no_nan"):
             return Contraction(term.args[0], term.args[1], frozenset(axes), term.op == "mul_no_nan")
         return None
 
     @staticmethod
     def plain(reducer: Reducer | None, axes: Iterable[Var], term: Expr) -> Contraction | None:
-        """One whose every term is a fused multiply-add."""
+        """`match`, but only if each term can be a fused multiply-add."""
         found = Contraction.match(reducer, axes, term)
         return None if found is None or found.zero_wins else found
 
@@ -49,9 +49,9 @@ class Contraction:
     @property
     def rows(self) -> frozenset[Var]:
         """The kept axes along which `rhs` is reused."""
-        return self.lhs.free - self.rhs.free - self.terms
+        return self.lhs.free - self.rhs.free - self.reduction_axes
 
     @property
     def columns(self) -> frozenset[Var]:
         """The kept axes along which `lhs` is reused."""
-        return self.rhs.free - self.lhs.free - self.terms
+        return self.rhs.free - self.lhs.free - self.reduction_axes

@@ -1,4 +1,9 @@
-"""Rough costs of expressions, in cycles for one vector. Only their ratios matter."""
+"""The cost model's basics: the arithmetic of an expression, and the sizes to tune for.
+
+Costs are rough, in cycles for one vector, and only their ratios matter. `exp(x[i]) * w[i]` costs
+10.5, as reads are left to the models of memory. A size that is known only at run time counts as its
+hint, so nothing here may decide whether code is correct.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +16,7 @@ from einsmith.frontend.ir.nodes import Apply, Const, Expr, Poly, Reduce, Tensor,
 from einsmith.frontend.ir.semantics import TRANSCENDENTAL
 
 OPERATION = 0.5
+"""An addition, or any other operation that `_CYCLES` does not list."""
 _CYCLES = {
     **dict.fromkeys(TRANSCENDENTAL, 10.0),
     **dict.fromkeys(("pow", "lgamma", "digamma", "threefry"), 60.0),
@@ -27,10 +33,11 @@ def is_expensive(e: Expr) -> bool:
 
 def arithmetic(*roots: Expr) -> float:
     """The cost of `roots` apart from memory. Affine subscripts and conditions on them are free."""
-    return sum(map(_own, rewrite.walk(*roots, enter=lambda e: not isinstance(e, Reduce))))
+    return sum(map(_node_cycles, rewrite.walk(*roots, enter=lambda e: not isinstance(e, Reduce))))
 
 
-def _own(e: Expr) -> float:
+def _node_cycles(e: Expr) -> float:
+    """Without its operands, unless it is a reduction. What no index changes is hoisted, so free."""
     if not e.free:
         return 0.0
     if isinstance(e, Reduce):
@@ -49,10 +56,12 @@ def length(axis: Var) -> int:
 
 
 def points(axes: Iterable[Var]) -> int:
+    """The number of iterations of loops over `axes` to tune for."""
     return math.prod(map(length, axes))
 
 
 def elements(shape: Iterable[Expr]) -> int:
+    """The number of elements to tune for."""
     return math.prod(max(1, rewrite.hint(extent)) for extent in shape)
 
 

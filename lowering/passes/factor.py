@@ -1,6 +1,19 @@
-"""Moves the factors that do not depend on a sum's indices out of it.
+"""Factoring: move what does not depend on the indices of a float sum out of it.
 
-In a gradient this frees sums from waiting for each other, so that they share one pass over memory.
+    y = sum((x[i] * w[i]) * s)   ->   y = sum(x[i] * w[i]) * s
+
+It matters most in gradients, where such a factor is often another sum. Once it is outside, the two
+sums need not wait for each other, and fusion can compute both in one pass over memory. A result may
+have a reduction inside an expression, so materialization must run again.
+
+Two values that vary are never multiplied without the scale that the program gave them, so
+`sum((x[i] / s) ** 2)` stays as it is. Only the total of the unscaled terms can newly overflow.
+
+Differentiation writes `mul_no_nan(cotangent, partial)`, which is zero if the cotangent is, even for
+a partial that is not finite. Moved factors keep that rule. A sum that is shaped like a matrix
+product gives it up, to run on fused multiply-adds:
+
+    d_a[m, k] = sum[n](mul_no_nan(d_y[m, n], b[k, n]))   ->   sum[n](d_y[m, n] * b[k, n])
 """
 
 from __future__ import annotations
@@ -18,9 +31,9 @@ from einsmith.lowering.contraction import Contraction
 class _Factor:
     value: Expr
     op: str
-    """How it joins the sum: mul, div or scale."""
-    shields: bool = False
-    """Whether, if it is zero, it makes the terms zero even where they are not finite."""
+    """How it is applied to the sum: `mul`, `div` or `mul_no_nan`."""
+    is_cotangent: bool = False
+    """Whether, if it is zero, the result must be zero even though the sum is not finite."""
 
 
 def factor_sums(program: ir.Program) -> ir.Program:
@@ -30,19 +43,20 @@ def factor_sums(program: ir.Program) -> ir.Program:
 def _factored(e: Expr) -> Expr | None:
     if not isinstance(e, Reduce) or e.reducer is not reducers.SUM or not e.dtype.is_float:
         return None
-    varying, factors = _split(e.body, e, _scaled_partials(e), derived=False)
+    varying, factors = _split(e.body, e, _scaled_partials(e), in_gradient=False)
     if varying is None and _is_rectangular(e):
         total = build.cast(product(axis.extent for axis in e.axes), e.dtype)
     else:
-        total = _contraction(e, const(1, e.dtype) if varying is None else varying)
+        total = _sum_of(e, const(1, e.dtype) if varying is None else varying)
     for factor in factors:
         total = build.apply(factor.op, total, factor.value)
-        if factor.shields:
+        if factor.is_cotangent:
             total = build.where(factor.value.differs(0), total)
     return total
 
 
 def _is_rectangular(e: Reduce) -> bool:
+    """Whether it has a term for every point of its axes."""
     return e.guard is TRUE and not any_ragged(e.axes)
 
 
@@ -73,48 +87,49 @@ def _scaled_partials(e: Reduce) -> set[Expr]:
 
 
 def _split(
-    e: Expr, total: Reduce, whole: Collection[Expr], derived: bool
+    e: Expr, total: Reduce, whole: Collection[Expr], in_gradient: bool
 ) -> tuple[Expr | None, list[_Factor]]:
-    """The part of `e` that varies within `total`, and the factors that do not, innermost first.
+    """The part of `e` that varies within `total`, if any, and the other factors, innermost first.
 
-    A `derived` product is part of a cotangent's, in which zero wins.
+    The expressions in `whole` are not split. `in_gradient` says that `e` is under a `mul_no_nan`.
     """
-    # A plain factor outside an empty sum would turn its zero into NaN.
-    movable = derived or _is_rectangular(total)
+    # A sum that may be empty is zero, which a plain product with infinity would turn into NaN.
+    movable = in_gradient or _is_rectangular(total)
     if e.free.isdisjoint(total.axes) and movable:
-        return None, [_Factor(e, "mul_no_nan" if derived else "mul")]
+        return None, [_Factor(e, "mul_no_nan" if in_gradient else "mul")]
     if e in whole:
         return e, []
     match e:
         case Apply("mul" | "mul_no_nan" as op, (a, b)) if movable or op == "mul_no_nan":
-            (left, first), (right, second) = (
-                _split(x, total, whole, derived or op == "mul_no_nan") for x in (a, b)
-            )
+            in_gradient |= op == "mul_no_nan"
+            left, left_factors = _split(a, total, whole, in_gradient)
+            right, right_factors = _split(b, total, whole, in_gradient)
             if op == "mul_no_nan" and right is not None:
-                first = [replace(factor, shields=True) for factor in first]
+                left_factors = [replace(factor, is_cotangent=True) for factor in left_factors]
             if left is None:
-                return right, second + first
+                return right, right_factors + left_factors
+            factors = left_factors + right_factors
             if right is None:
-                return left, first + second
+                return left, factors
             # A factor of one operand may be what keeps the product in range. A sign is not.
-            if op == "mul" and not all(build.is_constant(f.value, -1) for f in first + second):
+            if op == "mul" and not all(build.is_constant(f.value, -1) for f in factors):
                 return e, []
-            return build.apply(op, left, right), first + second
+            return build.apply(op, left, right), factors
         case Apply("neg", (a,)):
-            varying, factors = _split(a, total, whole, derived)
+            varying, factors = _split(a, total, whole, in_gradient)
             return varying, [*factors, _Factor(const(-1, e.dtype), "mul_no_nan")]
-        case Apply("div", (a, b)) if movable and not derived and b.free.isdisjoint(total.axes):
-            varying, factors = _split(a, total, whole, derived)
+        case Apply("div", (a, b)) if movable and not in_gradient and b.free.isdisjoint(total.axes):
+            varying, factors = _split(a, total, whole, in_gradient)
             return varying, [*factors, _Factor(b, "div")]
-        case Apply("select", (condition, a, Const(0))) if derived:
-            varying, factors = _split(a, total, whole, derived)
+        case Apply("select", (condition, a, Const(0))) if in_gradient:
+            varying, factors = _split(a, total, whole, in_gradient)
             kept = const(1, e.dtype) if varying is None else varying
             return build.where(condition, kept), factors
     return e, []
 
 
-def _contraction(e: Reduce, body: Expr) -> Expr:
-    """The sum of `body`. A derived one whose factors are both reused becomes a plain FMA."""
+def _sum_of(e: Reduce, body: Expr) -> Expr:
+    """`e` with another body."""
     guard = e.guard
     while build.is_masked(body):
         guard, body = build.all_of([guard, body.args[0]]), body.args[1]
@@ -122,11 +137,19 @@ def _contraction(e: Reduce, body: Expr) -> Expr:
     if found and found.zero_wins and found.rows and found.columns and not any_ragged(e.axes):
         # A clamped read gives an element that the program never asked for, which may be NaN.
         if not any(isinstance(x, Apply) and x.op == "clamp" for x in rewrite.walk(body)):
-            (a, b), parts = found.operands, build.conjuncts(guard)
-            on_a = [part for part in parts if part.free <= a.free]
-            # Zero in `a` does not cancel NaN in `b`, so a mask of b's own axes goes on both.
-            own = {index for read in rewrite.reads(b) for index in read.args}
-            on_b = [part for part in parts if part.free <= (own if part in on_a else b.free)]
-            guard = build.all_of(part for part in parts if part not in on_a + on_b)
-            body = build.where(build.all_of(on_a), a) * build.where(build.all_of(on_b), b)
+            body, guard = _as_plain_product(found, guard)
     return build.reduce(reducers.SUM, e.axes, body, guard)
+
+
+def _as_plain_product(contraction: Contraction, guard: Expr) -> tuple[Expr, Expr]:
+    """A term that uses `mul`, and the part of `guard` that its operands could not take as masks.
+
+    A mask on an operand is applied once for each of its elements, and a guard once for each term.
+    """
+    (lhs, rhs), conditions = contraction.operands, build.conjuncts(guard)
+    on_lhs = [c for c in conditions if c.free <= lhs.free]
+    # A zero in `lhs` no longer cancels a NaN in `rhs`, so a mask of the latter's axes goes on both.
+    subscripts = {index for read in rewrite.reads(rhs) for index in read.args}
+    on_rhs = [c for c in conditions if c.free <= (subscripts if c in on_lhs else rhs.free)]
+    rest = build.all_of(c for c in conditions if c not in on_lhs + on_rhs)
+    return build.where(build.all_of(on_lhs), lhs) * build.where(build.all_of(on_rhs), rhs), rest

@@ -1,4 +1,13 @@
-"""Substitutes a stage into its readers where that costs less than keeping it in memory."""
+"""Inlining: substitute a stage into its readers where that costs less than keeping it in memory.
+
+    t[i] = exp(x[i])   ->   y[i] = exp(x[i]) + 1
+    y[i] = t[i] + 1
+
+A stage goes into all its readers or into none. The cost is the arithmetic that is repeated, so this
+`t` would stay for a reader such as `t[i] * w[j]`, which would compute `exp` again for each `j`.
+Outputs, reductions and stages that read themselves always stay. So do scatters, except that one
+whose updates change nothing is a constant. The result has no dead stages.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +22,9 @@ from einsmith.lowering import cost
 _MAX_EXTRA_CYCLES = 5.0
 """What recomputing may add for each element. Above it, a temporary in cache is cheaper."""
 _MAX_NODES = 200
-_MAX_USER_DEPTH = 100
-"""Each substitution rebuilds the user, so one that kept growing would take quadratic time."""
+"""In the value of a stage that is inlined."""
+_MAX_READER_DEPTH = 100
+"""Each substitution rebuilds the reader, so one that kept growing would take quadratic time."""
 
 
 def inline_cheap_stages(program: ir.Program) -> ir.Program:
@@ -22,18 +32,15 @@ def inline_cheap_stages(program: ir.Program) -> ir.Program:
     current = {stage.tensor: stage for stage in ir.stages(program.body)}
     readers = ir.readers(program.body)
     for tensor in list(current):
-        stage = current[tensor] = _without_zeros(current[tensor])
+        stage = current[tensor] = _without_idle_updates(current[tensor])
         if isinstance(stage, ir.Scatter) and not stage.updates:
             neutral = stage.reducer.neutral(tensor.dtype)
             stage = ir.Define(tensor, ir.axes_of(tensor), neutral, stage.span)
-        if (
-            tensor in program.outputs
-            or tensor in readers[tensor]
-            or not isinstance(stage, ir.Define)
-        ):
+        is_recurrent = tensor in readers[tensor]
+        if tensor in program.outputs or is_recurrent or not isinstance(stage, ir.Define):
             continue
         users = [current[user] for user in readers[tensor] if user in current]
-        if _pays(stage, users):
+        if _is_profitable(stage, users):
             del current[tensor]
             for user in users:
                 current[user.tensor] = _substituted(stage, user)
@@ -46,8 +53,8 @@ def inline_cheap_stages(program: ir.Program) -> ir.Program:
     return program.with_body(ir.expand(program.body, latest))
 
 
-def _without_zeros(stage: ir.Stage) -> ir.Stage:
-    """Drop the updates that change nothing."""
+def _without_idle_updates(stage: ir.Stage) -> ir.Stage:
+    """Drop a scatter's updates that never happen, or that add zero or the like."""
     if not isinstance(stage, ir.Scatter):
         return stage
     neutral = stage.reducer.neutral(stage.tensor.dtype)
@@ -68,14 +75,16 @@ def _substituted(stage: ir.Define, user: ir.Stage) -> ir.Stage:
     return replace(user, updates=tuple(updates))
 
 
-def _pays(stage: ir.Define, users: Collection[ir.Stage]) -> bool:
-    if any(isinstance(u, ir.Define) and u.value.depth > _MAX_USER_DEPTH for u in users):
+def _is_profitable(stage: ir.Define, users: Collection[ir.Stage]) -> bool:
+    if any(isinstance(u, ir.Define) and u.value.depth > _MAX_READER_DEPTH for u in users):
+        # A plain copy does not make its reader any deeper.
         if stage.value.depth > 2:
             return False
     if stage.value.reduces or len(nodes := list(rewrite.walk(stage.value))) > _MAX_NODES:
         return False
+    # One read takes the place of the read of the temporary, and so costs nothing.
     reads = sum(isinstance(e, Read) for e in nodes)
-    extra = cost.arithmetic(stage.value) + cost.OPERATION * max(0, reads - 1)
+    cycles = cost.arithmetic(stage.value) + cost.OPERATION * max(0, reads - 1)
     evaluations = sum(
         count
         for user in users
@@ -83,7 +92,8 @@ def _pays(stage: ir.Define, users: Collection[ir.Stage]) -> bool:
         if stage.tensor in part.sources
         for count in _evaluations(stage.tensor, _evaluated(part), cost.points(part.axes))
     )
-    return (evaluations / cost.points(stage.axes) - 1) * extra <= _MAX_EXTRA_CYCLES
+    repeats = evaluations / cost.points(stage.axes) - 1
+    return repeats * cycles <= _MAX_EXTRA_CYCLES
 
 
 def _evaluated(part: ir.Part) -> list[Expr]:
@@ -92,6 +102,7 @@ def _evaluated(part: ir.Part) -> list[Expr]:
 
 
 def _evaluations(tensor: Tensor, roots: Collection[Expr], times: int) -> Iterator[int]:
+    """How often each read of `tensor` is evaluated, if `roots` are evaluated so many `times`."""
     for e in rewrite.walk(*roots, enter=lambda e: e.reads_memory and not isinstance(e, Reduce)):
         if isinstance(e, Read) and e.tensor is tensor:
             yield times
@@ -107,32 +118,36 @@ def write_outputs_in_place(program: ir.Program, added: Collection[Tensor] = ()) 
     for output in program.outputs:
         stages = {stage.tensor: stage for stage in ir.stages(program.body)}
         copy = stages[output]
-        if not isinstance(copy, ir.Define) or not isinstance(copy.value, Read):
+        if not isinstance(copy, ir.Define) or copy not in program.body:
             continue
-        source = stages.get(copy.value.tensor)
-        if (
-            source is None
-            or source.tensor in program.outputs
-            or source.tensor.shape != output.shape
-        ):
-            continue
-        if copy.value.args != tuple(axis.value for axis in copy.axes) or copy not in program.body:
+        temporary = _copied_tensor(copy)
+        if temporary is None or temporary not in stages or temporary in program.outputs:
             continue
         if output in added:
-            if len(ir.readers(program.body)[source.tensor]) > 1 or not _can_add(source):
+            has_other_readers = len(ir.readers(program.body)[temporary]) > 1
+            if has_other_readers or not _can_accumulate(stages[temporary]):
                 continue
-        program = _renamed(program, source.tensor, copy)
+        program = _stored_in_output(program, temporary, copy)
     return program
 
 
-def _can_add(stage: ir.Stage) -> bool:
+def _copied_tensor(stage: ir.Define) -> Tensor | None:
+    """The tensor that `stage` copies whole, element for element."""
+    read = stage.value
+    if not isinstance(read, Read) or read.tensor.shape != stage.tensor.shape:
+        return None
+    return read.tensor if read.args == tuple(axis.value for axis in stage.axes) else None
+
+
+def _can_accumulate(stage: ir.Stage) -> bool:
+    """A reduction keeps partial results in its tensor. Only a sum's can share it with old data."""
     if isinstance(stage, ir.Scatter):
         return stage.reducer is reducers.SUM
     assert isinstance(stage, ir.Define)
     return not isinstance(stage.value, Reduce) or stage.value.reducer is reducers.SUM
 
 
-def _renamed(program: ir.Program, source: Tensor, copy: ir.Define) -> ir.Program:
+def _stored_in_output(program: ir.Program, source: Tensor, copy: ir.Define) -> ir.Program:
     def rule(stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
         if stage is copy:
             return []

@@ -1,7 +1,14 @@
-"""Skips the work that a mask on indices, such as a causal one, makes dead.
+"""Skipping masked work: use a mask on indices, such as a causal one, to shorten loops.
 
-A sum leaves out the terms that a mask makes zero. A stage is then computed only where some reader
-looks at it.
+    p[i, j] = exp(where(j <= i, x[i, j], -inf))   ->   p[i, j] = where(j <= i, exp(x[i, j]), 0)
+    y[i] = sum(p[i, j])                                y[i] = sum[j if j <= i](p[i, j])
+
+The pass takes a program whose reductions are stages of their own, and makes two sweeps. Going
+forward, a sum leaves out the terms that a mask makes zero. Going backward, a stage is computed only
+where some reader uses it, and is zero elsewhere. Stages inside scans do not change. Nests later
+turn the guards into the limits of loops.
+
+A term that is left out may have been NaN, as `0 * inf` is, and then no longer spreads.
 """
 
 from __future__ import annotations
@@ -28,27 +35,27 @@ from einsmith.lowering import cost
 from einsmith.lowering.contraction import Contraction
 
 _MIN_EXTENT = 32
+"""A condition on shorter indices, such as the border of a window, has too little to skip."""
 
 Mask = tuple[Expr, ...]
-"""Conditions on indices, all of which hold where something is live."""
+"""Inequalities between indices, all of which hold in the region that matters. () is everywhere."""
 
 
 def skip_masked(program: ir.Program) -> ir.Program:
-    """The reductions of `program` are stages of their own."""
-    if not any(_mask(e) for s in program.body for e in rewrite.walk(*s.expressions)):
+    if not any(mask_of(e) for s in program.body for e in rewrite.walk(*s.expressions)):
         return program
-    fills, body = _Fills(), []
+    analysis, body = MaskAnalysis(), []
     for statement in program.body:
         if isinstance(statement, ir.Define):
-            statement = replace(statement, value=fills.without_zero_terms(statement.value))
-            fills.learn(statement)
+            statement = replace(statement, value=_without_zero_terms(statement.value, analysis))
+            analysis.learn(statement)
         body.append(statement)
     return program.with_body(_only_where_read(body, program.outputs))
 
 
 def zero_outside(term: Expr) -> Expr:
-    """A condition on indices outside which `term` is plainly masked to zero."""
-    return build.all_of(_Fills().zero(term))
+    """A condition on indices outside which `term` is zero, whatever the tensors in it hold."""
+    return build.all_of(MaskAnalysis().zero(term))
 
 
 class StoredMasks:
@@ -58,24 +65,26 @@ class StoredMasks:
         self._stages = {s.tensor: s for s in program.body if isinstance(s, ir.Define)}
 
     def without_repeats(self, root: Expr) -> Expr:
+        """`where(j <= i, p[i, j], 0)` becomes `p[i, j]`, if `p` is defined under that mask."""
+
         def rule(e: Expr) -> Expr | None:
             match e:
                 case Apply("select", (condition, Read() as read, _)) if build.is_masked(e):
-                    repeated = set(build.conjuncts(condition)) <= self._of(read)
+                    repeated = set(build.conjuncts(condition)) <= self._stored_mask(read)
                     return read if repeated else None
             return None
 
         return rewrite.transform(root, rule)
 
-    def _of(self, read: Read) -> set[Expr]:
+    def _stored_mask(self, read: Read) -> set[Expr]:
         match stage := self._stages.get(read.tensor):
             case ir.Define(value=Apply("select", (condition, _, _)) as e) if build.is_masked(e):
                 place = dict(zip(stage.axes, read.args))
-                return {rewrite.substitute(part, place) for part in _mask(condition)}
+                return {rewrite.substitute(part, place) for part in mask_of(condition)}
         return set()
 
 
-def _mask(condition: Expr) -> Mask:
+def mask_of(condition: Expr) -> Mask:
     """The parts of `condition` that order two long indices."""
     return tuple(
         part
@@ -85,12 +94,16 @@ def _mask(condition: Expr) -> Mask:
     )
 
 
-def _common(a: Mask, b: Mask) -> Mask:
+def _shared(a: Mask, b: Mask) -> Mask:
+    """A mask whose region contains both of theirs."""
     return tuple(part for part in a if part in b)
 
 
-def _holds_somewhere(mask: Mask, axes: Iterable[Var]) -> bool:
-    """Whether a sum over `axes` always keeps a term, through which a NaN in a whole row shows."""
+def _keeps_a_term(mask: Mask, axes: Iterable[Var]) -> bool:
+    """Whether a sum over `axes` always has a term inside `mask`, as under `j <= i` it has `i`.
+
+    The softmax of a row that is masked whole is NaN. With no term left, its sum would hide that.
+    """
     condition = build.all_of(mask)
     for axis in axes:
         places = [ZERO, axis.extent - 1, *(condition.free - {axis})]
@@ -100,93 +113,101 @@ def _holds_somewhere(mask: Mask, axes: Iterable[Var]) -> bool:
     return False
 
 
-class _Fills:
-    """Finds where values are zero, and where they are minus infinity."""
+class MaskAnalysis:
+    """Finds the mask outside which a value is zero, or outside which it is minus infinity.
+
+    It looks through reads into the stages that it has learnt.
+    """
 
     def __init__(self) -> None:
         self._stages: dict[Tensor, ir.Define] = {}
-        self._known: dict[tuple[str, Expr], Mask] = {}
+        self._zeros: dict[Expr, Mask] = {}
+        self._minus_infinities: dict[Expr, Mask] = {}
 
     def learn(self, stage: ir.Define) -> None:
         self._stages[stage.tensor] = stage
-        self.zero(stage.value), self._bottom(stage.value)
+        # Asking now, in program order, keeps a long chain of stages from recursing deeply.
+        self.zero(stage.value)
+        self.minus_infinity(stage.value)
 
-    def _through(self, read: Read, find: Callable[[Expr], Mask]) -> Mask:
+    def _of_read(self, read: Read, find: Callable[[Expr], Mask]) -> Mask:
         stage = self._stages.get(read.tensor)
         if stage is None or build.in_range(read.args, read.tensor.shape) is not TRUE:
             return ()
         condition = build.all_of(find(stage.value))
-        return _mask(rewrite.substitute(condition, dict(zip(stage.axes, read.args))))
+        return mask_of(rewrite.substitute(condition, dict(zip(stage.axes, read.args))))
 
     def zero(self, e: Expr) -> Mask:
-        if ("zero", e) not in self._known:
-            self._known["zero", e] = tuple(dict.fromkeys(self._zero(e)))
-        return self._known["zero", e]
+        if e not in self._zeros:
+            self._zeros[e] = tuple(dict.fromkeys(self._find_zero(e)))
+        return self._zeros[e]
 
-    def _zero(self, e: Expr) -> Mask:
+    def _find_zero(self, e: Expr) -> Mask:
         match e:
             case Apply("select", (condition, a, Const(0))):
-                return _mask(condition) + self.zero(a)
+                return mask_of(condition) + self.zero(a)
             case Apply("select", (condition, Const(0), a)):
-                return _mask(~condition) + self.zero(a)
+                return mask_of(~condition) + self.zero(a)
             case Apply("mul" | "mul_no_nan", (a, b)):
                 return self.zero(a) + self.zero(b)
             case Apply("div" | "neg" | "cast", (a, *_)):
                 return self.zero(a)
             case Apply("exp", (a,)):
-                return self._bottom(a)
+                return self.minus_infinity(a)
             case Read():
-                return self._through(e, self.zero)
+                return self._of_read(e, self.zero)
         return ()
 
-    def _bottom(self, e: Expr) -> Mask:
-        if ("bottom", e) not in self._known:
-            self._known["bottom", e] = self._minus_infinity(e)
-        return self._known["bottom", e]
+    def minus_infinity(self, e: Expr) -> Mask:
+        if e not in self._minus_infinities:
+            self._minus_infinities[e] = self._find_minus_infinity(e)
+        return self._minus_infinities[e]
 
-    def _minus_infinity(self, e: Expr) -> Mask:
+    def _find_minus_infinity(self, e: Expr) -> Mask:
         match e:
             case Apply("select", (condition, _, Const(value))) if value == -math.inf:
-                return _mask(condition)
+                return mask_of(condition)
             case Apply("select", (condition, Const(value), _)) if value == -math.inf:
-                return _mask(~condition)
+                return mask_of(~condition)
             case Apply("add", (a, b)):
-                return self._bottom(a) or self._bottom(b)
+                return self.minus_infinity(a) or self.minus_infinity(b)
             case Apply("sub", (a, _)):
-                return self._bottom(a)
+                return self.minus_infinity(a)
             case Apply("mul" | "div", (a, Const(factor))) if 0 < factor < math.inf:
-                return self._bottom(a)
+                return self.minus_infinity(a)
             case Read():
-                return self._through(e, self._bottom)
+                return self._of_read(e, self.minus_infinity)
         return ()
 
-    def without_zero_terms(self, e: Expr) -> Expr:
-        if not isinstance(e, Reduce) or e.reducer is not reducers.SUM or any_ragged(e.axes):
-            return e
-        mask = tuple(part for part in self.zero(e.body) if not part.free.isdisjoint(e.axes))
-        if not mask or not _holds_somewhere(mask, e.axes):
-            return e
-        condition = build.all_of(mask)
-        if found := Contraction.of(e):
-            # A contraction masks one operand, as a guard would cost a choice for every term.
-            for a, b in (found.operands, found.operands[::-1]):
-                if condition.free <= a.free and not b.free <= a.free:
-                    return build.reduce(e.reducer, e.axes, build.where(condition, a) * b, e.guard)
-        return build.reduce(e.reducer, e.axes, e.body, build.all_of([e.guard, condition]))
+
+def _without_zero_terms(e: Expr, analysis: MaskAnalysis) -> Expr:
+    if not isinstance(e, Reduce) or e.reducer is not reducers.SUM or any_ragged(e.axes):
+        return e
+    mask = tuple(part for part in analysis.zero(e.body) if not part.free.isdisjoint(e.axes))
+    if not mask or not _keeps_a_term(mask, e.axes):
+        return e
+    condition = build.all_of(mask)
+    if found := Contraction.of(e):
+        # A contraction masks one operand, as a guard would cost a choice for every term.
+        for a, b in (found.operands, found.operands[::-1]):
+            if condition.free <= a.free and not b.free <= a.free:
+                return build.reduce(e.reducer, e.axes, build.where(condition, a) * b, e.guard)
+    return build.reduce(e.reducer, e.axes, e.body, build.all_of([e.guard, condition]))
 
 
 def _only_where_read(body: list[ir.Statement], outputs: Iterable[Tensor]) -> list[ir.Statement]:
+    """Mask each stage by the conditions that all its uses have in common."""
     defined = {s.tensor: s for s in body if isinstance(s, ir.Define)}
-    wanted: dict[Tensor, Mask] = dict.fromkeys(outputs, ())
+    demanded: dict[Tensor, Mask] = dict.fromkeys(outputs, ())
     result: list[ir.Statement] = []
     for statement in reversed(body):
         if isinstance(statement, ir.Define):
-            statement = _masked(statement, wanted.get(statement.tensor, ()))
+            statement = _masked(statement, demanded.get(statement.tensor, ()))
         result.append(statement)
-        for read, mask in _reads(statement.expressions):
+        for read, mask in _masked_reads(statement.expressions):
             if stage := defined.get(read.tensor):
                 own = _on_axes(mask, dict(zip(read.args, stage.axes)))
-                wanted[read.tensor] = _common(wanted.get(read.tensor, own), own)
+                demanded[read.tensor] = _shared(demanded.get(read.tensor, own), own)
     return result[::-1]
 
 
@@ -197,17 +218,17 @@ def _masked(stage: ir.Define, mask: Mask) -> ir.Define:
             return stage
         guard = build.all_of([e.guard, condition])
         return replace(stage, value=build.reduce(e.reducer, e.axes, e.body, guard))
-    return replace(
-        stage, value=build.where(condition, rewrite.replace(e, dict.fromkeys(mask, TRUE)))
-    )
+    inside = rewrite.replace(e, dict.fromkeys(mask, TRUE))
+    return replace(stage, value=build.where(condition, inside))
 
 
 def _on_axes(mask: Mask, axes: Mapping[Expr, Var]) -> Mask:
+    """A reader's mask in terms of a stage's axes. `axes` has the axis for each subscript."""
     plain: dict[Var, Expr] = {i: axis.value for i, axis in axes.items() if isinstance(i, Var)}
     return tuple(rewrite.substitute(part, plain) for part in mask if part.free <= plain.keys())
 
 
-def _reads(roots: Iterable[Expr]) -> Iterator[tuple[Read, Mask]]:
+def _masked_reads(roots: Iterable[Expr]) -> Iterator[tuple[Read, Mask]]:
     """Each read, and the mask under which its value is used."""
     roots = list(roots)
     masks: dict[Expr, Mask] = dict.fromkeys(roots, ())
@@ -216,10 +237,10 @@ def _reads(roots: Iterable[Expr]) -> Iterator[tuple[Read, Mask]]:
         if isinstance(e, Read):
             yield e, masks[e]
         elif isinstance(e, Reduce):
-            added[0] = _mask(e.guard)
+            added[0] = mask_of(e.guard)
         elif isinstance(e, Apply) and e.op == "select":
-            added[1:] = _mask(e.args[0]), _mask(~e.args[0])
+            added[1:] = mask_of(e.args[0]), mask_of(~e.args[0])
         # A reduction may bind again the indices that the conditions around it are about.
         outer = tuple(p for p in masks[e] if not isinstance(e, Reduce) or p.free.isdisjoint(e.axes))
         for arg, more in zip(e.args, added):
-            masks[arg] = _common(masks.get(arg, outer + more), outer + more)
+            masks[arg] = _shared(masks.get(arg, outer + more), outer + more)
