@@ -1,4 +1,15 @@
-"""Drops the barriers between statements that share no written buffer."""
+"""Barrier elimination: drop the barriers between statements that share no written buffer.
+
+    a[thread] = x[thread]             a[thread] = x[thread]
+    barrier()                         b[thread] = x[thread]
+    b[thread] = x[thread]        ->   barrier()
+    barrier()                         y[thread] = a[31 - thread]
+    y[thread] = a[31 - thread]
+
+It takes the body of a thread block that is correct as it is, with a barrier after every nest. A
+barrier stays if something since the last one that stayed conflicts with what comes before the next.
+Offsets are not compared, so any two accesses to one buffer conflict if either is a store.
+"""
 
 from __future__ import annotations
 
@@ -10,30 +21,42 @@ from einsmith.lowering.loop_ir.loops import BARRIER, Block, For, If, Statement
 
 
 def needed_barriers(body: Iterable[Statement], repeats: bool = True) -> Block:
-    """A barrier at the very end stays if the body `repeats`."""
-    runs: list[Block] = [[]]
+    """If `body` `repeats`, as a loop's does, a barrier at its end stays to guard the next run."""
+    first, *others = _segments(body)
+    result, unsynchronized = list(first), list(first)
+    for segment in others:
+        needed = _conflict(unsynchronized, segment) if segment else repeats
+        if needed:
+            result.append(BARRIER)
+            unsynchronized = []
+        result += segment
+        unsynchronized += segment
+    return result
+
+
+def _segments(body: Iterable[Statement]) -> list[Block]:
+    """The statements between barriers, with inner bodies done. Only the last can be empty."""
+    segments: list[Block] = [[]]
     for s in body:
         if s is BARRIER:
-            runs += [[]] if runs[-1] else []
+            if segments[-1]:
+                segments.append([])
         elif isinstance(s, For | If) and BARRIER in loops.statements(s.body):
-            runs[-1].append(replace(s, body=tuple(needed_barriers(s.body))))
+            segments[-1].append(replace(s, body=tuple(needed_barriers(s.body))))
         else:
-            runs[-1].append(s)
-    done, pending = list(runs[0]), runs[0]
-    for run in runs[1:]:
-        if _conflict(pending, run) if run else repeats:
-            done.append(BARRIER)
-            pending = []
-        done, pending = done + run, pending + run
-    return done
+            segments[-1].append(s)
+    return segments
 
 
 def _conflict(first: Block, second: Block) -> bool:
-    """All threads must learn of a failed assertion before any starts a loop that it refuses."""
-    return (loops.asserts(first) and _loops_on_data(second)) or any(
-        not loops.written(a).isdisjoint(loops.buffers(b))
-        for a, b in ((first, second), (second, first))
-    )
+    # A range that an assertion refuses may be endless, so all threads must learn of it first.
+    if loops.asserts(first) and _loops_on_data(second):
+        return True
+    return _writes_to(first, second) or _writes_to(second, first)
+
+
+def _writes_to(writer: Block, user: Block) -> bool:
+    return not loops.written(writer).isdisjoint(loops.buffers(user))
 
 
 def _loops_on_data(body: Block) -> bool:

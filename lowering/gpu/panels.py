@@ -1,4 +1,11 @@
-"""Brings tiles of a contraction's operands into shared memory, by way of registers."""
+"""Panels: the tiles of a contraction's operands in shared memory, double-buffered.
+
+All threads of the block copy a tile together, in two steps. `fetch` evaluates the operand into
+registers, and `commit` stores those in one of the panel's two slots. Between the steps the block
+computes from the other slot, which hides the latency of the loads.
+
+An operand is any expression, so the padded window of a convolution is copied like a matrix.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +25,8 @@ _PADDING_BYTES = 16
 
 
 @dataclass(frozen=True)
-class Side:
-    """A tile's `size` positions from `origin` on, in the row-major numbering of `axes`."""
+class TileRange:
+    """A tile's rows, columns or terms: `size` row-major positions in `axes`, from `origin` on."""
 
     axes: Sequence[Var]
     origin: Expr
@@ -27,70 +34,96 @@ class Side:
 
     @property
     def count(self) -> Expr:
+        """The number of positions in all tiles together."""
         return product(axis.extent for axis in self.axes)
 
     def at(self, offset: Expr, lane: Lane) -> tuple[dict[Var, Expr], Expr]:
-        """The values for a vector, and where they exist. Elsewhere they repeat the last."""
+        """The axes' values for a vector at `offset` in the tile, and the condition that they exist.
+
+        Positions past the end repeat the last, so that loads from them need no guard.
+        """
         first = self.origin + offset
         if self.axes[-1].extent % lane.width is ZERO:
-            cover = ThreadMapping(self.axes, lane)
-            position = build.minimum(first // lane.width, cover.count - 1)
-            return cover.at(position)[0], first < self.count
+            mapping = ThreadMapping(self.axes, lane)
+            position = build.minimum(first // lane.width, mapping.count - 1)
+            return mapping.at(position)[0], first < self.count
         position = build.minimum(first + lane.value, self.count - 1)
         indices = algebra.unravel(position, (axis.extent for axis in self.axes))
         return dict(zip(self.axes, indices)), first + lane.value < self.count
 
 
 class Panel:
-    """Two tiles of one operand: one to compute from, and one that is on its way."""
+    """Two slots, each for a tile of `operand` along `side`, the rows or columns, and the terms.
+
+    A row of a slot holds one term, unless the panel is `transposed`: then it holds all the terms of
+    one position. Matrix units can load either layout, so for them the panel keeps the operand's.
+    """
 
     def __init__(
-        self, operand: Expr, side: Side, terms: Side, thread_block: ThreadBlock, turns: bool
+        self,
+        operand: Expr,
+        side: TileRange,
+        terms: TileRange,
+        thread_block: ThreadBlock,
+        may_transpose: bool,
     ) -> None:
-        """A row is one term. If the panel `turns`, it is whatever is contiguous in the operand."""
-        self.operand, self.side, self._thread_block = operand, side, thread_block
+        self.operand, self.side = operand, side
         loads = loops.loads(operand)
-        last, inner = side.axes[-1], terms.axes[-1]
-        self._along_terms = last not in operand.free or (
-            inner in operand.free and vectors.reach(inner, loads) < vectors.reach(last, loads)
+        side_axis, term_axis = side.axes[-1], terms.axes[-1]
+        # Adjacent lanes and threads copy along the axis with the shorter stride.
+        self._along_terms = side_axis not in operand.free or (
+            term_axis in operand.free
+            and vectors.reach(term_axis, loads) < vectors.reach(side_axis, loads)
         )
-        self.turned = turns and self._along_terms
-        height, width = (side.size, terms.size) if self.turned else (terms.size, side.size)
+        self.transposed = may_transpose and self._along_terms
+
+        height, width = (side.size, terms.size) if self.transposed else (terms.size, side.size)
         self._pitch = width + _PADDING_BYTES // operand.dtype.size
-        self._size = height * self._pitch
-        self._buffer = thread_block.scratch("panel", operand.dtype, 2 * self._size)
-        each = side.size * terms.size // thread_block.size
-        lanes = whole_width(loads, inner if self._along_terms else last, thread_block.target, each)
+        self._slot_size = height * self._pitch
+        self._buffer = thread_block.scratch("panel", operand.dtype, 2 * self._slot_size)
+
+        contiguous = terms if self._along_terms else side
+        per_thread = side.size * terms.size // thread_block.size
+        lanes = whole_width(loads, contiguous.axes[-1], thread_block.target, per_thread)
         self._lane = Lane(lanes)
-        self._registers = [Local("next", operand.dtype, self._lane) for _ in range(each // lanes)]
-        run = (terms.size if self._along_terms else side.size) // lanes
-        numbers = [n * thread_block.size + thread_block.thread for n in range(len(self._registers))]
-        places = [(n // run, n % run * lanes) for n in numbers]
+        count = per_thread // lanes
+        self._registers = [Local("next", operand.dtype, self._lane) for _ in range(count)]
+        # The vectors of a tile are distributed cyclically. A place is a position and a term.
+        per_line = contiguous.size // lanes
+        numbers = [n * thread_block.size + thread_block.thread for n in range(count)]
+        places = [(n // per_line, n % per_line * lanes) for n in numbers]
         self._places = places if self._along_terms else [place[::-1] for place in places]
 
     def _offset(self, slot: Expr, position: Expr, term: Expr) -> Expr:
-        row, column = (position, term) if self.turned else (term, position)
-        return slot * self._size + row * self._pitch + column
+        row, column = (position, term) if self.transposed else (term, position)
+        return slot * self._slot_size + row * self._pitch + column
+
+    def _lanes(self) -> tuple[Lane, Lane]:
+        """The lanes of a copied vector along the side, and along the terms."""
+        return (Lane(1), self._lane) if self._along_terms else (self._lane, Lane(1))
 
     def element(self, slot: Expr, position: Expr, term: Expr) -> Expr:
         return load(self._buffer, self._offset(slot, position, term))
 
-    def fetch(self, terms: Side) -> Block:
-        """Terms past the end are zero."""
-        lanes = (Lane(1), self._lane) if self._along_terms else (self._lane, Lane(1))
-        values = {}
+    def fetch(self, terms: TileRange) -> Block:
+        """Evaluate this thread's share of a tile into registers. Terms past the end are zero."""
+        side_lane, term_lane = self._lanes()
+        fetched = {}
         for register, (position, term) in zip(self._registers, self._places):
-            place, inside = terms.at(term, lanes[1])
-            value = rewrite.substitute(self.operand, place | self.side.at(position, lanes[0])[0])
+            term_values, inside = terms.at(term, term_lane)
+            side_values, _ = self.side.at(position, side_lane)
+            value = rewrite.substitute(self.operand, term_values | side_values)
             if isinstance(value, Load):
-                values[register] = load(value.buffer, value.offset, inside & value.guard)
+                fetched[register] = load(value.buffer, value.offset, inside & value.guard)
             else:
-                values[register] = build.where(inside, vectors.guard_loads(value, inside))
-        return [Assign(values)]
+                fetched[register] = build.where(inside, vectors.guard_loads(value, inside))
+        return [Assign(fetched)]
 
     def commit(self, slot: Expr) -> Block:
-        across, along = (ZERO, self._lane.value) if self._along_terms else (self._lane.value, ZERO)
-        return [
-            Store(self._buffer, self._offset(slot, position + across, term + along), register)
-            for register, (position, term) in zip(self._registers, self._places)
-        ]
+        """Store what was fetched. Other threads may read it after a barrier."""
+        side_lane, term_lane = self._lanes()
+        block: Block = []
+        for register, (position, term) in zip(self._registers, self._places):
+            offset = self._offset(slot, position + side_lane.value, term + term_lane.value)
+            block.append(Store(self._buffer, offset, register))
+        return block

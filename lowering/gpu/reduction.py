@@ -1,4 +1,14 @@
-"""Reductions in one block. A team of threads shares each output, and then joins its results."""
+"""Lowers a nest with a reduction, for one thread block. A team of threads shares each output.
+
+Each member of a team reduces its cyclic share of the terms in registers. The team then combines its
+states, by shuffles within a warp and through shared memory beyond, and its first member stores the
+result. Adjacent threads must read adjacent memory, which leaves two layouts:
+
+    y[i] = sum(x[i, j])     A team is adjacent threads, and a vector holds terms of one output.
+    y[j] = sum(x[i, j])     Adjacent threads are in different teams, and a vector holds outputs.
+
+Every thread runs the combining code, even one without an output, since it has barriers in it.
+"""
 
 from __future__ import annotations
 
@@ -31,12 +41,14 @@ from einsmith.lowering.loop_ir.loops import (
 )
 from einsmith.lowering.nests import accumulate, vectors
 from einsmith.lowering.nests.accumulate import Accumulator, Term
-from einsmith.lowering.nests.nest import Nest, flattened
+from einsmith.lowering.nests.nest import Nest, Result, flattened
 
-_IN_FLIGHT = 4
-_HEAVY_CYCLES = 30
+_LOADS_IN_FLIGHT = 4
+"""How many vectors a thread loads before it waits for one."""
+_MAX_UNROLLED_CYCLES = 30
+"""A body with more arithmetic than this hides the latency without being unrolled."""
 _MAX_CHAIN_LENGTH = 512
-"""How many additions a thread may make one after the other in `f32`."""
+"""How many additions a thread may chain in `f32`. A longer sum accumulates in `f64`."""
 
 
 @dataclass(frozen=True)
@@ -49,138 +61,176 @@ class _Team:
 
     @property
     def member(self) -> Expr:
+        """This thread's number in its team."""
         return self.thread_block.thread // self.stride % self.size
 
     @property
     def number(self) -> Expr:
-        return (
-            self.thread_block.thread // self.size
-            if self.stride == 1
-            else self.thread_block.thread % self.stride
-        )
+        """The number of this thread's team in the block."""
+        thread = self.thread_block.thread
+        return thread // self.size if self.stride == 1 else thread % self.stride
 
-    def join(self, sums: Sequence[Accumulator]) -> Block:
-        """Leaves the team's result with its first member: by shuffles, then through memory."""
+    def combine(self, accumulators: Sequence[Accumulator]) -> Block:
+        """Leave the state of the whole team with its first member."""
         block: Block = []
         distance, end = self.stride, self.stride * self.size
         while distance < min(WARP, end):
-            for own in sums:
-                theirs = tuple(Local("theirs", x.dtype, own.lane) for x in own.start)
-                block += [
-                    Collective("shuffle", (y,), (x, const(distance)))
-                    for x, y in zip(own.start, theirs)
-                ]
-                block.append(Assign(own.merged(theirs)))
+            for accumulator in accumulators:
+                block += _butterfly_step(accumulator, distance)
             distance *= 2
-        if distance == end:
-            return block
-        other = Var("other", const(end // distance - 1))
+        if distance < end:
+            block += self._combine_warps(accumulators, distance, end // distance)
+        return block
+
+    def _combine_warps(
+        self, accumulators: Sequence[Accumulator], distance: int, count: int
+    ) -> Block:
+        """Combine the states of `count` threads, `distance` apart, through shared memory."""
+        thread_block, other = self.thread_block, Var("other", const(count - 1))
+        stores: Block = []
         merges: dict[Local, Expr] = {}
-        for own in sums:
-            width = own.lane.width
-            mine = self.thread_block.thread * width + own.lane.value
-            slots = [
-                self.thread_block.scratch(x.name, x.dtype, self.thread_block.size * width)
-                for x in own.start
-            ]
-            block += [Store(slot, mine, x) for slot, x in zip(slots, own.start)]
-            offset = mine + (other.value + 1) * (distance * width)
-            merges |= own.merged([load(slot, offset) for slot in slots])
+        for accumulator in accumulators:
+            state, lane = accumulator.state, accumulator.lane
+            own = thread_block.thread * lane.width + lane.value
+            size = thread_block.size * lane.width
+            buffers = [thread_block.scratch(x.name, x.dtype, size) for x in state]
+            stores += [Store(buffer, own, x) for buffer, x in zip(buffers, state)]
+            theirs = own + (other.value + 1) * (distance * lane.width)
+            merges |= accumulator.merged([load(buffer, theirs) for buffer in buffers])
         gather = loops.when(self.member.equals(0), loops.loop(other, [Assign(merges)]))
-        return [*block, BARRIER, *gather, BARRIER]
+        return [*stores, BARRIER, *gather, BARRIER]
+
+
+def _butterfly_step(accumulator: Accumulator, distance: int) -> Block:
+    """Merge in the state of the thread whose number differs in the bit `distance`."""
+    theirs = [Local("theirs", x.dtype, accumulator.lane) for x in accumulator.state]
+    shuffles = [
+        Collective("shuffle", (received,), (sent, const(distance)))
+        for sent, received in zip(accumulator.state, theirs)
+    ]
+    return [*shuffles, Assign(accumulator.merged(theirs))]
 
 
 def reduction(nest: Nest, thread_block: ThreadBlock) -> Block:
     nest = flattened(nest)
-    streams = [x for x in nest.loads if not x.offset.free.isdisjoint(nest.reduced)]
-    positional = any(result.positional for result in nest.results)
-    kept = vectors.by_reach(
-        vectors.by_reach(nest.kept, nest.accesses), streams, thread_block.private
-    )
-    reduced = list(nest.reduced)
-    if not (positional or nest.ragged):
-        reduced = vectors.by_reach(reduced, streams, thread_block.private)
-    outputs, terms = cost.points(kept), cost.points(reduced)
-    along = not kept or vectors.reach(reduced[-1], streams) < vectors.reach(kept[-1], streams)
-    axis = reduced[-1] if along else kept[-1]
-    guarded = any(axis in result.guard.free for result in nest.results)
-    lane = Lane(
-        whole_width(
-            streams,
-            axis,
-            thread_block.target,
-            1 if guarded else outputs * terms / thread_block.size,
-        )
-    )
-    if along:
-        size = max(WARP, thread_block.size // power_above(outputs))
-        team = _Team(thread_block, min(size, power_below(terms / (2 * lane.width))), 1)
-    else:
-        size = min(
-            max(1, thread_block.size // power_above(outputs / lane.width)), power_below(terms / 2)
-        )
-        team = _Team(thread_block, size, thread_block.size // size)
-    sweep = _Sweep(nest, reduced, team, lane, along)
-    cover, teams = ThreadMapping(kept, Lane(1) if along else lane), thread_block.size // team.size
-    turn = Var("turn", algebra.ceildiv(cover.count, teams))
+    layout = _layout(nest, thread_block)
+    team, lane = layout.team, layout.lane
+    term_loops = _TermLoops(nest, layout)
+    outputs = ThreadMapping(layout.kept, Lane(1) if layout.along_terms else lane)
+    teams = thread_block.size // team.size
+    turn = Var("turn", algebra.ceildiv(outputs.count, teams))
     position = turn.value * teams + team.number
-    values, inside = cover.at(position)
-    inside = (position < cover.count) & inside
-    parts = [accumulate.term(result, nest, values, TRUE) for result in nest.results]
-    sums = [Accumulator(result, lane, sweep.long) for result in nest.results]
-    block: Block = [accumulate.start(sums), *loops.when(inside, sweep.loops(parts, sums))]
-    if along and lane.width > 1:
-        vector_sums, sums = sums, [Accumulator(r, Lane(1), sweep.long) for r in nest.results]
-        block += [Assign(dict(zip(a.start, v.joined([])))) for a, v in zip(sums, vector_sums)]
-    results: Block = [part.store(own.lanes(), TRUE) for part, own in zip(parts, sums)]
-    block += team.join(sums) + loops.when(inside & team.member.equals(0), results)
+    values, inside = outputs.at(position)
+    inside = (position < outputs.count) & inside
+
+    terms = [accumulate.term(result, nest, values, TRUE) for result in nest.results]
+    accumulators = [Accumulator(result, lane, term_loops.is_long) for result in nest.results]
+    block: Block = [accumulate.start(accumulators)]
+    block += loops.when(inside, term_loops.loops(terms, accumulators))
+    if layout.along_terms and lane.width > 1:
+        scalars = [Accumulator(result, Lane(1), term_loops.is_long) for result in nest.results]
+        for scalar, vector in zip(scalars, accumulators):
+            block.append(Assign(dict(zip(scalar.state, vector.joined([])))))
+        accumulators = scalars
+    stores: Block = [term.store(a.lanes(), TRUE) for term, a in zip(terms, accumulators)]
+    block += team.combine(accumulators)
+    block += loops.when(inside & team.member.equals(0), stores)
     return loops.loop(turn, block)
 
 
-class _Sweep:
-    """The loops in which one thread takes its share of the terms."""
+@dataclass(frozen=True)
+class _Layout:
+    """How a nest is spread over the threads. Axes are in loop order."""
 
-    def __init__(
-        self, nest: Nest, axes: Sequence[Var], team: _Team, lane: Lane, along: bool
-    ) -> None:
-        self.team, self.lane = team, lane if along else Lane(1)
-        span, first = team.size * self.lane.width, len(axes) - 1
-        while first and span > 1 and not nest.ragged and cost.points(axes[first:]) < 4 * span:
-            first -= 1
-        self.outer, self.dealt = axes[:first], axes[first:]
-        heavy = cost.arithmetic(*nest.expressions) > _HEAVY_CYCLES
-        single = heavy or any(result.positional for result in nest.results)
-        turns = power_below(cost.points(self.dealt) / span)
-        self.unroll_factor = 1 if single else min(turns, _IN_FLIGHT)
-        most = math.prod(axis.bound.bounds[1] for axis in axes)
-        self.long = most > _MAX_CHAIN_LENGTH * span * self.unroll_factor
+    kept: Sequence[Var]
+    reduced: Sequence[Var]
+    along_terms: bool
+    """Whether lanes and adjacent threads run along the last reduced axis, or else the last kept."""
+    lane: Lane
+    team: _Team
 
-    def loops(self, terms: Sequence[Term], sums: Sequence[Accumulator]) -> Block:
+
+def _layout(nest: Nest, thread_block: ThreadBlock) -> _Layout:
+    threads, private = thread_block.size, thread_block.private
+    # The loads that change with each term decide. The other accesses only break ties.
+    loads = [x for x in nest.loads if not x.offset.free.isdisjoint(nest.reduced)]
+    kept = vectors.by_reach(vectors.by_reach(nest.kept, nest.accesses), loads, private)
+    reduced = list(nest.reduced)
+    if not nest.ragged and not any(result.positional for result in nest.results):
+        reduced = vectors.by_reach(reduced, loads, private)
+    outputs, terms = cost.points(kept), cost.points(reduced)
+
+    along_terms = not kept or vectors.reach(reduced[-1], loads) < vectors.reach(kept[-1], loads)
+    axis = reduced[-1] if along_terms else kept[-1]
+    guarded = any(axis in result.guard.free for result in nest.results)
+    max_width = 1 if guarded else outputs * terms / threads
+    lane = Lane(whole_width(loads, axis, thread_block.target, max_width))
+
+    # Teams take the threads that the outputs leave, while each member has two loads to make.
+    if along_terms:
+        available = max(WARP, threads // power_above(outputs))
+        team = _Team(thread_block, min(available, power_below(terms / (2 * lane.width))), 1)
+    else:
+        available = max(1, threads // power_above(outputs / lane.width))
+        size = min(available, power_below(terms / 2))
+        team = _Team(thread_block, size, threads // size)
+    return _Layout(kept, reduced, along_terms, lane, team)
+
+
+class _TermLoops:
+    """The loops in which one thread takes its share of the terms.
+
+    The team distributes the last reduced axes, enough of them to give each member several vectors.
+    Every member runs over the `outer` axes whole.
+    """
+
+    def __init__(self, nest: Nest, layout: _Layout) -> None:
+        self.team, axes = layout.team, layout.reduced
+        self.lane = layout.lane if layout.along_terms else Lane(1)
+        per_step, first = self.team.size * self.lane.width, len(axes) - 1
+        if per_step > 1 and not nest.ragged:
+            while first and cost.points(axes[first:]) < 4 * per_step:
+                first -= 1
+        self.outer, self.distributed = axes[:first], axes[first:]
+        expensive = cost.arithmetic(*nest.expressions) > _MAX_UNROLLED_CYCLES
+        if expensive or any(result.positional for result in nest.results):
+            self.unroll_factor = 1
+        else:
+            steps = power_below(cost.points(self.distributed) / per_step)
+            self.unroll_factor = min(steps, _LOADS_IN_FLIGHT)
+        max_terms = math.prod(axis.bound.bounds[1] for axis in axes)
+        self.is_long = max_terms > _MAX_CHAIN_LENGTH * per_step * self.unroll_factor
+
+    def loops(self, terms: Sequence[Term], accumulators: Sequence[Accumulator]) -> Block:
         return accumulate.reduction_loops(
-            terms, self.outer, self.dealt, lambda inner: self._dealt(inner, sums)
+            terms, self.outer, self.distributed, lambda inner: self._share(inner, accumulators)
         )
 
-    def _dealt(self, terms: Sequence[Term], sums: Sequence[Accumulator]) -> Block:
-        axes = self.dealt
+    def _share(self, terms: Sequence[Term], accumulators: Sequence[Accumulator]) -> Block:
+        axes = self.distributed
         if len(axes) == 1 and self.lane.width == 1:
             index, terms = accumulate.narrowed(terms, axes[0], [])
             axes = [index]
-        cover = ThreadMapping(axes, self.lane)
+        mapping = ThreadMapping(axes, self.lane)
 
         def body(positions: Sequence[Expr]) -> Block:
             changes: dict[Local, Expr] = {}
-            places = [cover.at(position) for position in positions]
-            for term, own in zip(terms, sums):
-                found = [term.at(values).within(inside) for values, inside in places]
-                if own.reducer.positional:
-                    changes |= own.step(found[0].store.value, found[0].guard, found[0].position)
-                    continue
-                neutral = own.reducer.neutral(found[0].store.value.dtype)
-                values = (build.select(r.guard, r.store.value, neutral) for r in found)
-                total = functools.reduce(
-                    functools.partial(build.apply, own.reducer.operator), values
-                )
-                changes |= own.step(total, TRUE, ZERO)
+            places = [mapping.at(position) for position in positions]
+            for term, accumulator in zip(terms, accumulators):
+                unrolled = [term.at(values).within(inside) for values, inside in places]
+                changes |= _accumulated(accumulator, unrolled)
             return [Assign(changes)]
 
-        return distribute(cover.count, self.team.member, self.team.size, self.unroll_factor, body)
+        return distribute(mapping.count, self.team.member, self.team.size, self.unroll_factor, body)
+
+
+def _accumulated(accumulator: Accumulator, terms: Sequence[Result]) -> dict[Local, Expr]:
+    """Unrolled terms are combined with each other first, so only one step waits for the last."""
+    reducer = accumulator.reducer
+    if reducer.positional:
+        (term,) = terms
+        return accumulator.step(term.store.value, term.guard, term.position)
+    neutral = reducer.neutral(terms[0].store.value.dtype)
+    values = (build.select(term.guard, term.store.value, neutral) for term in terms)
+    total = functools.reduce(functools.partial(build.apply, reducer.operator), values)
+    return accumulator.step(total, TRUE, ZERO)

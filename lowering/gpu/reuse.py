@@ -1,4 +1,11 @@
-"""Finds the reductions that reuse two operands, as a matrix product does."""
+"""Reuse analysis: find the reductions that reuse two operands, as a matrix product does.
+
+    y[z, m, n] = sum(a[z, m, k] * b[z, k, n])       batch = [z], rows = [m], columns = [n]
+
+Such a stage gains from tiles in shared memory, and `product` gives it a kernel of its own. Unlike
+`Contraction`, this looks only at which indices the reads have, so any body and reducer qualify, as
+in `min[k](abs(a[m, k] - b[k, n]))`. A product with a vector reuses one operand, and does not.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +18,7 @@ from einsmith.lowering import cost
 
 _MIN_SIDE = 16
 _MIN_TERMS = 8
+"""With fewer rows, columns or terms, most of a tile would be padding."""
 _MAX_EPILOGUE_CYCLES = 4
 """An epilogue is written out for each register of the tile."""
 
@@ -26,6 +34,7 @@ class Reuse:
 
 
 def find(stage: ir.Statement) -> Reuse | None:
+    """The stage's one reduction may be inside an expression, which is then its epilogue."""
     if not isinstance(stage, ir.Define):
         return None
     reductions = [e for e in rewrite.walk(stage.value) if isinstance(e, Reduce)]
@@ -34,15 +43,19 @@ def find(stage: ir.Statement) -> Reuse | None:
     (e,) = reductions
     if cost.points(e.axes) < _MIN_TERMS or any_ragged(e.axes):
         return None
-    spans = {r.free & e.free for r in rewrite.reads(e.body) if not r.free.isdisjoint(e.axes)}
-    widest = [span for span in spans if not any(span < other for other in spans)]
-    if len(widest) != 2:
+    # A read belongs to an operand whose kept axes include its own. There must be just two.
+    kept = {r.free & e.free for r in rewrite.reads(e.body) if not r.free.isdisjoint(e.axes)}
+    operands = [axes for axes in kept if not any(axes < other for other in kept)]
+    if len(operands) != 2:
         return None
-    sides = ([axis for axis in stage.axes if axis in a - b] for a, b in (widest, widest[::-1]))
+    a, b = operands
+    sides = [[axis for axis in stage.axes if axis in own] for own in (a - b, b - a)]
+    # The columns get the later axis of the result, along which its stores are contiguous.
     rows, columns = sorted(sides, key=lambda side: stage.axes.index(side[-1]))
     if min(cost.points(rows), cost.points(columns)) < _MIN_SIDE:
         return None
-    return Reuse(stage, [a for a in stage.axes if a not in rows + columns], rows, columns)
+    batch = [axis for axis in stage.axes if axis not in rows + columns]
+    return Reuse(stage, batch, rows, columns)
 
 
 def fuse_epilogues(program: ir.Program) -> ir.Program:
@@ -56,9 +69,10 @@ def fuse_epilogues(program: ir.Program) -> ir.Program:
         if not isinstance(user, ir.Define) or user not in body:
             continue
         read, *others = (r for r in ir.reads(user) if r.tensor is source.tensor)
-        same = set(read.args) == {axis.value for axis in user.axes}
-        same &= cost.points(user.axes) == cost.points(source.axes)
-        if same and not others and cost.arithmetic(user.value) <= _MAX_EPILOGUE_CYCLES:
+        one_to_one = set(read.args) == {axis.value for axis in user.axes}
+        one_to_one &= cost.points(user.axes) == cost.points(source.axes)
+        if one_to_one and not others and cost.arithmetic(user.value) <= _MAX_EPILOGUE_CYCLES:
             fused = replace(user, value=rewrite.replace(user.value, {read: source.at(read.args)}))
-            body[body.index(user)] = fused if find(fused) else user
+            if find(fused):
+                body[body.index(user)] = fused
     return program.with_body(body)

@@ -1,7 +1,12 @@
-"""The threads of one block, and the memory that they share."""
+"""A thread block: its threads, the buffers that they share, and how they divide a loop.
+
+Nests are lowered against a `ThreadBlock`, into statements that all its threads run. `launch` then
+makes a kernel of them, which places the buffers and drops the barriers that are not needed.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 
 from einsmith.frontend.ir import algebra
@@ -19,12 +24,15 @@ _ALIGNMENT = 16
 
 
 class ThreadBlock:
+    """`size` threads, which `thread` numbers. Each block has its own copy of a `private` buffer."""
+
     def __init__(self, target: Gpu, size: int) -> None:
         self.target, self.size = target, size
         self.thread = Var("thread", const(size))
         self.private: list[Buffer] = []
 
     def scratch(self, name: str, dtype: DType, size: int) -> Buffer:
+        """A new private buffer of `size` elements."""
         self.private.append(Buffer(name, dtype, const(size)))
         return self.private[-1]
 
@@ -41,19 +49,19 @@ class ThreadBlock:
         return self.launch(task, loops.loops(tiles, body()))
 
     def launch(self, task: Var, body: Block) -> Kernel:
-        """The smallest private buffers go on the chip, while they fit at their largest."""
+        """Private buffers go in shared memory, smallest first, and the rest in global memory."""
 
-        def room(buffer: Buffer) -> int:
+        def max_bytes(buffer: Buffer) -> int:
             return -(-buffer.size.bounds[1] * buffer.dtype.size // _ALIGNMENT) * _ALIGNMENT
 
         on_chip, end = {}, 0
-        for buffer in sorted(self.private, key=room):
-            if end + room(buffer) <= self.target.block_bytes:
-                on_chip[buffer], end = end, end + room(buffer)
-        rest = tuple(buffer for buffer in self.private if buffer not in on_chip)
+        for buffer in sorted(self.private, key=max_bytes):
+            if end + max_bytes(buffer) <= self.target.block_bytes:
+                on_chip[buffer], end = end, end + max_bytes(buffer)
+        in_global_memory = tuple(buffer for buffer in self.private if buffer not in on_chip)
         # The next task of the block reuses the private buffers.
         body = needed_barriers(body, repeats=bool(self.private))
-        return Kernel(task, tuple(body), rest, self.thread, on_chip, end)
+        return Kernel(task, tuple(body), in_global_memory, self.thread, on_chip, end)
 
 
 def distribute(
@@ -63,18 +71,25 @@ def distribute(
     unroll_factor: int,
     body: Callable[[Sequence[Expr]], Block],
 ) -> Block:
-    """Distribute `count` positions cyclically. A thread takes `unroll_factor` at a time."""
+    """The loop in which thread `member` of `members` takes its cyclic share of `count` positions.
 
-    def turn(places: Sequence[vectors.Place]) -> Block:
+    Of 32 threads, thread 1 takes 1, 33, 65 and so on. `body` gets up to `unroll_factor` positions
+    at a time, all of them below `count`.
+    """
+
+    def iteration(places: Sequence[vectors.Place]) -> Block:
         return body([place.at * members + member for place in places])
 
-    return vectors.sweep(algebra.ceildiv(count - member, members), Lane(1), unroll_factor, turn)
+    return vectors.sweep(
+        algebra.ceildiv(count - member, members), Lane(1), unroll_factor, iteration
+    )
 
 
 def power_above(n: float) -> int:
     """The least power of two that is at least `n`."""
-    return 1 << max(0, int(-(-n // 1)) - 1).bit_length()
+    return 1 << max(0, math.ceil(n) - 1).bit_length()
 
 
 def power_below(n: float) -> int:
-    return 1 << max(1, int(n)).bit_length() - 1
+    """The greatest power of two that is at most `n`, or 1."""
+    return 1 << (max(1, int(n)).bit_length() - 1)

@@ -1,4 +1,12 @@
-"""Numbers the points of several axes, so that adjacent threads touch adjacent memory."""
+"""Thread mapping: number the points of several axes, so that accesses to memory coalesce.
+
+Adjacent threads take adjacent positions, and a position is a vector along the last axis. For
+`i < 3, j < 8` and 4 lanes there are 6 positions, and `p` stands for
+
+    i = p // 2,   j = p % 2 * 4 + lane
+
+A GPU has no masked or unaligned vector accesses, so this also finds the widths that are safe.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +22,7 @@ _MAX_LANES = 8
 
 
 class ThreadMapping:
-    """A position stands for a vector along the last axis, whose extent its width must divide."""
+    """Row-major positions in `axes`. The width of `lane` must divide the extent of the last."""
 
     def __init__(self, axes: Sequence[Var], lane: Lane) -> None:
         self.axes, self.lane = axes, lane
@@ -23,21 +31,23 @@ class ThreadMapping:
             vectors = quotient(axes[-1].extent, lane.width)
             assert vectors is not None
             self._extents[-1] = vectors
-        # Dividing by a bound that is the same in every tile is cheap, if it is a constant.
+        # The last tile may be shorter than the others. Numbering it like them keeps the divisors
+        # the same in every tile, and so usually constant. `at` rules out the points that it lacks.
         self._shape = [*self._extents[:1], *map(upper, self._extents[1:])]
         self.count = product(self._shape)
 
     def at(self, position: Expr) -> tuple[dict[Var, Expr], Expr]:
         """For a position below `count`, the axes' values, and the condition that they exist."""
         indices = list(algebra.unravel(position, self._shape))
-        short = [(i, n) for i, n, most in zip(indices, self._extents, self._shape) if n is not most]
+        dimensions = zip(indices, self._extents, self._shape)
+        short = [(index, extent) for index, extent, bound in dimensions if extent is not bound]
         if indices:
             indices[-1] = indices[-1] * self.lane.width + self.lane.value
         return dict(zip(self.axes, indices)), build.all_of(i < n for i, n in short)
 
 
 def quotient(e: Expr, divisor: int) -> Expr | None:
-    """`e // divisor`, if nothing is left over."""
+    """`e // divisor`, if the remainder is provably zero."""
     if isinstance(e, Apply) and e.op in ("minimum", "maximum"):
         a, b = (quotient(side, divisor) for side in e.args)
         return None if a is None or b is None else build.apply(e.op, a, b)
@@ -45,22 +55,23 @@ def quotient(e: Expr, divisor: int) -> Expr | None:
 
 
 def aligned_width(accesses: Iterable[Load | Store], axis: Var, target: Gpu) -> int:
-    """How many elements along `axis` one instruction can move, in each access that moves."""
-    moving = [access for access in accesses if axis in access.offset.free]
-    if not moving or any(axis in access.guard.free for access in moving):
+    """The widest vector along `axis` that is contiguous and aligned wherever an offset has it."""
+    varying = [access for access in accesses if axis in access.offset.free]
+    if not varying or any(axis in access.guard.free for access in varying):
         return 1
-    width = min(_MAX_LANES, target.vector_bytes // max(a.buffer.dtype.size for a in moving))
-    for access in moving:
+    width = min(_MAX_LANES, target.vector_bytes // max(a.buffer.dtype.size for a in varying))
+    for access in varying:
         parts = algebra.linear(access.offset, axis)
         if parts is None or not build.is_constant(parts[0], 1):
             return 1
-        while width > 1 and parts[1] % width is not ZERO:
+        _, base = parts
+        while width > 1 and base % width is not ZERO:
             width //= 2
     return max(1, width)
 
 
 def whole_width(accesses: Iterable[Load | Store], axis: Var, target: Gpu, most: float) -> int:
-    """An `aligned_width` that also divides the axis."""
+    """An `aligned_width` that also divides the extent of `axis`, and does not exceed `most`."""
     width = aligned_width(accesses, axis, target)
     while width > 1 and (width > most or quotient(axis.extent, width) is None):
         width //= 2
