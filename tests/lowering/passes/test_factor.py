@@ -2,7 +2,72 @@
 
 import numpy as np
 import pytest
+from ir_support import assert_body, assert_equivalent, program
 from support import gradients, op
+
+from einsmith.frontend.autodiff.reverse import reverse
+from einsmith.frontend.ir.printer import format_program
+from einsmith.lowering.passes.factor import factor_sums
+from einsmith.lowering.passes.inline import inline_cheap_stages, write_outputs_in_place
+
+SIGNATURE = "(x: f32[16], w: f32[16], s: f32[], r: f32[], n: i64[]) -> y"
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("sum(x[i] * w[i] * s)", "sum[i < 16](x[i] * w[i]) * s[]"),
+        ("sum(x[i] / s)", "sum[i < 16](x[i]) / s[]"),
+        ("sum(s * (r * x[i]))", "(sum[i < 16](x[i]) * r[]) * s[]"),
+        ("sum(-x[i] * w[i])", "neg(sum[i < 16](x[i] * w[i]))"),
+        ("sum[i < 16](s)", "16 * s[]"),
+    ],
+)
+def test_factors_move_out(value, expected):
+    before = program(SIGNATURE, f"y = {value}")
+    after = factor_sums(before)
+    assert_body(after, f"y[]: f32 = {expected}")
+    assert_equivalent(before, after)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "sum((x[i] / s) ** 2)",
+        "sum(s / x[i])",
+        "max(x[i] * s)",
+        "sum[i in 0..minimum(n, 16)](x[i] * s)",
+    ],
+    ids=["scale", "dividend", "not a sum", "may be empty"],
+)
+def test_factors_that_stay(value):
+    before = program(SIGNATURE, f"y = {value}")
+    assert format_program(factor_sums(before)) == format_program(before)
+
+
+def gradient_by_last_input(signature, body):
+    forward = program(signature, body)
+    both = reverse(forward, forward.inputs[-1:], forward.body[0].span)
+    return write_outputs_in_place(inline_cheap_stages(both.computing(both.outputs[-1:])))
+
+
+def test_a_moved_cotangent_of_zero_still_cancels_infinity():
+    before = gradient_by_last_input("(x: f32[2], s: f32[]) -> y", "y = sum((x[i] - s) ** 2)")
+    after = factor_sums(before)
+    assert_body(
+        after,
+        "d_s[]: f32 = neg(select(d_y[] != 0, mul_no_nan(sum[i < 2](x[i] - s[]), d_y[]), 0) * 2)",
+    )
+    assert_equivalent(before, after)
+    assert_equivalent(before, after, x=[1, np.inf], d_y=0)
+
+
+def test_the_gradient_of_a_matrix_product_is_a_plain_product():
+    before = gradient_by_last_input(
+        "(b: f32[5, 6], a: f32[4, 5]) -> y", "y[m, n] = sum(a[m, k] * b[k, n])"
+    )
+    assert_body(factor_sums(before), "d_a[i0 < 4, i1 < 5]: f32 = sum[n < 6](d_y[i0, n] * b[i1, n])")
+
 
 HUGE = np.linspace(1e30, 2e30, 40, dtype=np.float32)
 SCALED = HUGE.astype(np.float64) / 1e30
