@@ -12,8 +12,9 @@ from einsmith.frontend.transforms.materialize import is_reduction, materialize
 from einsmith.lowering import cost
 from einsmith.lowering.passes.assertions import simplify_assertions
 from einsmith.lowering.passes.factor import factor_sums
-from einsmith.lowering.passes.inline import inline_cheap_stages, write_outputs_in_place
+from einsmith.lowering.passes.inline import inline_cheap_stages
 from einsmith.lowering.passes.masks import skip_masked
+from einsmith.lowering.passes.outputs import write_outputs_in_place
 from einsmith.lowering.passes.phases import split_phases
 from einsmith.lowering.passes.unroll import unroll_short_reductions
 

@@ -12,11 +12,10 @@ from einsmith._dispatch import plan
 from einsmith.backends.cpu import backend
 from einsmith.backends.cuda import emulator, nvvm
 from einsmith.frontend.ir.verify import verify
-from einsmith.lowering import simplify
+from einsmith.lowering import mask_analysis, simplify
 from einsmith.lowering.cpu import outer_loop, prepack, summation
 from einsmith.lowering.loop_ir.verify import verify as verify_kernel
 from einsmith.lowering.nests import tasks
-from einsmith.lowering.passes import masks
 from einsmith.lowering.schedule import tiling
 from einsmith.lowering.target import Cpu
 
@@ -26,7 +25,8 @@ LIMITS = [
     (outer_loop, "_STREAMED_TERMS"),
     (outer_loop, "_MIN_REUSE"),
 ]
-LIMITS += [(summation, "_MAX_CHAIN_LENGTH"), (prepack, "_MIN_REUSE"), (masks, "_MIN_EXTENT")]
+LIMITS += [(summation, "_MAX_CHAIN_LENGTH"), (prepack, "_MIN_REUSE")]
+LIMITS += [(mask_analysis, "_MIN_EXTENT")]
 """The lengths from which reductions are cut, packed and masked."""
 
 

@@ -15,7 +15,7 @@ from einsmith.frontend.ir.nodes import Tensor, const
 from einsmith.frontend.ir.printer import format_program
 from einsmith.frontend.ir.verify import verify
 from einsmith.frontend.sema.units import Unit
-from einsmith.lowering.passes.inline import write_outputs_in_place
+from einsmith.lowering.passes.outputs import write_outputs_in_place
 
 
 def program(signature, body, functions=""):

@@ -12,6 +12,7 @@ from einsmith.lowering import cost, simplify
 from einsmith.lowering.gpu import reuse
 from einsmith.lowering.gpu.assertions import assertion
 from einsmith.lowering.gpu.elementwise import across_blocks, elementwise
+from einsmith.lowering.gpu.epilogues import fuse_epilogues
 from einsmith.lowering.gpu.product import Product
 from einsmith.lowering.gpu.reduction import reduction
 from einsmith.lowering.gpu.thread_block import ThreadBlock
@@ -28,7 +29,7 @@ from einsmith.lowering.target import Gpu
 
 def lower(job: Job, target: Gpu) -> Module:
     """Turn a tensor program into a kernel for each launch on `target`."""
-    program = reuse.fuse_epilogues(simplify.simplified(job))
+    program = fuse_epilogues(simplify.simplified(job))
     return _Scheduler(job, program, target).module()
 
 

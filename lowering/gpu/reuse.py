@@ -9,7 +9,7 @@ in `min[k](abs(a[m, k] - b[k, n]))`. A product with a vector reuses one operand,
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir import rewrite
@@ -19,8 +19,6 @@ from einsmith.lowering import cost
 _MIN_SIDE = 16
 _MIN_TERMS = 8
 """With fewer rows, columns or terms, most of a tile would be padding."""
-_MAX_EPILOGUE_CYCLES = 4
-"""An epilogue is written out for each register of the tile."""
 
 
 @dataclass(frozen=True)
@@ -56,23 +54,3 @@ def find(stage: ir.Statement) -> Reuse | None:
         return None
     batch = [axis for axis in stage.axes if axis not in rows + columns]
     return Reuse(stage, batch, rows, columns)
-
-
-def fuse_epilogues(program: ir.Program) -> ir.Program:
-    """Move a contraction into its only reader, if that just finishes each element, as casts do."""
-    readers, body = ir.readers(program.body), list(program.body)
-    for found in filter(None, map(find, program.body)):
-        source = found.stage
-        if source.tensor in program.outputs or len(readers[source.tensor]) != 1:
-            continue
-        (user,) = readers[source.tensor].values()
-        if not isinstance(user, ir.Define) or user not in body:
-            continue
-        read, *others = (r for r in ir.reads(user) if r.tensor is source.tensor)
-        one_to_one = set(read.args) == {axis.value for axis in user.axes}
-        one_to_one &= cost.points(user.axes) == cost.points(source.axes)
-        if one_to_one and not others and cost.arithmetic(user.value) <= _MAX_EPILOGUE_CYCLES:
-            fused = replace(user, value=rewrite.replace(user.value, {read: source.at(read.args)}))
-            if find(fused):
-                body[body.index(user)] = fused
-    return program.with_body(body)

@@ -20,9 +20,9 @@ from einsmith.frontend.ir import algebra, build, reducers
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import FALSE, TRUE, Apply, Expr, Reduce, Tensor, Var
 from einsmith.lowering.loop_ir.loops import Mode, Store
+from einsmith.lowering.mask_analysis import StoredMasks, zero_outside
 from einsmith.lowering.nests.nest import Nest, Result
 from einsmith.lowering.nests.storage import View, with_loads
-from einsmith.lowering.passes.masks import StoredMasks, zero_outside
 
 
 class Slice(NamedTuple):

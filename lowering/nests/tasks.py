@@ -19,12 +19,12 @@ from einsmith.frontend.transforms.speculation import read_ahead
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block, Buffer, Kernel, Module
 from einsmith.lowering.loop_ir.memory import assign_buffers
+from einsmith.lowering.mask_analysis import StoredMasks
 from einsmith.lowering.nests import assertions, siblings, storage
 from einsmith.lowering.nests.assertions import AssertNest
 from einsmith.lowering.nests.from_stage import Sink, Slice, fill, nest_of
 from einsmith.lowering.nests.nest import Nest
 from einsmith.lowering.nests.storage import Layouts, View
-from einsmith.lowering.passes.masks import StoredMasks
 from einsmith.lowering.schedule import groups
 from einsmith.lowering.schedule.fusion import Privacy, fuse_shared_loops
 from einsmith.lowering.schedule.groups import SharedAxis

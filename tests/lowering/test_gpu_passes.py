@@ -11,7 +11,7 @@ from einsmith.frontend.ir.nodes import ZERO, Var, const
 from einsmith.frontend.ir.printer import format_program
 from einsmith.lowering.gpu import reuse
 from einsmith.lowering.gpu.barriers import needed_barriers
-from einsmith.lowering.gpu.reuse import fuse_epilogues
+from einsmith.lowering.gpu.epilogues import fuse_epilogues
 from einsmith.lowering.gpu.thread_mapping import ThreadMapping, aligned_width, whole_width
 from einsmith.lowering.loop_ir.loops import BARRIER, Assert, Buffer, For, Lane, Store, load
 from einsmith.lowering.target import Gpu

@@ -8,7 +8,8 @@ from support import gradients, op
 from einsmith.frontend.autodiff.reverse import reverse
 from einsmith.frontend.ir.printer import format_program
 from einsmith.lowering.passes.factor import factor_sums
-from einsmith.lowering.passes.inline import inline_cheap_stages, write_outputs_in_place
+from einsmith.lowering.passes.inline import inline_cheap_stages
+from einsmith.lowering.passes.outputs import write_outputs_in_place
 
 SIGNATURE = "(x: f32[16], w: f32[16], s: f32[], r: f32[], n: i64[]) -> y"
 

@@ -5,7 +5,7 @@ from ir_support import assert_body, assert_equivalent, program
 
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import Tensor
-from einsmith.lowering.passes.inline import write_outputs_in_place
+from einsmith.lowering.passes.outputs import write_outputs_in_place
 
 
 def with_copied_output(value):
