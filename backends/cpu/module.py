@@ -2,7 +2,7 @@
 
     run(arrays, parameters, failure, caller, threads)   allocates, runs each kernel, gives a status
     taskN(context, task, thread)                        finds the buffers for one task of kernel N
-    stepN(task, parameters, failure, buffers...)        is the body of kernel N
+    kernelN(task, parameters, failure, buffers...)      is the body of kernel N
 
 Only `run` is exported. Its threads and its memory come from the `Caller`, and no symbol carries a
 user's name.
@@ -92,7 +92,7 @@ class LlvmModule:
     def _kernel(self, number: int, kernel: Kernel, buffers: Sequence[Buffer]) -> Any:
         """A function of its own, since only arguments can be marked as not overlapping."""
         types = [memory_type(buffer.dtype).as_pointer() for buffer in buffers]
-        function = self._function(f"step{number}", ir.VoidType(), I64, _WORDS, _WORDS, *types)
+        function = self._function(f"kernel{number}", ir.VoidType(), I64, _WORDS, _WORDS, *types)
         function.attributes.add("noinline")
         task, parameters, failure, *pointers = function.args
         for pointer in pointers:
@@ -168,7 +168,7 @@ class LlvmModule:
         for kernel, task in zip(loop_module.kernels, tasks):
             count = emit(kernel.task.extent)
             ask(Caller.parallel, ir.VoidType(), caller, task, context, count, threads)
-            if self.sites:
+            if loops.asserts(kernel.body):
                 with b.if_then(b.icmp_unsigned("!=", b.load(failure), I64(0))):
                     finish(OUT_OF_RANGE)
         finish(DONE)

@@ -63,7 +63,7 @@ class LlvmModule:
         module.triple, module.data_layout = TRIPLE, LAYOUT
         module.add_named_metadata("nvvmir.version", [I32(2), I32(0)])
         self.entries = [
-            self._entry(f"step{n}", kernel) for n, kernel in enumerate(loop_module.kernels)
+            self._entry(f"kernel{n}", kernel) for n, kernel in enumerate(loop_module.kernels)
         ]
         self.text = str(module)
 

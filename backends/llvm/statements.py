@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from einsmith.backends.llvm.code import I64, Value, width
+from llvmlite import ir
+
+from einsmith.backends.llvm.code import I1, I64, Value, width
 from einsmith.backends.llvm.expressions import Expressions
 from einsmith.backends.llvm.operators import operate
 from einsmith.frontend.ir.dtypes import BOOL, F64
@@ -106,12 +108,11 @@ def _assert(emit: Expressions, statement: Assert) -> None:
         index, extent, outside, guard = code.alike(index, extent, outside, emit(statement.guard))
         fails = b.and_(outside, guard)
         with b.if_then(code.any(fails), likely=False):
-            bad_index, bad_extent = code.lane(index, 0), code.lane(extent, 0)
-            for n in reversed(range(width(index))):
-                here = code.lane(fails, n)
-                bad_index = b.select(here, code.lane(index, n), bad_index)
-                bad_extent = b.select(here, code.lane(extent, n), bad_extent)
-            emit.fail(statement.site, bad_index, bad_extent)
+            if width(fails) > 1:
+                bits = b.bitcast(fails, ir.IntType(width(fails)))
+                first = b.cttz(bits, I1(True))
+                index, extent = b.extract_element(index, first), b.extract_element(extent, first)
+            emit.fail(statement.site, index, extent)
 
 
 def _guarded_store(emit: Expressions, store: Store) -> None:

@@ -25,7 +25,7 @@ from einsmith.backends.cpu.module import LlvmModule
 from einsmith.backends.state import quotas
 from einsmith.dsl import grammar
 from einsmith.lowering.cpu.lower import lower
-from einsmith.lowering.target import Cpu
+from einsmith.lowering.target import Cpu, Machine
 
 
 def work(_=None):
@@ -288,8 +288,9 @@ def test_the_runtime_compiles_for_arm():
 @pytest.mark.parametrize("name", STANDARD)
 def test_the_workloads_compile_for_arm(name):
     workload, neon = STANDARD[name], Cpu(16, 32, 64 << 10, 1 << 20, 32 << 20, threads=8)
+    machine = Machine("aarch64-linux-gnu", "", "", True, 16, neon)
     for job in jobs(find(workload), *workload.inputs(), **workload.attributes):
-        assert ".4s" in for_arm(LlvmModule(lower(job, neon), True).text) or name == "embedding"
+        assert ".4s" in for_arm(LlvmModule(lower(job, neon), machine).text) or name == "embedding"
 
 
 @pytest.mark.parametrize(
