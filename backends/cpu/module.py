@@ -78,6 +78,10 @@ class LlvmModule:
         function = ir.Function(self._module, ir.FunctionType(result, arguments), name)
         function.linkage = "external" if name == "run" else "internal"
         function.attributes.add("nounwind")
+        function.attributes.add("noinline")
+        if not name.startswith("kernel"):
+            # These only pass pointers on. Optimising them would take a fifth of a small compile.
+            function.attributes.add("optnone")
         return function
 
     def _emitter(
@@ -93,7 +97,6 @@ class LlvmModule:
         """A function of its own, since only arguments can be marked as not overlapping."""
         types = [memory_type(buffer.dtype).as_pointer() for buffer in buffers]
         function = self._function(f"kernel{number}", ir.VoidType(), I64, _WORDS, _WORDS, *types)
-        function.attributes.add("noinline")
         task, parameters, failure, *pointers = function.args
         for pointer in pointers:
             pointer.add_attribute("noalias")

@@ -17,7 +17,7 @@ from dataclasses import replace
 from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.dtypes import BOOL
-from einsmith.frontend.ir.nodes import Expr, Var, limits, node
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Var, limits, node
 
 
 def simplify_assertions(program: ir.Program) -> ir.Program:
@@ -62,14 +62,23 @@ def _without_loops(check: ir.Assert, steps: Collection[Var]) -> ir.Assert:
         return check
     for axis in reversed(check.axes):
         others = tuple(other for other in check.axes if other is not axis)
-        if axis in steps or any(
-            axis in e.free for e in (check.extent, check.guard, *limits(others))
-        ):
+        if axis in steps or any(axis in e.free for e in (check.extent, *limits(others))):
             continue
-        if (index := _first_outside(check.index, check.extent, axis)) is not None:
-            guard = build.all_of([check.guard, axis.range.lower < axis.range.upper])
+        guard = check.guard if axis in check.index.free else _somewhere(check.guard, axis)
+        index = _first_outside(check.index, check.extent, axis)
+        if index is not None and axis not in guard.free:
+            guard = build.all_of([guard, axis.range.lower < axis.range.upper])
             check = replace(check, axes=others, index=index, guard=guard)
     return check
+
+
+def _somewhere(guard: Expr, axis: Var) -> Expr:
+    """`guard` without its conditions on `axis`, if they plainly all hold at one end of it."""
+    for end in () if axis.is_ragged else (ZERO, axis.extent - 1):
+        parts = build.conjuncts(guard)
+        if all(rewrite.substitute(p, {axis: end}) is TRUE for p in parts if axis in p.free):
+            return build.all_of(part for part in parts if axis not in part.free)
+    return guard
 
 
 def _first_outside(index: Expr, extent: Expr, axis: Var) -> Expr | None:
