@@ -34,13 +34,16 @@ class Lowered:
     def text(self, stage: str, arch: str | None = None) -> str:
         """The form that `stage` names: "ir", "loops", "llvm", and "asm" or on a GPU "ptx".
 
+        "elaborated" is the program before any pass, and the name of a pass gives its result.
+        "schedule" shows the choices that were made, and "times" how long each pass takes.
         `arch` names a GPU architecture. The default is "sm_80".
         """
-        stages = backends.find(self._backend).stages(self._job, arch)
-        if stage not in stages:
-            note = f"its stages are {', '.join(stages)}"
-            raise BackendError(f"the {self._backend} backend has no stage `{stage}`", note=note)
+        backend = backends.find(self._backend)
         with STATE.compiling():
+            stages = backend.stages(self._job, arch)
+            if stage not in stages:
+                note = f"its stages are {', '.join(stages)}"
+                raise BackendError(f"the {self._backend} backend has no stage `{stage}`", note=note)
             return stages[stage]()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import BackendError, suggest
@@ -13,10 +13,16 @@ from einsmith.frontend.ir.job import Job, Passes
 from einsmith.frontend.ir.nodes import Number
 from einsmith.frontend.ir.program import Program
 
+if TYPE_CHECKING:
+    from einsmith.lowering.hooks import Hook
+
 Launch = Callable[[tuple[Any, ...]], object]
 """Runs a program on its inputs followed by its outputs. Only a GPU takes `DeviceArray`s."""
 Executable = Callable[[Sequence[Number]], Launch]
 """Takes the values of a job's parameters."""
+
+PASS_HOOKS: list[Hook] = []
+"""What every backend gives the pipeline to call after each pass. The tests add a verifier."""
 
 _MODULES = {
     "cpu": "einsmith.backends.cpu.backend",
@@ -30,10 +36,10 @@ class Backend(Protocol):
     def build(self, job: Job) -> Executable: ...
 
     def split(self, primal: Program, joint: Program) -> Passes:
-        """Divide `joint`, which reverse mode made from `primal`."""
+        """Divide `joint`, which reverse mode made from `primal`, into forward and backward."""
 
     def stages(self, job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:
-        """The forms that the program takes on its way, as text. `architecture` is a GPU's."""
+        """By name, what gives the text of each form of the job. `architecture` is a GPU's."""
 
 
 @functools.cache

@@ -68,7 +68,10 @@ def split(primal: ir.Program, joint: ir.Program) -> Passes:
 
 
 def stages(job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:
-    return {"ir": lambda: format_program(job.program.with_body(job.program.body))}
+    return {
+        "elaborated": lambda: format_program(job.program),
+        "ir": lambda: format_program(job.program.with_body(job.program.body)),
+    }
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,12 @@ import pytest
 from support import afresh, assemble
 
 from einsmith._dispatch import plan
+from einsmith.backends import PASS_HOOKS
 from einsmith.backends.cpu import backend
 from einsmith.backends.cuda import emulator, nvvm
-from einsmith.frontend.ir.verify import verify
-from einsmith.lowering import mask_analysis, simplify
+from einsmith.lowering import hooks
 from einsmith.lowering.cpu import outer_loop, prepack, summation
-from einsmith.lowering.loop_ir.verify import verify as verify_kernel
-from einsmith.lowering.nests import tasks
+from einsmith.lowering.passes import masks
 from einsmith.lowering.schedule import tiling
 from einsmith.lowering.target import Cpu
 
@@ -73,24 +72,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True, scope="session")
 def verified_and_cold(tmp_path_factory, pytestconfig):
-    run, to_loops, load = simplify.run, tasks.Scheduler.module, emulator.Emulator.load
-
-    def checked(rewrite):
-        def step(program):
-            verify(program)
-            return rewrite(program)
-
-        return step
-
-    def checked_run(passes, program, added=()):
-        program = run(tuple(map(checked, passes)), program, added)
-        verify(program)
-        return program
-
-    def checked_kernel(scheduler):
-        kernel = to_loops(scheduler)
-        verify_kernel(kernel)
-        return kernel
+    load = emulator.Emulator.load
 
     def assembled_load(device, module):
         for architecture in ("sm_80", "sm_90"):
@@ -99,13 +81,13 @@ def verified_and_cold(tmp_path_factory, pytestconfig):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EINSMITH_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(simplify, "run", checked_run)
-        patch.setattr(tasks.Scheduler, "module", checked_kernel)
+        PASS_HOOKS.append(hooks.verify)
         poison.poison_temporaries()
         poison.poison_results(patch)
         if pytestconfig.getoption("full"):
             patch.setattr(emulator.Emulator, "load", assembled_load)
         yield
+        PASS_HOOKS.remove(hooks.verify)
 
 
 def scramble(patch, seed):
@@ -116,7 +98,9 @@ def scramble(patch, seed):
         extents = [tiling.cost.elements([axis.extent]) for axis in group.axes]
         sizes = [rng.choice([None, 1, 2, 3, 4, 8, 16, 24]) for _ in extents]
         sizes = tuple(size if size and size < n else None for size, n in zip(sizes, extents))
-        return tiling.Tiling(group, sizes, rng.random() < 0.8, rng.uniform(1, 1.6))
+        # A contraction or a scatter on a GPU, which has no axes, cannot be serial.
+        parallel = rng.random() < 0.8 or not group.axes
+        return tiling.Tiling(group, sizes, parallel, rng.uniform(1, 1.6))
 
     vector_bytes, registers = rng.choice([(16, 16), (32, 16), (64, 32)])
     caches, threads = (1 << 9, 1 << 12, 1 << 13), rng.choice([2, 3, 64])

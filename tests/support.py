@@ -16,7 +16,7 @@ from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._op import Op
 from einsmith.backends.cpu.backend import split
 from einsmith.frontend.autodiff.reverse import reverse
-from einsmith.lowering.cpu import lower
+from einsmith.lowering import hooks, pipeline
 from einsmith.lowering.target import Cpu
 
 ROOT = Path(__file__).parents[1]
@@ -102,10 +102,20 @@ def afresh(op, backend=None):
     return Op(Dispatcher(op._dispatcher.definition, backend or op._dispatcher.backend))
 
 
+def lower(job, target=TARGET, schedule=None):
+    """The loop IR of `job`, with every pass verified."""
+    return pipeline.lower(job, target, schedule, [hooks.verify])
+
+
+def job_of(op, *inputs, **attributes):
+    """What a plain call compiles."""
+    plan, _ = afresh(op)._dispatcher.plan(inputs, attributes)
+    return plan.job(plan.variant.program)
+
+
 def kernel(op, *inputs, **attributes):
     """The loop IR of a plain call, for `TARGET`."""
-    plan, _ = afresh(op)._dispatcher.plan(inputs, attributes)
-    return lower.lower(plan.job(plan.variant.program), TARGET)
+    return lower(job_of(op, *inputs, **attributes))
 
 
 def jobs(op, *inputs, wrt=None, **attributes):
@@ -120,7 +130,7 @@ def jobs(op, *inputs, wrt=None, **attributes):
 
 def passes(op, *inputs, **attributes):
     """The loop IR of both passes, for `TARGET`."""
-    return [lower.lower(job, TARGET) for job in jobs(op, *inputs, **attributes)]
+    return [lower(job) for job in jobs(op, *inputs, **attributes)]
 
 
 def python(script, cwd, **environment):

@@ -46,6 +46,10 @@ Grad = Annotated[
 ]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the random data.")]
 Backend = Annotated[str, typer.Option(help="cpu, cuda, cuda-sim or reference.")]
+Stage = Annotated[
+    str,
+    typer.Option(help="elaborated, ir, loops, llvm, asm, ptx, schedule, times, or a pass's name."),
+]
 Threads = Annotated[
     int | None, typer.Option(min=1, max=MAX_THREADS, help="By default, one a core.")
 ]
@@ -112,7 +116,7 @@ def emit(
     file: File,
     op: Name,
     arguments: Arguments = None,
-    stage: Annotated[str, typer.Option(help="ir, loops, llvm, asm or ptx.")] = "ir",
+    stage: Stage = "ir",
     arch: Annotated[str | None, typer.Option(help="A GPU architecture, such as sm_90.")] = None,
     inputs: Inputs = None,
     grad: Grad = None,

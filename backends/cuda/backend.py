@@ -1,31 +1,32 @@
-"""The GPU backend."""
+"""The GPU backend. A job is compiled at its first call, for the device that its arrays are on."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 
+from einsmith.backends import PASS_HOOKS
 from einsmith.backends.cuda import driver, nvvm
 from einsmith.backends.cuda.launches import Executable
 from einsmith.backends.cuda.module import LlvmModule
+from einsmith.backends.stages import lowering_stages
 from einsmith.dsl.diagnostics import BackendError
-from einsmith.frontend.ir.job import Job
-from einsmith.frontend.ir.printer import format_program
-from einsmith.lowering.gpu import lower
-from einsmith.lowering.loop_ir.printer import format_module
-from einsmith.lowering.residuals import split
-from einsmith.lowering.simplify import simplified
+from einsmith.frontend.ir.job import Job, Passes
+from einsmith.frontend.ir.program import Program
+from einsmith.lowering import pipeline
+from einsmith.lowering.schedule.choices import Schedule
 from einsmith.lowering.target import Gpu
-
-__all__ = ["build", "split", "stages"]
 
 TYPICAL = Gpu(processors=132)
 """An H100, which stands in where there is no GPU to ask."""
 
 
-def build(job: Job) -> Executable:
-    return Executable(lambda: driver.device(0), job)
+def build(job: Job, schedule: Schedule | None = None) -> Executable:
+    return Executable(lambda: driver.device(0), job, schedule)
+
+
+def split(primal: Program, joint: Program) -> Passes:
+    return pipeline.split(primal, joint, PASS_HOOKS)
 
 
 def stages(job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:
@@ -34,10 +35,5 @@ def stages(job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:
         note = f"use one of {', '.join(nvvm.ARCHITECTURES)}; later GPUs run the PTX for the last"
         raise BackendError(f"unknown GPU architecture `{chosen}`", note=note)
     target = replace(TYPICAL, matrix_units=chosen >= "sm_80")
-    module = functools.cache(lambda: LlvmModule(lower.lower(job, target), target))
-    return {
-        "ir": lambda: format_program(simplified(job)),
-        "loops": lambda: format_module(module().loop_module),
-        "llvm": lambda: module().text,
-        "ptx": lambda: nvvm.ptx(module().text, chosen)[0],
-    }
+    assemblers = {"ptx": lambda text: nvvm.ptx(text, chosen)[0]}
+    return lowering_stages(job, target, lambda module: LlvmModule(module, target).text, assemblers)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from einsmith.backends import Launch
+from einsmith.backends import PASS_HOOKS, Launch
 from einsmith.backends.cuda import arrays
 from einsmith.backends.cuda.arrays import DeviceArray
 from einsmith.backends.cuda.device import Device, Function
@@ -18,28 +18,35 @@ from einsmith.backends.state import STATE
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.job import Job
 from einsmith.frontend.ir.nodes import Expr, Number
-from einsmith.lowering.gpu import lower
+from einsmith.lowering import pipeline
+from einsmith.lowering.loop_ir.loops import Buffer, Kernel
 from einsmith.lowering.loop_ir.memory import ALIGNMENT
+from einsmith.lowering.schedule.choices import Schedule
 
 _Code = tuple[LlvmModule, list[Function]]
+_TEMPORARIES = -1
+"""Where the allocation for a call stands among its addresses: after those of the arrays."""
 
 
 class Executable:
-    """It compiles for each device, and once more if an array does not start on a wide boundary."""
+    """Compiles once for each device, and again for arrays too misaligned for vector accesses."""
 
-    def __init__(self, default: Callable[[], Device], job: Job) -> None:
+    def __init__(
+        self, default: Callable[[], Device], job: Job, schedule: Schedule | None = None
+    ) -> None:
         """`default` gives the device for a call whose arrays are all on the host."""
-        self.default, self.job = default, job
+        self.default, self.job, self._schedule = default, job, schedule
         self._code: dict[tuple[Device, bool], _Code] = {}
 
     def __call__(self, values: Sequence[Number]) -> Launch:
         return _Launch(self, values)
 
     def code(self, device: Device, aligned: bool) -> _Code:
-        with STATE.lock:
+        with STATE.compiling():
             if (device, aligned) not in self._code:
                 target = device.target if aligned else replace(device.target, vector_bytes=1)
-                module = LlvmModule(lower.lower(self.job, target), target)
+                loop_module = pipeline.lower(self.job, target, self._schedule, PASS_HOOKS)
+                module = LlvmModule(loop_module, target)
                 with device.active():
                     self._code[device, aligned] = module, device.load(module)
             return self._code[device, aligned]
@@ -50,11 +57,15 @@ class _Kernel:
     function: Function
     blocks: int
     places: list[tuple[int, int]]
-    """For each pointer, the number of an array and an offset. The temporaries are number -1."""
+    """For each pointer, the number of an array, or `_TEMPORARIES`, and an offset in bytes."""
 
 
 class _Launches:
-    """The launches for some values of the parameters. The record of a failure comes first."""
+    """The launches for some values of the parameters.
+
+    A call makes one allocation. It holds the record of a failed assertion, then the shared
+    temporaries, and then the private buffers of each block.
+    """
 
     def __init__(self, code: _Code, values: Sequence[Number]) -> None:
         module, functions = code
@@ -66,25 +77,24 @@ class _Launches:
 
         layout = parameter_layout(loop_module.parameters)
         self.words = struct.unpack("q" * len(layout), struct.pack(layout, *values))
-        start = ALIGNMENT if self.sites else 0
-        self.size = own = start + size(loop_module.shared_bytes)
+        shared_start = ALIGNMENT if self.sites else 0
+        self.size = private_start = shared_start + size(loop_module.shared_bytes)
+
+        def place(buffer: Buffer, kernel: Kernel) -> tuple[int, int]:
+            if buffer in loop_module.arguments:
+                return loop_module.arguments.index(buffer), 0
+            start = private_start if buffer in kernel.private else shared_start
+            return _TEMPORARIES, start + size(loop_module.offsets[buffer])
+
         self.kernels = []
         for entry, function in zip(module.entries, functions):
             blocks = min(size(entry.kernel.task.extent), entry.most_blocks)
-            places = [
-                (loop_module.arguments.index(buffer), 0)
-                if buffer in loop_module.arguments
-                else (
-                    -1,
-                    (own if buffer in entry.kernel.private else start)
-                    + size(loop_module.offsets[buffer]),
-                )
-                for buffer in entry.buffers
-            ]
+            places = [place(buffer, entry.kernel) for buffer in entry.buffers]
             if entry.kernel.private:
-                self.size = max(self.size, own + blocks * size(loop_module.private_bytes))
+                self.size = max(self.size, private_start + blocks * size(loop_module.private_bytes))
             if blocks > 0:
-                self.kernels.append(_Kernel(function, blocks, [*places, (-1, 0)]))
+                failure_record = _TEMPORARIES, 0
+                self.kernels.append(_Kernel(function, blocks, [*places, failure_record]))
 
     def run(self, device: Device, addresses: list[int]) -> None:
         memory = device.allocate(self.size) if self.size else 0
@@ -101,11 +111,14 @@ class _Launches:
 
 
 class _Launch:
+    """Runs the job on arrays. Those on the host are copied to the device, and outputs back."""
+
     def __init__(self, executable: Executable, values: Sequence[Number]) -> None:
         self._executable, self._values, job = executable, values, executable.job
         self._first_output = len(job.program.inputs)
         flags = dict(zip(job.parameters, values))
         self._read = [True] * self._first_output
+        # An output is uploaded only if the kernel adds to it.
         self._read += [t in job.adds and bool(flags[job.adds[t]]) for t in job.program.outputs]
         self._launches: dict[tuple[Device, bool], _Launches] = {}
 
@@ -116,7 +129,8 @@ class _Launch:
         if len(resident) < len(given):
             placed = [_placed(device, array, read) for array, read in zip(given, self._read)]
         addresses = [array._address for array in placed]
-        key = device, not any(address % device.target.vector_bytes for address in addresses)
+        aligned = not any(address % device.target.vector_bytes for address in addresses)
+        key = device, aligned
         if key not in self._launches:
             self._launches[key] = _Launches(self._executable.code(*key), self._values)
         with device.active():

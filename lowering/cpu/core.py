@@ -1,4 +1,9 @@
-"""The core that runs a task, and the buffers that are its own."""
+"""The core that runs a task: its private buffers, and the loops around the nest being built.
+
+It knows those loops so that a nest can hoist work out of them. In a scan over
+`h[t, j] = sum(h[t - 1, k] * u[j, k])`, `u` is packed once before the first step. In a loop over
+tiles, an operand that is the same for all of them is packed in the first.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +23,15 @@ class Core:
         self.target = target
         self.private: list[Buffer] = []
         self.tile: Var | None = None
-        """Counts the innermost loop over tiles, in which `written` changes."""
+        """The index of the innermost loop over tiles, if there is one."""
         self.written: Collection[Buffer] = ()
+        """The buffers that a tile writes."""
         self.around: Collection[Var] = ()
         """The indices of other loops around the current nest."""
         self._before_scan: Block = []
         """What runs once, before the outermost scan around the current nest."""
         self._scans: dict[Var, Collection[Buffer]] = {}
+        """The scans around the current nest, each with the buffers that it writes."""
 
     def scan(self, scan: Scan, written: Collection[Buffer], body: Callable[[], Block]) -> Block:
         self._scans[scan.index] = written
@@ -35,7 +42,7 @@ class Core:
         return block
 
     def lasts(self, operands: Sequence[Expr], size: int) -> bool:
-        """Whether what is made from `operands`, in `size` bytes, can serve later steps or tiles."""
+        """Whether a packed copy of `operands`, of `size` bytes, can serve later steps or tiles."""
         if any(not e.free.isdisjoint(self.around) for e in operands):
             return False
         if self._scans:
@@ -44,7 +51,7 @@ class Core:
         return small and self.tile is not None and _is_invariant(operands, self.tile, self.written)
 
     def once(self, block: Block) -> Block:
-        """What stands in the place of `block`, which makes something that `lasts`."""
+        """Hoist `block`, which makes a copy that `lasts`, and give what is left in its place."""
         if self._scans:
             self._before_scan += block
             return []
@@ -52,6 +59,7 @@ class Core:
         return loops.when(self.tile.equals(0), block)
 
     def scratch(self, name: str, dtype: DType, size: Expr, padded: bool = False) -> Buffer:
+        """A new private buffer of `size` elements."""
         self.private.append(Buffer(name, dtype, size, padded=padded))
         return self.private[-1]
 

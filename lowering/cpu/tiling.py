@@ -1,4 +1,9 @@
-"""Rates a tile by a model of arithmetic, caches and threads."""
+"""The CPU's cost model for tiles, in cycles, and its division of tiles among tasks.
+
+A group costs its arithmetic plus its memory traffic. Small tiles keep temporaries in a near cache
+and balance the threads. Large ones fill the vectors, reuse packed operands and start fewer loops.
+The group is parallel if the busiest thread's share, plus the cost of starting, is the cheaper.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +14,30 @@ from collections.abc import Collection, Iterable, Mapping
 
 from einsmith.frontend.ir.nodes import Expr, Tensor
 from einsmith.lowering import cost
-from einsmith.lowering.schedule.footprint import Touch, Usage
-from einsmith.lowering.schedule.groups import Group
+from einsmith.lowering.schedule.footprint import Region, Usage
+from einsmith.lowering.schedule.groups import Group, SharedAxis
 from einsmith.lowering.schedule.tiling import Tile, Tiler, Tiling
 from einsmith.lowering.target import Cpu
 
 # Cycles for a byte, from each level of the memory.
-_L1, _L2, _L3, _FAR = 0.01, 0.03, 0.09, 0.2
-_FRESH = 1.0
+_L1, _L2, _L3, _DRAM = 0.01, 0.03, 0.09, 0.2
+_PAGE_FAULT = 1.0
 """For a byte of an allocation so large that its pages come anew from the system."""
 _STREAM_BYTES = 256
 """What starting on a new run of memory costs, as the bytes that it could have brought."""
 _LAUNCH_CYCLES = 14000
 """Starting and joining the threads, and moving a small kernel's data between their caches."""
-_SLACK = 0.3
+_IMBALANCE = 0.3
 """The share of a task for which the other threads are expected to wait: cores are seldom equal."""
-_NEST_CYCLES = 25
-_RUN_CYCLES = 5
+_NEST_CYCLES, _RUN_CYCLES = 25, 5
+"""For entering a nest, and an innermost loop."""
 _PACK_CYCLES = 0.4
+"""For packing one element."""
 _MIN_REUSE = 8
+"""How often some operand must be reused for a register tile to pay."""
+_TASKS_PER_THREAD = 8
+_REDUCTION_TASKS_PER_THREAD = 2
+"""Fewer, since each task along a reduction has partial results of its own."""
 
 
 class CpuTiler(Tiler):
@@ -35,7 +45,7 @@ class CpuTiler(Tiler):
         super().__init__(strides)
         self.target = target
         self._arithmetic = functools.cache(functools.partial(_arithmetic, target))
-        self._level = functools.cache(functools.partial(_level, target))
+        self._byte_cycles = functools.cache(functools.partial(_byte_cycles, target))
 
     def rate(self, group: Group, private: Collection[Tensor], whole: Tile, tile: Tile) -> Tiling:
         usages = self.usages(group, tile)
@@ -44,18 +54,26 @@ class CpuTiler(Tiler):
         serial += self._traffic(group, private, usages, tiles)
         counts = [-(-n // size) for n, size in zip(whole, tile)]
         threads, tasks = self.target.threads, math.prod(counts)
-        busiest = max(-(-tasks // threads) / tasks, 1 / tiles) + _SLACK / tiles
+        busiest = max(-(-tasks // threads) / tasks, 1 / tiles) + _IMBALANCE / tiles
         parallel = serial * busiest + _LAUNCH_CYCLES
         if math.prod(n for n, axis in zip(counts, group.axes) if not axis.is_reduction) < threads:
-            summed = {
-                t
-                for a in group.axes
-                for t, mapping in a.mappings.items()
-                if mapping.dimension is None
-            }
-            parallel += sum(3 * _FAR * cost.size(tensor) for tensor in summed)
+            # The threads must then share a reduction, and combine their partial results.
+            mappings = (item for axis in group.axes for item in axis.mappings.items())
+            reduced = {tensor for tensor, mapping in mappings if mapping.dimension is None}
+            parallel += sum(3 * _DRAM * cost.size(tensor) for tensor in reduced)
         threaded = threads > 1 and parallel < serial
         return Tiling.of(group, whole, tile, threaded, min(serial, parallel))
+
+    def task_limits(self, tiling: Tiling) -> dict[SharedAxis, int | None]:
+        """Tasks take the axes that need no partial results first, and others only if they must."""
+        threads, tasks, counts = self.target.threads, 1, tiling.tile_counts
+        limits: dict[SharedAxis, int | None] = {}
+        for axis in sorted(counts, key=lambda axis: axis.is_reduction):
+            per_thread = _REDUCTION_TASKS_PER_THREAD if axis.is_reduction else _TASKS_PER_THREAD
+            enough = threads == 1 or (axis.is_reduction and tasks % threads == 0)
+            limits[axis] = limit = 1 if enough else -(-threads * per_thread // tasks)
+            tasks *= min(counts[axis], limit)
+        return limits
 
     def _traffic(
         self,
@@ -64,52 +82,56 @@ class CpuTiler(Tiler):
         usages: Iterable[Usage],
         tiles: float,
     ) -> float:
-        largest: dict[Tensor, Touch] = {}
+        """The cycles that all tiles spend on memory."""
+        largest: dict[Tensor, Region] = {}
         reused, repeated = set(), 0
-        for touch in (touch for usage in usages for touch in usage.largest):
-            if (other := largest.setdefault(touch.tensor, touch)) is not touch:
-                reused.add(touch.tensor)
-                repeated += min(touch.size, other.size)
-                largest[touch.tensor] = touch if touch.size > other.size else other
-        working = sum([t.size * (1 if t.tensor in reused else 0.5) for t in largest.values()])
-        near = self._level(working)
+        for region in (region for usage in usages for region in usage.largest):
+            if (other := largest.setdefault(region.tensor, region)) is not region:
+                reused.add(region.tensor)
+                repeated += min(region.size, other.size)
+                largest[region.tensor] = region if region.size > other.size else other
+        # What only one stage touches streams through the cache, and claims less of it.
+        working_set = sum([t.size * (1 if t.tensor in reused else 0.5) for t in largest.values()])
+        near = self._byte_cycles(working_set)
         cycles = repeated * tiles * near
-        for tensor, touch in largest.items():
-            held = touch.size * self.target.threads if tensor in private else cost.size(tensor)
-            if tensor in group.stages and held > self.target.l3_bytes:
-                cycles += held * _FRESH
+        for tensor, region in largest.items():
+            size = cost.size(tensor)
+            allocated = region.size * self.target.threads if tensor in private else size
+            if tensor in group.stages and allocated > self.target.l3_bytes:
+                cycles += allocated * _PAGE_FAULT
             if tensor in private:
-                cycles += touch.size * tiles * near
+                cycles += region.size * tiles * near
                 continue
-            size, moved = cost.size(tensor), touch.size * tiles
-            once = min(size, moved) * max(_L3, self._level(4 * size))
-            again = (moved - size) * self._level(size + working) if moved > size else 0
-            scattered = 1 + min(16, _STREAM_BYTES / touch.run) * (touch.run < size)
-            cycles += (once * scattered + again) * (1.5 if tensor in group.stages else 1)
+            moved = region.size * tiles
+            first_loads = min(size, moved) * max(_L3, self._byte_cycles(4 * size))
+            reloads = (moved - size) * self._byte_cycles(size + working_set) if moved > size else 0
+            scattered = 1 + min(16, _STREAM_BYTES / region.run) * (region.run < size)
+            cycles += (first_loads * scattered + reloads) * (1.5 if tensor in group.stages else 1)
         return cycles
 
 
-def _level(target: Cpu, size: float) -> float:
+def _byte_cycles(target: Cpu, size: float) -> float:
     """Cycles for a byte of a working set. It rises smoothly, so that the search has a slope."""
     shared = max(target.l3_bytes / target.threads, 4 * target.l2_bytes)
+    # Between two knees the cost is linear in the logarithm of the size.
     knees = [(1.0, _L1), (target.l1_bytes / 2, _L1), (2 * target.l1_bytes, _L2)]
-    knees += [(target.l2_bytes / 2, 1.1 * _L2), (2 * target.l2_bytes, _L3), (2 * shared, _FAR)]
-    knees.append((2.0**62, 4 * _FAR))
-    for (low, cheap), (high, dear) in itertools.pairwise(knees):
+    knees += [(target.l2_bytes / 2, 1.1 * _L2), (2 * target.l2_bytes, _L3), (2 * shared, _DRAM)]
+    knees.append((2.0**62, 4 * _DRAM))
+    for (low, low_cost), (high, high_cost) in itertools.pairwise(knees):
         if size < high:
-            return cheap + (dear - cheap) * math.log(max(size, low) / low, high / low)
+            return low_cost + (high_cost - low_cost) * math.log(max(size, low) / low, high / low)
     return knees[-1][1]
 
 
 def _arithmetic(target: Cpu, usage: Usage) -> float:
     """The cycles that a tile computes for."""
-    footprint, touches = usage.footprint, usage.touches
-    lanes = target.vector_bytes // max(4, touches[-1].tensor.dtype.size)
-    widest = max(touches, key=lambda touch: touch.size // touch.tensor.dtype.size)
+    footprint, regions = usage.footprint, usage.regions
+    lanes = target.vector_bytes // max(4, regions[-1].tensor.dtype.size)
+    widest = max(regions, key=lambda region: region.size // region.tensor.dtype.size)
     run = min(usage.points, widest.run // widest.tensor.dtype.size)
     run = max(run, min(max(usage.lengths.values(), default=1), lanes) // 2)
     filled = run / -(-run // lanes)
-    plain = (footprint.arithmetic + cost.OPERATION * len(touches)) / filled + _RUN_CYCLES / run
+    plain = (footprint.arithmetic + cost.OPERATION * len(regions)) / filled + _RUN_CYCLES / run
     each = min(plain, _as_contraction(usage, lanes))
     return footprint.steps * (_NEST_CYCLES + usage.points * each)
 

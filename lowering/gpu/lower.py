@@ -1,14 +1,15 @@
-"""The passes from a tensor program to launches, in order."""
+"""The GPU's part of building loops: a block of threads runs each task, and a kernel is a launch.
+
+A barrier follows every nest, and the block later drops those that nothing needs. Contractions and
+scatters are not built from tiles of a group: each is alone in its group, and lays out its own
+blocks.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
-from einsmith.frontend.ir import build
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.job import Job
-from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr
-from einsmith.lowering import cost, simplify
+from einsmith.frontend.ir.nodes import TRUE, ZERO
 from einsmith.lowering.gpu import reuse
 from einsmith.lowering.gpu.assertions import assertion
 from einsmith.lowering.gpu.elementwise import across_blocks, elementwise
@@ -16,24 +17,64 @@ from einsmith.lowering.gpu.epilogues import fuse_epilogues
 from einsmith.lowering.gpu.product import Product
 from einsmith.lowering.gpu.reduction import reduction
 from einsmith.lowering.gpu.thread_block import ThreadBlock
-from einsmith.lowering.gpu.tiling import REDUCTION_TASKS_PER_PROCESSOR, GpuTiler
-from einsmith.lowering.loop_ir.loops import BARRIER, Block, Kernel, Module
+from einsmith.lowering.gpu.tiling import BLOCK_SIZES, GpuTiler, runs_alone
+from einsmith.lowering.loop_ir.loops import BARRIER, Block
 from einsmith.lowering.nests.assertions import AssertNest
 from einsmith.lowering.nests.from_stage import Sink, fill, nest_of
+from einsmith.lowering.nests.kernels import GroupCode, KernelBuilder
 from einsmith.lowering.nests.nest import Nest, without_reduction
-from einsmith.lowering.nests.tasks import Scheduler
-from einsmith.lowering.schedule.groups import SharedAxis
-from einsmith.lowering.schedule.tiling import Tiling
+from einsmith.lowering.schedule.binding import misfit
+from einsmith.lowering.schedule.choices import GroupSchedule, NestSchedule
+from einsmith.lowering.schedule.groups import Group
 from einsmith.lowering.target import Gpu
 
 
-def lower(job: Job, target: Gpu) -> Module:
-    """Turn a tensor program into a kernel for each launch on `target`."""
-    program = fuse_epilogues(simplify.simplified(job))
-    return _Scheduler(job, program, target).module()
+class GpuBuilder(KernelBuilder[Gpu]):
+    @staticmethod
+    def tiler_for(job: Job, target: Gpu) -> GpuTiler:
+        return GpuTiler(target, job.strides)
+
+    def worker(self, plan: GroupSchedule) -> _Worker:
+        if type(plan.threads) is not int or plan.threads not in BLOCK_SIZES:
+            note = f"use one of {', '.join(map(str, BLOCK_SIZES))}"
+            raise misfit(plan, f"a GPU's block cannot have {plan.threads!r} threads", note)
+        return _Worker(self.target, plan.threads)
+
+    def group_code(self, group: Group, plan: GroupSchedule) -> GroupCode:
+        if plan.nests:
+            raise misfit(plan, "only a CPU's nests have forms")
+        if not any(map(runs_alone, group.statements)):
+            return super().group_code(group, plan)
+        statement, *others = group.statements
+        if others or plan.axes or plan.threads is not None or not plan.parallel:
+            note = "give it a parallel group of its own, with no axes and no threads"
+            raise misfit(plan, "on a GPU a contraction or a scatter lays out its own blocks", note)
+        if isinstance(statement, ir.Scatter):
+            return self._scatter(statement)
+        found = reuse.find(statement)
+        assert found
+        return self._product(found)
+
+    def _sink_of(self, stage: ir.Stage) -> Sink:
+        adds = self.job.adds.get(stage.tensor)
+        return Sink(self.view(stage.tensor), TRUE if adds is None else ~adds)
+
+    def _scatter(self, stage: ir.Scatter) -> GroupCode:
+        """One launch clears the tensor, and one for each update changes it atomically."""
+        sink = self._sink_of(stage)
+        clear = fill(stage, {}, sink.view, sink.overwrite)
+        updates = [nest_of(stage, u, {}, self.views, sink, self.masks) for u in stage.updates]
+        return GroupCode([k for n in (clear, *updates) for k in across_blocks(n, self.target)])
+
+    def _product(self, found: reuse.Reuse) -> GroupCode:
+        product = Product(found, self.views, self.target, self.program.outputs[0].dtype)
+        if (split := product.split()) is None:
+            return GroupCode([product.kernel(self._sink_of(found.stage))])
+        partial, combiner = split
+        return GroupCode([product.kernel(Sink(self.view(partial), TRUE))], combiners=[combiner])
 
 
-class _Block(ThreadBlock):
+class _Worker(ThreadBlock):
     def loops(self, nest: Nest) -> Block:
         if any(axis.bound is ZERO for axis in nest.kept):
             return []
@@ -43,51 +84,5 @@ class _Block(ThreadBlock):
     def assertion(self, nest: AssertNest) -> Block:
         return [*assertion(nest, self), BARRIER]
 
-
-class _Scheduler(Scheduler):
-    tiler: GpuTiler
-
-    def __init__(self, job: Job, program: ir.Program, target: Gpu) -> None:
-        super().__init__(job, program, GpuTiler(target, job.strides))
-        self.target = target
-
-    def worker(self, tiling: Tiling) -> _Block:
-        return _Block(self.target, self.tiler.threads(tiling))
-
-    def parts(self, tiling: Tiling, tiles: Mapping[SharedAxis, Expr]) -> dict[SharedAxis, Expr]:
-        """A task for each tile. Those that need partial results are only enough to fill the GPU."""
-        parts = {axis: count for axis, count in tiles.items() if not axis.is_reduction}
-        reduced = sorted(tiles.keys() - parts.keys(), key=tiling.group.axes.index)
-        for n, axis in enumerate(reduced):
-            wanted = REDUCTION_TASKS_PER_PROCESSOR * self.target.processors
-            share = (wanted / cost.elements(parts.values())) ** (1 / (len(reduced) - n))
-            parts[axis] = build.minimum(tiles[axis], max(1, int(share)))
-        return parts
-
-    def kernels(self, tiling: Tiling) -> list[Kernel]:
-        first = tiling.group.statements[0]
-        if isinstance(first, ir.Scatter):
-            return self._scatter(first)
-        if found := reuse.find(first):
-            return self._product(found)
-        return super().kernels(tiling)
-
-    def _sink_of(self, stage: ir.Stage) -> Sink:
-        adds = self.adds.get(stage.tensor)
-        return Sink(self.view(stage.tensor), TRUE if adds is None else ~adds)
-
-    def _scatter(self, stage: ir.Scatter) -> list[Kernel]:
-        """One launch clears the tensor, and one for each update changes it atomically."""
-        sink = self._sink_of(stage)
-        clear = fill(stage, {}, sink.view, sink.overwrite)
-        updates = (
-            nest_of(stage, update, {}, self.views, sink, self.masks) for update in stage.updates
-        )
-        return [kernel for nest in (clear, *updates) for kernel in across_blocks(nest, self.target)]
-
-    def _product(self, found: reuse.Reuse) -> list[Kernel]:
-        product = Product(found, self.views, self.target, self.program.outputs[0].dtype)
-        if (split := product.split()) is None:
-            return [product.kernel(self._sink_of(found.stage))]
-        partial, finish = split
-        return [product.kernel(Sink(self.view(partial), TRUE)), *self.finish(finish)]
+    def nest_schedules(self) -> tuple[NestSchedule, ...]:
+        return ()

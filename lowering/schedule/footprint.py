@@ -1,4 +1,8 @@
-"""How much arithmetic and memory one tile of a stage takes."""
+"""Footprints: how much arithmetic and memory one tile of a stage takes, for the cost models.
+
+In `y[i, j] = x[i, j + 1] * w[j]`, on rows of 1000 `f32`, a tile of 4 by 100 touches 1600 bytes of
+`x` in contiguous runs of 400, and 400 bytes of `w`. These are estimates, at the sizes to tune for.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +18,18 @@ from einsmith.lowering import cost
 
 
 @dataclass(frozen=True)
-class Touch:
+class Region:
     """What a tile reads or writes of one tensor, in bytes."""
 
     tensor: Tensor
     size: int
     run: int
-    """How much of it is contiguous."""
+    """The length of its contiguous pieces."""
 
 
 class _Access:
+    """A read or a write. Its dimensions are kept in the order of their strides, shortest first."""
+
     def __init__(
         self, tensor: Tensor, indices: Sequence[Expr], strides: Sequence[Expr] | None
     ) -> None:
@@ -34,7 +40,8 @@ class _Access:
             order.sort(key=lambda n: abs(rewrite.hint(strides[n])) or math.inf)
         self.dimensions = [(cost.elements([tensor.shape[n]]), _slopes(indices[n])) for n in order]
 
-    def touch(self, lengths: Mapping[Var, int]) -> Touch:
+    def region(self, lengths: Mapping[Var, int]) -> Region:
+        """`lengths` has the tile's length along some axes. It takes the others whole."""
         size, run, contiguous = 1, 1, True
         for extent, slopes in self.dimensions:
             affine, reach, points = True, 1, 1
@@ -42,15 +49,16 @@ class _Access:
                 count = lengths.get(axis, whole)
                 affine &= slope is not None
                 reach, points = reach + (slope or 0) * (count - 1), points * count
+            # An affine subscript covers an interval. Any other may reach a new element each time.
             span = min(extent, reach if affine else points)
             size *= span
             run *= span if contiguous and (affine or span == extent) else 1
             contiguous &= span == extent
-        return Touch(self.tensor, size * self.tensor.dtype.size, run * self.tensor.dtype.size)
+        return Region(self.tensor, size * self.tensor.dtype.size, run * self.tensor.dtype.size)
 
 
 def _slopes(index: Expr) -> list[tuple[Var, int | None, int]]:
-    """Each axis of `index`, how far a step along it moves if that is regular, and its length."""
+    """Each axis of `index`, with its coefficient if `index` is affine in it, and its length."""
     found = {axis: algebra.linear(index, axis) for axis in index.free}
     return [
         (a, parts and abs(rewrite.hint(parts[0])), cost.length(a)) for a, parts in found.items()
@@ -63,7 +71,7 @@ class Usage:
 
     footprint: Footprint
     lengths: Mapping[Var, int]
-    touches: list[Touch]
+    regions: list[Region]
     """One for each read, then one for the write."""
 
     @lazy
@@ -71,13 +79,13 @@ class Usage:
         return math.prod(self.lengths.values())
 
     @lazy
-    def largest(self) -> list[Touch]:
-        """One for each tensor."""
-        return list({t.tensor: t for t in sorted(self.touches, key=lambda t: t.size)}.values())
+    def largest(self) -> list[Region]:
+        """The largest region of each tensor."""
+        return list({t.tensor: t for t in sorted(self.regions, key=lambda t: t.size)}.values())
 
 
 class Footprint:
-    """What one part of a stage does in each of its `steps`."""
+    """What one part of a stage does in one step. `steps` has the indices of its scans."""
 
     def __init__(
         self,
@@ -101,12 +109,14 @@ class Footprint:
         self.reduced = reduction.axes if reduction is not None else ()
         self.whole = {axis: cost.length(axis) for axis in (*self.kept, *self.reduced)}
         self.steps = cost.points(steps)
+        """How many times the scans run it."""
         self.arithmetic = max(cost.OPERATION, cost.arithmetic(*roots))
+        """The cycles for one point."""
         self._known: dict[tuple[int, ...], Usage] = {}
 
-    def of(self, tile: tuple[int, ...]) -> Usage:
+    def usage(self, tile: tuple[int, ...]) -> Usage:
         """`tile` has a length for each axis of `whole`, or 0 for all of it."""
         if tile not in self._known:
             lengths = {axis: size or n for (axis, n), size in zip(self.whole.items(), tile)}
-            self._known[tile] = Usage(self, lengths, [a.touch(lengths) for a in self.accesses])
+            self._known[tile] = Usage(self, lengths, [a.region(lengths) for a in self.accesses])
         return self._known[tile]

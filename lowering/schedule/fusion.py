@@ -1,46 +1,53 @@
-"""Merges statements into groups that run tile by tile, where the model sees a gain."""
+"""Fusion: merges statements into groups that run tile by tile, where the cost model sees a gain.
+
+    top[i] = max(x[i, j])
+    e[i, j] = exp(x[i, j] - top[i])   ->   one group that shares `i`, in which `top`, `e`
+    total[i] = sum(e[i, j])                and `total` shrink to the rows of one tile
+    y[i, j] = e[i, j] / total[i]
+
+Every statement ends in exactly one group, and each group comes after those that it depends on.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import Tensor, any_ragged
 from einsmith.lowering import cost
 from einsmith.lowering.schedule import groups
-from einsmith.lowering.schedule.groups import Group
+from einsmith.lowering.schedule.groups import Group, Uses
 from einsmith.lowering.schedule.tiling import Tiler, Tiling
 
 _MAX_STAGES = 32
 _MAX_PRECONDITION_POINTS = 1 << 14
 _WINDOW = 80
 """This many statements in a row are searched together, so long programs take linear time."""
-_NEAR = 10
+_MAX_SIBLING_DISTANCE = 10
 """How far apart groups may stand that only read the same tensor."""
 
 
-class Privacy:
-    """Tells which tensors nothing outside a group needs."""
-
-    def __init__(self, program: ir.Program) -> None:
-        self._outputs = set(program.outputs)
-        self._readers = ir.readers(program.body)
-
-    def of(self, group: Group) -> set[Tensor]:
-        own = group.stages.keys()
-        return {t for t in own if t not in self._outputs and self._readers[t].keys() <= own}
+class _Merge(NamedTuple):
+    gain: float
+    """In cycles, over the best way to run `first` and `second` apart."""
+    first: Group
+    second: Group
+    tiling: Tiling
 
 
 def fuse_shared_loops(program: ir.Program, tiler: Tiler) -> list[Tiling]:
     """The groups with their tiles, in an order in which they can run."""
-    privacy, inputs = Privacy(program), set(program.inputs)
+    uses, inputs = Uses(program), set(program.inputs)
     checks = (statement for statement in program.body if ir.assertions([statement]))
-    first = list(itertools.takewhile(lambda check: _is_precondition(check, inputs), checks))
-    body = [statement for statement in program.body if statement not in first]
-    windows = (body[start : start + _WINDOW] for start in range(0, len(body), _WINDOW))
-    tilings = [tiling for window in windows for tiling in _fuse(window, tiler, privacy)]
-    return [Tiling(Group(tuple(first), ()), (), False, 0.0), *tilings] if first else tilings
+    preconditions = tuple(itertools.takewhile(lambda s: _is_precondition(s, inputs), checks))
+    tilings = [Tiling(Group(preconditions, ()), (), False, 0.0)] if preconditions else []
+    body = [statement for statement in program.body if statement not in preconditions]
+    for start in range(0, len(body), _WINDOW):
+        tilings += _fuse(body[start : start + _WINDOW], tiler, uses)
+    return tilings
 
 
 def _is_precondition(statement: ir.Statement, inputs: set[Tensor]) -> bool:
@@ -54,41 +61,52 @@ def _is_precondition(statement: ir.Statement, inputs: set[Tensor]) -> bool:
     )
 
 
-def _fuse(statements: Sequence[ir.Statement], tiler: Tiler, privacy: Privacy) -> list[Tiling]:
-    """A merge may pay only once others follow it, as when a temporary's last reader joins.
+def _fuse(statements: Sequence[ir.Statement], tiler: Tiler, uses: Uses) -> list[Tiling]:
+    """Merge the best pair, even at a loss, until no pair is left.
 
-    So merge the best pair until none is left, then keep of each merge the whole or its parts.
+    A merge may pay only once others follow it, as when a temporary's last reader joins. So each
+    group remembers in `best` the cheapest way found to run it, which may be as its two parts.
     """
 
     def tiled(group: Group) -> Tiling:
-        return tiler.best(group, privacy.of(group))
+        return tiler.best(group, uses.private_to(group))
+
+    @functools.cache
+    def tiled_together(first: Group, second: Group) -> Tiling | None:
+        both = groups.merged(first, second) if _are_related(first, second) else None
+        return tiled(both) if both else None
 
     order = [tiler.single(statement) for statement in statements]
-    plans = {group: [tiled(group)] for group in order}
-    merges: dict[tuple[Group, Group], Tiling | None] = {}
+    best = {group: [tiled(group)] for group in order}
     while True:
-        before = _ancestors(order)
-        indirect = {g: set().union(*(before[between] for between in before[g])) for g in order}
-        options: list[tuple[float, Group, Group, Tiling]] = []
-        for (m, first), (n, second) in itertools.combinations(enumerate(order), 2):
-            if first in indirect[second] or (n - m > _NEAR and first not in before[second]):
-                continue
-            if (first, second) not in merges:
-                both = groups.merged(first, second) if _are_related(first, second) else None
-                merges[first, second] = tiled(both) if both else None
-            if merge := merges[first, second]:
-                gain = sum(part.cycles for part in plans[first] + plans[second]) - merge.cycles
-                options.append((gain, first, second, merge))
-        if not options:
-            return [tiling for group in order for tiling in plans[group]]
-        gain, first, second, merge = max(options, key=lambda option: option[0])
-        plans[merge.group] = [merge] if gain > 0 else plans[first] + plans[second]
+        before, merges = _ancestors(order), []
+        for first, second in _candidate_pairs(order, before):
+            if tiling := tiled_together(first, second):
+                apart = sum(part.cycles for part in best[first] + best[second])
+                merges.append(_Merge(apart - tiling.cycles, first, second, tiling))
+        if not merges:
+            return [tiling for group in order for tiling in best[group]]
+        gain, first, second, tiling = max(merges, key=lambda merge: merge.gain)
+        best[tiling.group] = [tiling] if gain > 0 else best[first] + best[second]
+        # The merged group takes the place of `first`, and what `second` needs moves before it.
         rest = [group for group in order if group not in (first, second)]
         early = [g for g in rest if g in before[second] or order.index(g) < order.index(first)]
-        order = [*early, merge.group, *(group for group in rest if group not in early)]
+        order = [*early, tiling.group, *(group for group in rest if group not in early)]
+
+
+def _candidate_pairs(
+    order: Sequence[Group], before: Mapping[Group, set[Group]]
+) -> Iterator[tuple[Group, Group]]:
+    """The pairs between which no third group has to run."""
+    indirect = {g: set().union(*(before[between] for between in before[g])) for g in order}
+    for (m, first), (n, second) in itertools.combinations(enumerate(order), 2):
+        if first not in indirect[second]:
+            if first in before[second] or n - m <= _MAX_SIBLING_DISTANCE:
+                yield first, second
 
 
 def _are_related(first: Group, second: Group) -> bool:
+    """Whether `second` reads what `first` reads or writes, and both fit in one group."""
     linked = not second.sources.isdisjoint([*first.sources, *first.stages])
     return linked and len(first.stages) + len(second.stages) <= _MAX_STAGES
 

@@ -1,8 +1,17 @@
-"""Finds the axes along which statements can run side by side, one tile at a time."""
+"""Groups: statements that run side by side, one tile at a time, along the axes that they share.
+
+An axis can be shared if a tile of each stage reads only the same tile of the others:
+
+    total[i] = sum(x[i, j])         These share `i`. They cannot share `j`, as each element
+    y[i, j] = x[i, j] / total[i]    of `y` needs the sum over all of it.
+
+A stage may reduce along a shared axis, provided that nothing in the group reads its result. This
+module says only what is legal. `fusion.py` decides what pays.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from einsmith.frontend.ir import program as ir
@@ -20,6 +29,7 @@ class AxisMapping:
     dimension: int | None
     """The axis of the stage's tensor, if it has one there."""
     reduces: bool = False
+    """Whether the stage reduces along it, so that its tiles must be combined."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +55,7 @@ class Group:
 
     @lazy
     def reads(self) -> list[tuple[Tensor, int, Read]]:
-        """Each read, after the tensor and the part of the stage that it stands in."""
+        """For each read: the tensor of the stage that has it, the number of the part, and it."""
         return [
             (tensor, n, read)
             for tensor, stage in self.stages.items()
@@ -59,30 +69,47 @@ class Group:
 
     @lazy
     def loops_on_data(self) -> bool:
-        """Whether it has a loop that data ends, and so must follow the assertions above it."""
+        """Whether it has a loop that data ends, which invalid data could make endless."""
         parts = [part for stage in self.stages.values() for part in ir.parts(stage)]
         nodes = rewrite.walk(*(e for p in parts for e in p.expressions), enter=lambda e: e.reduces)
         loops = [e for e in nodes if isinstance(e, Reduce)]
         ragged = any(any_ragged(binder.axes) for binder in (*parts, *loops))
         return ragged or any(loop.reducer.stops_early for loop in loops)
 
+    @property
+    def waits_for_assertions(self) -> bool:
+        """Assertions keep their order too, so that the one that is reported is the cause."""
+        return self.asserts or self.loops_on_data
+
     def must_follow(self, earlier: Group) -> bool:
-        """Assertions keep their order, so that the one that is reported is the cause."""
         reads_it = not self.sources.isdisjoint(earlier.stages)
-        return reads_it or (earlier.asserts and (self.asserts or self.loops_on_data))
+        return reads_it or (earlier.asserts and self.waits_for_assertions)
 
     @lazy
     def sources(self) -> set[Tensor]:
         return set().union(*map(ir.sources, self.statements))
 
 
+class Uses:
+    """Who reads each tensor of a program."""
+
+    def __init__(self, program: ir.Program) -> None:
+        self._outputs = set(program.outputs)
+        self._readers = ir.readers(program.body)
+
+    def private_to(self, group: Group) -> set[Tensor]:
+        """The tensors that nothing outside the group needs, which can shrink to a tile."""
+        own = group.stages.keys()
+        return {t for t in own if t not in self._outputs and self._readers[t].keys() <= own}
+
+
 def single(statement: ir.Statement) -> Group:
-    """The group of one statement. A scan shares the axes that its steps do not look along."""
-    group = Group((statement,), ())
-    options = {
-        stage.tensor: list(_mappings(stage, {scan.index for scan in scans}))
-        for stage, scans in ir.stages_in_scans([statement])
-    }
+    """The group of one statement.
+
+    A scan shares the axes that its stages do not read across: `h[t, b, j] = sum(h[t - 1, b, k] *
+    u[k, j])` shares `b`, which puts the loop over its tiles outside the loop over `t`.
+    """
+    group, options = Group((statement,), ()), tileable_axes([statement])
     first, *others = options
     axes: list[SharedAxis] = []
     for extent, mapping in list(options[first]):
@@ -93,19 +120,30 @@ def single(statement: ir.Statement) -> Group:
     return Group((statement,), tuple(axes))
 
 
+def tileable_axes(
+    statements: Iterable[ir.Statement],
+) -> dict[Tensor, list[tuple[Expr, AxisMapping]]]:
+    """For each stage by itself, the axes that it can be cut along, with their extents."""
+    return {
+        stage.tensor: list(_mappings(stage, {scan.index for scan in scans}))
+        for stage, scans in ir.stages_in_scans(statements)
+    }
+
+
 def _mappings(stage: ir.Stage, steps: set[Var]) -> Iterator[tuple[Expr, AxisMapping]]:
-    def usable(index: Expr) -> bool:
-        splittable = isinstance(index, Var) and not index.is_ragged and index.extent is not ONE
-        return splittable and index not in steps
+    def usable(index: Var) -> bool:
+        return not index.is_ragged and index.extent is not ONE and index not in steps
 
     reduced: Sequence[Var] = ()
     if isinstance(stage, ir.Define):
         yield from ((a.extent, AxisMapping((a,), n)) for n, a in enumerate(stage.axes) if usable(a))
+        # The tiles of an argmax could not be combined, as they keep no values to compare.
         if isinstance(stage.value, Reduce) and not stage.value.reducer.positional:
             reduced = stage.value.axes
     elif isinstance(stage, ir.Assert):
         yield from ((a.extent, AxisMapping((a,), None)) for a in stage.axes if usable(a))
     else:
+        # A scatter stays in its tile along a dimension that every update spans with a plain index.
         for n, extent in enumerate(stage.tensor.shape):
             indices = [
                 index
@@ -116,15 +154,12 @@ def _mappings(stage: ir.Stage, steps: set[Var]) -> Iterator[tuple[Expr, AxisMapp
             if len(indices) == len(stage.updates) and extent is not ONE:
                 yield extent, AxisMapping(tuple(indices), n)
         if len(stage.updates) == 1:
-            reduced = [
-                axis for axis in stage.updates[0].axes if axis not in stage.updates[0].indices
-            ]
+            (update,) = stage.updates
+            reduced = [axis for axis in update.axes if axis not in update.indices]
+    # The next step of a scan needs the finished reduction, so a scan cannot leave partial results.
     if not steps:
-        yield from (
-            (axis.extent, AxisMapping((axis,), None, reduces=True))
-            for axis in reduced
-            if usable(axis)
-        )
+        for axis in filter(usable, reduced):
+            yield axis.extent, AxisMapping((axis,), None, reduces=True)
 
 
 def _extended(
@@ -135,7 +170,7 @@ def _extended(
     group: Group,
 ) -> dict[Tensor, AxisMapping] | None:
     """`mappings`, with one of the `options` for each `missing` stage, such that all reads agree."""
-    if not _stays_in_tile(mappings, group):
+    if read_across_tiles(mappings, group):
         return None
     if not missing:
         return mappings
@@ -148,37 +183,43 @@ def _extended(
     return next(filter(None, attempts), None)
 
 
-def _stays_in_tile(mappings: Mapping[Tensor, AxisMapping], readers: Group) -> bool:
+def read_across_tiles(
+    mappings: Mapping[Tensor, AxisMapping], readers: Group
+) -> tuple[Tensor, Tensor] | None:
+    """A stage of `readers` that needs more than its own tile of another stage, and that other."""
     for reader, part, read in readers.reads:
         if reader in mappings and (source := mappings.get(read.tensor)):
-            if (
-                source.dimension is None
-                or read.args[source.dimension] is not mappings[reader].indices[part]
-            ):
-                return False
-    return True
+            index = mappings[reader].indices[part]
+            if source.dimension is None or read.args[source.dimension] is not index:
+                return reader, read.tensor
+    return None
 
 
 def merged(first: Group, second: Group) -> Group | None:
-    """The two as one group, if they have an axis in common. `first` reads nothing of `second`."""
+    """The two as one group, if they have an axis in common. `first` reads nothing of `second`.
+
+    If neither reads the other, any two axes of one extent could be paired. A pair must then
+    run along the same dimension of a tensor that both read, so that a tile of it is loaded once.
+    """
     feeds = not second.sources.isdisjoint(first.stages)
-    axes, unused = [], list(second.axes)
+
+    def can_pair(axis: SharedAxis, other: SharedAxis) -> bool:
+        if feeds:
+            return not read_across_tiles({**axis.mappings, **other.mappings}, second)
+        return not _dimensions_read(axis, first).isdisjoint(_dimensions_read(other, second))
+
+    axes, unpaired = [], list(second.axes)
     for axis in first.axes:
-        for other in unused:
-            mappings = {**axis.mappings, **other.mappings}
-            if axis.extent is other.extent and (
-                _stays_in_tile(mappings, second)
-                if feeds
-                else _scanned(axis, first) & _scanned(other, second)
-            ):
-                axes.append(SharedAxis(axis.extent, mappings))
-                unused.remove(other)
+        for other in unpaired:
+            if axis.extent is other.extent and can_pair(axis, other):
+                axes.append(SharedAxis(axis.extent, {**axis.mappings, **other.mappings}))
+                unpaired.remove(other)
                 break
     return Group(first.statements + second.statements, tuple(axes)) if axes else None
 
 
-def _scanned(axis: SharedAxis, group: Group) -> set[tuple[Tensor, int]]:
-    """The axes of other tensors that `axis` runs along."""
+def _dimensions_read(axis: SharedAxis, group: Group) -> set[tuple[Tensor, int]]:
+    """The tensors that the group reads along `axis`, each with the dimension."""
     return {
         (read.tensor, n)
         for reader, part, read in group.reads

@@ -1,4 +1,8 @@
-"""Chooses the tile of a group, by a model of the processor."""
+"""Tiling: chooses the size of a group's tile along each shared axis.
+
+The search is the same for every target. A target's `Tiler` supplies the cost model that rates one
+tile, and says how tiles are divided among tasks. Any tile gives the right result.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +16,21 @@ from einsmith.frontend.ir.nodes import Expr, Tensor
 from einsmith.lowering import cost
 from einsmith.lowering.schedule import groups
 from einsmith.lowering.schedule.footprint import Footprint, Usage
-from einsmith.lowering.schedule.groups import Group
+from einsmith.lowering.schedule.groups import Group, SharedAxis
 
-_ROUND = 16
-_HOPELESS = 1.5
+_MULTIPLE = 16
+"""Long tiles are a multiple of this, and so of the length of any vector."""
+_MAX_SLOWDOWN = 1.5
+"""Halving stops at a tile that is this much slower than the best so far."""
 
 Tile = tuple[int, ...]
+"""A size for each shared axis of a group."""
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """A group with a tile, and what the cost model makes of that."""
+
     group: Group
     sizes: tuple[int | None, ...]
     """The tile's size along each shared axis, or None where it takes the whole."""
@@ -33,6 +42,12 @@ class Tiling:
         sizes = tuple(None if size == n else size for n, size in zip(whole, tile))
         return Tiling(group, sizes, parallel, cycles)
 
+    @property
+    def tile_counts(self) -> dict[SharedAxis, int]:
+        """For each axis that is cut, at the extent to tune for."""
+        sizes = zip(self.group.axes, self.sizes)
+        return {axis: -(-cost.elements([axis.extent]) // size) for axis, size in sizes if size}
+
 
 class Tiler(abc.ABC):
     def __init__(self, strides: Mapping[Tensor, tuple[Expr, ...]]) -> None:
@@ -42,19 +57,32 @@ class Tiler(abc.ABC):
 
     @abc.abstractmethod
     def rate(self, group: Group, private: Collection[Tensor], whole: Tile, tile: Tile) -> Tiling:
-        """`whole` has the extents of the group's axes."""
+        """The cycles that all of the group takes in such tiles. `whole` has its extents."""
+
+    @abc.abstractmethod
+    def task_limits(self, tiling: Tiling) -> dict[SharedAxis, int | None]:
+        """For each axis that is cut, the `tasks` of its `AxisSchedule`."""
+
+    def threads(self, tiling: Tiling) -> int | None:
+        """How many threads run one task together, if that is a choice."""
+        return None
 
     def single(self, statement: ir.Statement) -> Group:
+        """The group that fusion starts from."""
         return groups.single(statement)
 
     def usages(self, group: Group, tile: Tile) -> list[Usage]:
+        """What each part of each stage does in one tile."""
         if group not in self._places:
             self._places[group] = list(self._place(group))
-        sizes = (*tile, 0)
-        return [own.of(tuple([sizes[n] for n in places])) for own, places in self._places[group]]
+        sizes = (*tile, 0)  # An axis that is not shared has the place -1, and 0 means all of it.
+        return [
+            footprint.usage(tuple([sizes[n] for n in places]))
+            for footprint, places in self._places[group]
+        ]
 
     def _place(self, group: Group) -> Iterator[tuple[Footprint, list[int]]]:
-        """Each footprint, and for each of its axes which of the group's it is, or else -1."""
+        """Each footprint, and for each of its axes the place among the group's, or else -1."""
         for stage, scans in ir.stages_in_scans(group.statements):
             if stage not in self._footprints:
                 steps = [scan.index for scan in scans]
@@ -78,12 +106,11 @@ class Tiler(abc.ABC):
             return min(tiles, key=lambda tile: rate(tile).cycles)
 
         best = tile = whole
-        while options := [
-            _resized(tile, n, _halved(size)) for n, size in enumerate(tile) if size > 1
-        ]:
-            tile = cheapest(options)
+        while any(size > 1 for size in tile):
+            halves = (_resized(tile, n, _halved(size)) for n, size in enumerate(tile) if size > 1)
+            tile = cheapest(halves)
             best = cheapest([best, tile])
-            if rate(tile).cycles > _HOPELESS * rate(best).cycles:
+            if rate(tile).cycles > _MAX_SLOWDOWN * rate(best).cycles:
                 break
         for n, extent in enumerate(whole):
             best = cheapest([best, *(_resized(best, n, size) for size in _candidates(extent))])
@@ -95,8 +122,9 @@ def _resized(tile: Tile, axis: int, size: int) -> Tile:
 
 
 def _halved(size: int) -> int:
-    """About half, and if that is long, a multiple of any vector's length."""
-    return -(-size // (2 * _ROUND)) * _ROUND if size > 4 * _ROUND else -(-size // 2)
+    """Half, rounded up: 100 gives 64, and 50 gives 25."""
+    unit = _MULTIPLE if size > 4 * _MULTIPLE else 1
+    return -(-size // (2 * unit)) * unit
 
 
 def _candidates(extent: int) -> list[int]:

@@ -24,8 +24,8 @@ from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import LlvmModule
 from einsmith.backends.state import quotas
 from einsmith.dsl import grammar
-from einsmith.lowering.cpu.lower import lower
-from einsmith.lowering.target import Cpu, Machine
+from einsmith.lowering.pipeline import lower
+from einsmith.lowering.target import Cpu
 
 
 def work(_=None):

@@ -14,8 +14,8 @@ from llvmlite import binding
 from einsmith._dispatch import plan
 from einsmith.backends.cpu import jit
 from einsmith.backends.cpu.runtime import runtime
+from einsmith.lowering import pipeline
 from einsmith.lowering.loop_ir import memory
-from einsmith.lowering.nests import tasks
 
 _MAX_BYTES = 1 << 28
 """A larger allocation is left alone, as the tests of limits never touch its pages."""
@@ -72,14 +72,14 @@ def poison_results(patch):
 def separate_temporaries(patch):
     """One that reuses the place of another would find that one's numbers instead of the poison."""
 
-    def assign_buffers(parameters, arguments, steps):
-        kernel, offsets = memory.assign_buffers(parameters, arguments, steps), {}
-        private = dict.fromkeys(buffer for step in steps for buffer in step.private)
+    def assign_buffers(parameters, arguments, kernels):
+        module, offsets = memory.assign_buffers(parameters, arguments, kernels), {}
+        private = dict.fromkeys(buffer for kernel in kernels for buffer in kernel.private)
         return dataclasses.replace(
-            kernel,
-            shared_bytes=memory._place([[b] for b in kernel.offsets if b not in private], offsets),
+            module,
+            shared_bytes=memory._place([[b] for b in module.offsets if b not in private], offsets),
             private_bytes=memory._place([[b] for b in private], offsets),
             offsets=offsets,
         )
 
-    patch.setattr(tasks, "assign_buffers", assign_buffers)
+    patch.setattr(pipeline, "assign_buffers", assign_buffers)

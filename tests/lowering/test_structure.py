@@ -6,14 +6,13 @@ import re
 
 import numpy as np
 import pytest
-from support import TARGET, TOUR, jobs, kernel, op, passes, shaped
+from support import TARGET, TOUR, jobs, kernel, lower, op, passes, shaped
 
 import einsmith as es
 from einsmith.backends.cpu import codegen
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import LlvmModule
 from einsmith.frontend.ir import rewrite
-from einsmith.lowering.cpu import lower
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Assign, For, If, Load, Store, lane_of
 
@@ -29,11 +28,11 @@ def executed(body, around=()):
             yield statement, around
 
 
-def accesses(kernel, name=None):
-    """About how many elements the kernel loads and stores, in all buffers or in one."""
+def accesses(module, name=None):
+    """About how many elements the module loads and stores, in all buffers or in one."""
     total = 0
-    for step in kernel.kernels:
-        for statement, around in executed(step.body, (step.task,)):
+    for each in module.kernels:
+        for statement, around in executed(each.body, (each.task,)):
             nodes = [e for e in rewrite.walk(*statement.expressions) if isinstance(e, Load)]
             for access in [*nodes, *[statement] * isinstance(statement, Store)]:
                 lane = lane_of(access.offset)
@@ -42,25 +41,27 @@ def accesses(kernel, name=None):
     return total
 
 
-def temporary_bytes(kernel):
-    return rewrite.hint(kernel.shared_bytes + 2 * kernel.private_bytes)
+def temporary_bytes(module):
+    return rewrite.hint(module.shared_bytes + 2 * module.private_bytes)
 
 
-def all_bytes(kernel):
-    return temporary_bytes(kernel) + sum(
-        rewrite.hint(b.size) * b.dtype.size for b in kernel.arguments
+def all_bytes(module):
+    return temporary_bytes(module) + sum(
+        rewrite.hint(b.size) * b.dtype.size for b in module.arguments
     )
 
 
-def steps_that_touch(kernel, name):
-    return [step for step in kernel.kernels if name in [b.name for b in loops.buffers(step.body)]]
+def kernels_that_touch(module, name):
+    return [
+        kernel for kernel in module.kernels if name in [b.name for b in loops.buffers(kernel.body)]
+    ]
 
 
 def test_batch_norm_goes_backward_in_two_passes():
     x = shaped(32, 64, 56, 56)
     forward, backward = passes(es.std.batch_norm, x, *[shaped(64)] * 4, wrt=("x", "gamma", "beta"))
     assert accesses(backward, "x") == accesses(backward, "d_y") == 2 * x.size
-    assert len(steps_that_touch(forward, "x")) == len(steps_that_touch(backward, "x")) == 1
+    assert len(kernels_that_touch(forward, "x")) == len(kernels_that_touch(backward, "x")) == 1
     assert temporary_bytes(forward) + temporary_bytes(backward) < x.nbytes / 1000
 
 
@@ -70,8 +71,8 @@ def test_batch_norm_goes_backward_in_two_passes():
 def test_rows_are_normalised_in_one_parallel_pass(f, others):
     x = shaped(4096, 768)
     for lowered in passes(f, x, *[shaped(768)] * others):
-        (step,) = steps_that_touch(lowered, "x")
-        assert rewrite.hint(step.task.extent) >= 2
+        (only,) = kernels_that_touch(lowered, "x")
+        assert rewrite.hint(only.task.extent) >= 2
         assert temporary_bytes(lowered) < x.nbytes / 20
 
 
@@ -90,15 +91,15 @@ def test_attention_never_holds_all_its_scores():
     ],
 )
 def test_contractions_get_a_packed_register_tile(f, inputs, least):
-    (step,) = kernel(f, *inputs).kernels
+    (only,) = kernel(f, *inputs).kernels
     updates = [
         s
-        for s, _ in executed(step.body)
+        for s, _ in executed(only.body)
         if isinstance(s, Assign) and any(e.reads_memory for e in s.expressions)
     ]
     tile = max((s for s in updates if not s.transposed), key=lambda s: len(s.values))
     assert len(tile.values) >= least and all(lane_of(local).width == 8 for local in tile.values)
-    assert "panels" in [buffer.name for buffer in step.private]
+    assert "panels" in [buffer.name for buffer in only.private]
 
 
 def test_a_short_step_of_a_register_tile_is_unrolled():
@@ -110,7 +111,7 @@ def test_a_short_step_of_a_register_tile_is_unrolled():
 
 def test_small_work_stays_on_the_calling_thread():
     assert [
-        rewrite.hint(step.task.extent) for step in kernel(es.std.softmax, shaped(8, 100)).kernels
+        rewrite.hint(each.task.extent) for each in kernel(es.std.softmax, shaped(8, 100)).kernels
     ] == [1]
 
 
@@ -144,15 +145,15 @@ def test_a_large_cheap_history_is_recomputed_one_slice_at_a_time():
     history = x.nbytes * 16
     for lowered in passes(TOUR.selective_scan, x, x, shaped(256, 16), b, b):
         assert all_bytes(lowered) < history * 0.6
-        (step,) = steps_that_touch(lowered, "dt")
-        assert rewrite.hint(step.task.extent) >= 2
+        (only,) = kernels_that_touch(lowered, "dt")
+        assert rewrite.hint(only.task.extent) >= 2
 
 
 def test_the_gradient_of_a_scan_runs_in_reverse():
     f = op("op f(x: T[L, B]) -> y { scan t < L { y[t, b] = x[t, b] * (y[t - 1, b] ?? 1) } }")
     for lowered, reverse in zip(passes(f, shaped(100, 64)), (False, True)):
         found = [
-            s for step in lowered.kernels for s in loops.statements(step.body) if isinstance(s, For)
+            s for each in lowered.kernels for s in loops.statements(each.body) if isinstance(s, For)
         ]
         assert [s.reverse for s in found if s.index.name == "t"] == [reverse]
 
@@ -161,14 +162,14 @@ def test_ragged_loops_skip_what_is_outside_their_bounds():
     ids = shaped(1001, dtype=np.int64), shaped(9000, dtype=np.int64)
     for lowered in passes(TOUR.csr_matmul, *ids, shaped(9000), shaped(500, 64)):
         found = [
-            s for step in lowered.kernels for s in loops.statements(step.body) if isinstance(s, For)
+            s for each in lowered.kernels for s in loops.statements(each.body) if isinstance(s, For)
         ]
         assert {s.index.extent.reads_memory for s in found if s.index.name == "p"} == {True}
     triangle = kernel(
         op("op f(x: T[N, N]) -> y { y[i] = sum[j in 0..i](x[i, j]) }"), shaped(999, 999)
     )
     found = [
-        s for step in triangle.kernels for s in loops.statements(step.body) if isinstance(s, For)
+        s for each in triangle.kernels for s in loops.statements(each.body) if isinstance(s, For)
     ]
     assert found[-1].index.extent.free
 
@@ -206,7 +207,7 @@ def test_a_gradient_grows_as_its_forward_pass_does(name):
 
 def found_in(lowered, kind):
     return [
-        s for step in lowered.kernels for s in loops.statements(step.body) if isinstance(s, kind)
+        s for each in lowered.kernels for s in loops.statements(each.body) if isinstance(s, kind)
     ]
 
 
@@ -237,10 +238,10 @@ def test_a_scan_packs_its_weights_once():
     f = op(
         "op f(x: T[L, B, H], u: T[H, H]) -> h { scan t < L { h[t, b, j] = x[t, b, j] + sum((h[t - 1, b, k] ?? 0) * u[j, k]) } }"
     )
-    (step,) = kernel(f, shaped(64, 26, 288), shaped(288, 288)).kernels
+    (only,) = kernel(f, shaped(64, 26, 288), shaped(288, 288)).kernels
     packs = [
         s
-        for s, around in executed(step.body)
+        for s, around in executed(only.body)
         if isinstance(s, Store)
         and s.buffer.name == "panels"
         and "t" not in [i.name for i in around]
@@ -251,10 +252,10 @@ def test_a_scan_packs_its_weights_once():
 def test_attention_packs_its_keys_once_for_all_queries_and_never_its_scores():
     q = shaped(8, 512, 64)
     lowered, _ = passes(TOUR.causal_attention, q, q, q)
-    (step,) = lowered.kernels
+    (only,) = lowered.kernels
     guarded = [s for s in found_in(lowered, If) if s.condition.free and loops.written(s.body)]
     assert [b.name for s in guarded for b in loops.written(s.body)] == ["panels"] * 2
-    assert "rows" not in [buffer.name for buffer in step.private]
+    assert "rows" not in [buffer.name for buffer in only.private]
 
 
 def test_the_gradient_of_a_strided_convolution_lays_out_its_weights_once_and_pads_no_tap():
@@ -278,8 +279,8 @@ def test_a_function_of_a_scalar_is_called_outside_the_loop():
 
 
 def test_the_pieces_of_a_row_are_written_together():
-    (step,) = kernel(es.std.concat, shaped(100, 64), shaped(100, 32), axis=1).kernels
-    assert len({around[0] for _, around in executed(step.body)}) == 1
+    (only,) = kernel(es.std.concat, shaped(100, 64), shaped(100, 32), axis=1).kernels
+    assert len({around[0] for _, around in executed(only.body)}) == 1
 
 
 def test_a_concatenation_needs_no_masks():
@@ -292,7 +293,7 @@ def test_a_concatenation_needs_no_masks():
 def test_large_rows_are_prefetched_and_their_results_streamed():
     target = dataclasses.replace(TARGET, streams=True)
     for rows, wanted in ((8192, {"x"}), (64, set())):
-        lowered = lower.lower(jobs(es.std.softmax, shaped(rows, 1024))[0], target)
+        lowered = lower(jobs(es.std.softmax, shaped(rows, 1024))[0], target)
         assert {s.buffer.name for s in found_in(lowered, loops.Prefetch)} == wanted
         assert any(s.streams for s in found_in(lowered, Store)) == bool(wanted)
 
@@ -318,8 +319,8 @@ def test_the_rows_that_ids_name_are_prefetched_from_a_large_table():
 def test_work_is_divided_for_many_threads():
     target = dataclasses.replace(TARGET, threads=64)
     for job in jobs(es.std.layer_norm, shaped(4096, 768), shaped(768), shaped(768)):
-        (step,) = steps_that_touch(lower.lower(job, target), "x")
-        assert rewrite.hint(step.task.extent) >= 64
+        (only,) = kernels_that_touch(lower(job, target), "x")
+        assert rewrite.hint(only.task.extent) >= 64
 
 
 def test_a_slow_function_is_saved_only_while_it_is_small():

@@ -1,4 +1,14 @@
-"""Decides what the forward pass saves for the backward pass, and what that one recomputes."""
+"""Splits a program and its gradient into a forward and a backward pass.
+
+It takes the normalized joint program, whose inputs and outputs are the primal's and then the
+cotangents and the gradients. A forward value that the backward pass needs is either saved, as one
+more output of the forward pass (a residual), or recomputed. For `y[i] = x[i] / sum(x[j])`, the
+forward pass gives `y` and the sum, and the backward pass takes `x`, `y`, the sum and `d_y`.
+
+Inputs and outputs cost nothing to keep. A reduction or a scan is saved unless it is much larger
+than the arguments, as the scores of attention are. An element-wise stage is saved only if it is
+both small and slow to compute.
+"""
 
 from __future__ import annotations
 
@@ -6,35 +16,34 @@ from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.job import Passes
 from einsmith.frontend.ir.nodes import Reduce, Tensor
-from einsmith.lowering import cost, simplify
+from einsmith.lowering import cost
 
 _SMALL_BYTES = 1 << 16
 _SLOW_CYCLES = 10
 _MIN_RATIO = 2
+"""A reduction or a scan may always be this many times the size of the largest argument."""
 _TERMS_PER_RATIO = 32
+"""A sum of 320 terms may be 10 times that size."""
 
 
-def split(primal: ir.Program, joint: ir.Program) -> Passes:
-    """Inputs and outputs are free to keep. Of the rest, save what is small or dear."""
+def split_at_residuals(primal: ir.Program, joint: ir.Program) -> Passes:
     cotangents = joint.inputs[len(primal.inputs) :]
     gradients = joint.outputs[len(primal.outputs) :]
-    joint = simplify.run(simplify.NORMALIZE, joint, added=gradients)
-    stages = {s.tensor: (s, bool(scans)) for s, scans in ir.stages_in_scans(joint.body)}
     backward_only = _dependents(joint, {*cotangents, *gradients})
     largest = max(map(cost.size, (*primal.inputs, *primal.outputs)))
     worth_saving = [
-        tensor
-        for tensor, (stage, recurrent) in stages.items()
-        if tensor not in backward_only
+        stage.tensor
+        for stage, scans in ir.stages_in_scans(joint.body)
+        if stage.tensor not in backward_only
         and not isinstance(stage, ir.Assert)
-        and _is_worth_saving(stage, recurrent, largest)
+        and _is_worth_saving(stage, bool(scans), largest)
     ]
-    # A framework may drop a forward pass whose results it does not use, so both passes check.
     available = [*primal.outputs, *worth_saving]
+    # A framework may drop a forward pass whose results it does not use, so both passes check.
     results = [*gradients, *ir.assertions_for(joint.body, gradients, available)]
     needed = ir.needed(joint.body, results, available)
-    saved = [tensor for tensor in worth_saving if tensor in needed and tensor not in primal.outputs]
-    kept = (*primal.outputs, *saved)
+    residuals = [t for t in worth_saving if t in needed and t not in primal.outputs]
+    kept = (*primal.outputs, *residuals)
     checks = set(ir.assertions(primal.body)) - backward_only
     forward = ir.Program(primal.inputs, ir.prune(joint.body, [*kept, *checks]), kept)
     body = ir.prune(joint.body, results, kept)
@@ -42,9 +51,11 @@ def split(primal: ir.Program, joint: ir.Program) -> Passes:
 
 
 def _dependents(program: ir.Program, roots: set[Tensor]) -> set[Tensor]:
-    """A scan's stage may read a later one, so it can take several passes."""
+    """`roots` and all that is computed from them."""
     found, count = set(roots), 0
-    while count < (count := len(found)):
+    # A scan's stage may read a later one, so it can take several sweeps.
+    while count < len(found):
+        count = len(found)
         for stage in ir.stages(program.body):
             if not found.isdisjoint(ir.sources(stage)):
                 found.add(stage.tensor)
@@ -56,9 +67,8 @@ def _is_worth_saving(stage: ir.Stage, recurrent: bool, largest: int) -> bool:
     reductions = [e for e in rewrite.walk(*stage.expressions) if isinstance(e, Reduce)]
     if isinstance(stage, ir.Define) and not reductions and not recurrent:
         # While it stays in the cache, reading it back is quicker than a function such as `exp`.
-        return (
-            cost.size(stage.tensor) <= _SMALL_BYTES and cost.arithmetic(stage.value) >= _SLOW_CYCLES
-        )
+        small = cost.size(stage.tensor) <= _SMALL_BYTES
+        return small and cost.arithmetic(stage.value) >= _SLOW_CYCLES
     terms = sum(cost.points(e.axes) for e in reductions)
     ratio = max(_MIN_RATIO, terms / _TERMS_PER_RATIO)
     return cost.size(stage.tensor) <= max(_SMALL_BYTES, ratio * largest)

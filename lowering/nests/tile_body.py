@@ -1,0 +1,81 @@
+"""Builds the code for one tile of a group: a nest for each stage, over the tile's part of it.
+
+Neighbouring nests over the same points are merged first. The worker turns each nest into loops.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.nodes import ONE, Tensor, Var
+from einsmith.frontend.transforms.speculation import read_ahead
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Block
+from einsmith.lowering.nests import assertions, siblings
+from einsmith.lowering.nests.from_stage import Sink, Slice, fill, nest_of
+from einsmith.lowering.nests.nest import Nest
+from einsmith.lowering.nests.storage import View
+from einsmith.lowering.nests.tasks import TiledAxis
+from einsmith.lowering.nests.worker import Worker
+from einsmith.lowering.passes.masks import StoredMasks
+
+
+@dataclass(frozen=True)
+class TileBody:
+    axes: Sequence[TiledAxis]
+    views: Mapping[Tensor, View]
+    """Where each tensor is read."""
+    sinks: Mapping[Tensor, Sink]
+    """Where each stage writes."""
+    masks: StoredMasks
+    worker: Worker
+
+    def block(self, statements: Iterable[ir.Statement], steps: tuple[Var, ...] = ()) -> Block:
+        """`steps` has the indices of the scans around the statements."""
+        items: list[Nest | Block] = []
+        for statement in statements:
+            if not steps:
+                items += map(self._fill, _needing_a_fill(statement))
+            if isinstance(statement, ir.Scan):
+                items.append(self._scan(statement, steps))
+            else:
+                items += self._stage(statement, steps)
+        block: Block = []
+        for item in siblings.merge(items):
+            block += self.worker.loops(item) if isinstance(item, Nest) else item
+        return block
+
+    def _scan(self, scan: ir.Scan, steps: tuple[Var, ...]) -> Block:
+        body = functools.partial(self.block, scan.body, (*steps, scan.index))
+        written = [self.sinks[t].view.buffer for t in ir.written(scan) if t in self.sinks]
+        return self.worker.scan(scan, written, body)
+
+    def _stage(self, stage: ir.Stage, steps: tuple[Var, ...]) -> Iterator[Nest | Block]:
+        for n, part in enumerate(ir.parts(stage)):
+            ranges = {t.axis.mappings[stage.tensor].indices[n]: t.range for t in self.axes}
+            ranges |= {step: Slice(step.value, ONE) for step in steps}
+            if isinstance(part, ir.Assert):
+                yield self.worker.assertion(assertions.nest_of(part, ranges, self.views))
+            else:
+                sink = self.sinks[stage.tensor]
+                yield nest_of(stage, part, ranges, self.views, sink, self.masks)
+
+    def _fill(self, stage: ir.Stage) -> Block:
+        ranges = {n: t.range for n, t in tiled_dimensions(stage.tensor, self.axes).items()}
+        sink = self.sinks[stage.tensor]
+        return loops.when(sink.overwrite, self.worker.loops(fill(stage, ranges, sink.view)))
+
+
+def tiled_dimensions(tensor: Tensor, axes: Iterable[TiledAxis]) -> dict[int, TiledAxis]:
+    """The dimensions of `tensor` of which a tile has only a part."""
+    dimensions = ((tiled.axis.mappings[tensor].dimension, tiled) for tiled in axes)
+    return {n: tiled for n, tiled in dimensions if n is not None}
+
+
+def _needing_a_fill(statement: ir.Statement) -> list[ir.Stage]:
+    """Scatters, and the tensors of a scan that may be read at a step that has not run yet."""
+    early = read_ahead(statement) if isinstance(statement, ir.Scan) else ()
+    return [s for s in ir.stages([statement]) if isinstance(s, ir.Scatter) or s.tensor in early]

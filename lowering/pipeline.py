@@ -1,0 +1,157 @@
+"""Lowering: the passes from a tensor program to a module of loops, in the order in which they run.
+
+    Program  ->  Program  ->  Scheduled  ->  Kernels  ->  Module
+        rewrites    choose_schedule   build_loops   assign_buffers
+
+`passes` is the whole list. `einsmith emit --stage NAME` prints what the pass of that name gives,
+and `hooks.py` has the ways to watch each pass.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from einsmith.frontend.ir.job import Job, Passes
+from einsmith.frontend.ir.nodes import Tensor
+from einsmith.frontend.ir.program import Program
+from einsmith.lowering.hooks import Form, Hook
+from einsmith.lowering.loop_ir.loops import Module
+from einsmith.lowering.loop_ir.memory import assign_buffers
+from einsmith.lowering.nests.kernels import KernelBuilder
+from einsmith.lowering.passes.assertions import simplify_assertions
+from einsmith.lowering.passes.factor import factor_sums
+from einsmith.lowering.passes.inline import inline_cheap_stages, write_outputs_in_place
+from einsmith.lowering.passes.masks import skip_masked
+from einsmith.lowering.passes.materialize import materialize_expensive, materialize_reductions
+from einsmith.lowering.passes.phases import split_phases
+from einsmith.lowering.passes.residuals import split_at_residuals
+from einsmith.lowering.passes.stop_gradients import drop_stop_gradients
+from einsmith.lowering.passes.unroll import unroll_short_reductions
+from einsmith.lowering.schedule.choices import Schedule, Scheduled
+from einsmith.lowering.schedule.search import choose_schedule
+from einsmith.lowering.target import Cpu, Gpu
+
+ELABORATED = "elaborated"
+"""The name under which hooks see a program before any pass."""
+
+
+class Pass(NamedTuple):
+    name: str
+    """No other pass of the pipeline has it."""
+    run: Callable[[Any], Form]
+    """Takes what the pass before it gave."""
+
+
+NORMALIZE = (
+    # Differentiation is over, and its markers would hide patterns from every later pass.
+    Pass("drop_stop_gradients", drop_stop_gradients),
+    # An assertion that goes now keeps no stage alive, and counts as no reader when inlining.
+    Pass("simplify_assertions", simplify_assertions),
+    # Inlining leaves alone a stage that reduces. This frees the element-wise rest of it.
+    Pass("materialize_reductions", materialize_reductions),
+    Pass("inline", inline_cheap_stages),
+    # After inlining, which has put all the factors of a sum's term in one expression.
+    Pass("factor_sums", factor_sums),
+    # This gives the new sums stages of their own, and shares an `exp` that inlining has copied.
+    Pass("materialize_expensive", materialize_expensive),
+    # It moved out every expensive operation. Those that are evaluated only once go back.
+    Pass("inline_2", inline_cheap_stages),
+)
+"""After these a reduction is a stage wherever it can be, and nothing expensive is repeated."""
+
+
+def passes(job: Job, target: Cpu | Gpu, schedule: Schedule | None = None) -> list[Pass]:
+    """The pipeline for one job. A `schedule` that is given takes the place of the search."""
+    order = [
+        *NORMALIZE,
+        # It needs each mask inlined into the sum that it zeroes, and that sum not yet unrolled.
+        Pass("skip_masked", skip_masked),
+        Pass("unroll_short_reductions", unroll_short_reductions),
+        Pass("split_phases", split_phases),
+        # An unrolled reduction is element-wise, so it may now be cheap enough to inline.
+        Pass("inline_3", inline_cheap_stages),
+        # Inlining has changed the subscripts that assertions check, and may have made two equal.
+        Pass("simplify_assertions_2", simplify_assertions),
+        # After inlining, which never removes an output, and which settles who reads a temporary.
+        _outputs_in_place(job.adds),
+    ]
+
+    # A process imports the lowering of only the targets that it compiles for.
+    builder: type[KernelBuilder[Any]]
+    if isinstance(target, Cpu):
+        from einsmith.lowering.cpu.lower import CpuBuilder as builder
+        from einsmith.lowering.cpu.prepack import gather_small_operands
+        from einsmith.lowering.cpu.streams import with_streamed_outputs
+
+        # After the last inlining, which would undo the copy that this makes.
+        order.append(Pass("prepack", gather_small_operands))
+    else:
+        from einsmith.lowering.gpu.lower import GpuBuilder as builder
+        from einsmith.lowering.gpu.reuse import fuse_epilogues
+
+        # After the last materialization, which would take the contraction out of its reader again.
+        order.append(Pass("fuse_epilogues", fuse_epilogues))
+
+    # The program is now final: a schedule names its stages. This is the stage "ir".
+    tiler = builder.tiler_for(job, target)
+
+    def choose(program: Program) -> Scheduled:
+        return Scheduled(program, schedule or choose_schedule(program, tiler))
+
+    order += [
+        Pass("choose_schedule", choose),
+        Pass("build_loops", lambda s: builder(job, s.program, target, tiler).build(s.schedule)),
+        # Which temporaries can share memory is known only once every kernel is.
+        Pass("assign_buffers", lambda k: assign_buffers(k.parameters, k.arguments, k.kernels)),
+    ]
+    if isinstance(target, Cpu):
+        # It must see every kernel, as an output that any of them loads has to stay in the cache.
+        order.append(Pass("stream_outputs", partial(with_streamed_outputs, target=target)))
+    return order
+
+
+def _outputs_in_place(accumulated: Collection[Tensor]) -> Pass:
+    return Pass("write_outputs_in_place", lambda p: write_outputs_in_place(p, accumulated))
+
+
+def run(
+    order: Iterable[Pass], program: Program, hooks: Sequence[Hook] = (), until: str | None = None
+) -> Any:
+    """What the pass named `until` gives, or else the last. No pass after it runs."""
+    form: Form = program
+    for name, step in (Pass(ELABORATED, lambda given: given), *order):
+        start = time.perf_counter()
+        form = step(form)
+        seconds = time.perf_counter() - start
+        for hook in hooks:
+            hook(name, form, seconds)
+        if name == until:
+            break
+    return form
+
+
+def lower(
+    job: Job, target: Cpu | Gpu, schedule: Schedule | None = None, hooks: Sequence[Hook] = ()
+) -> Module:
+    """The loops of `job`. A `schedule` that does not fit it raises `ScheduleError`."""
+    module: Module = run(passes(job, target, schedule), job.program, hooks)
+    return module
+
+
+def schedule_of(job: Job, target: Cpu | Gpu, hooks: Sequence[Hook] = ()) -> Schedule:
+    """Every choice that `lower` makes. Some are made only while the loops are built."""
+    schedule: Schedule = run(passes(job, target), job.program, hooks, "build_loops").schedule
+    return schedule
+
+
+def split(primal: Program, joint: Program, hooks: Sequence[Hook] = ()) -> Passes:
+    """Divide `joint`, which reverse mode made from `primal`, into a forward and a backward pass.
+
+    They are normalized as one program, so that what both compute is a stage that can be saved.
+    Each then goes through the whole pipeline as a job of its own.
+    """
+    gradients = joint.outputs[len(primal.outputs) :]
+    return split_at_residuals(primal, run([*NORMALIZE, _outputs_in_place(gradients)], joint, hooks))
