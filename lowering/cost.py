@@ -13,13 +13,13 @@ from collections.abc import Iterable
 
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.nodes import Apply, Const, Expr, Poly, Reduce, Tensor, Var
-from einsmith.frontend.ir.semantics import TRANSCENDENTAL
+from einsmith.frontend.ir.semantics import SLOW, TRANSCENDENTAL
 
 OPERATION = 0.5
 """An addition, or any other operation that `_CYCLES` does not list."""
 _CYCLES = {
     **dict.fromkeys(TRANSCENDENTAL, 10.0),
-    **dict.fromkeys(("pow", "lgamma", "digamma", "threefry"), 60.0),
+    **dict.fromkeys((*SLOW, "threefry"), 60.0),
     **dict.fromkeys(("div", "sqrt", "floordiv", "mod"), 4.0),
     **dict.fromkeys(("mul_no_nan", "maximum", "minimum"), 1.0),
     **dict.fromkeys(("cast", "bitcast", "clamp", "stop_gradient"), 0.0),
@@ -66,6 +66,6 @@ def elements(shape: Iterable[Expr]) -> int:
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def size(tensor: Tensor) -> int:
+def size_in_bytes(tensor: Tensor) -> int:
     """The bytes to tune for."""
     return elements(tensor.shape) * tensor.dtype.size

@@ -1,7 +1,6 @@
 """The ways to watch the pipeline. A hook is called after each pass, and changes nothing.
 
-profile = Profile()
-pipeline.lower(job, target, hooks=[verify, dump(print), profile])
+For example, `pipeline.lower(job, target, hooks=[verify, dump(print), Profile()])`.
 """
 
 from __future__ import annotations
@@ -49,7 +48,7 @@ def verify(name: str, form: Form, seconds: float) -> None:
                 # The loop IR's verifier wants a place for every buffer.
                 verify_module(assign_buffers(form.parameters, form.arguments, form.kernels))
             case Module():
-                verify_module(form)
+                verify_module(form, expanded=name == "expand_reductions")
     except InvalidProgramError as error:
         error.add_note(f"found after `{name}`")
         raise

@@ -1,7 +1,7 @@
 """Lowering: the passes from a tensor program to a module of loops, in the order in which they run.
 
-    Program  ->  Program  ->  Scheduled  ->  Kernels  ->  Module
-        rewrites    choose_schedule   build_loops   assign_buffers
+    Program  ->  Program  ->  Scheduled  ->  Kernels  ->  Module  ->  Module
+        rewrites    choose_schedule   build_loops   assign_buffers  loop passes
 
 `passes` is the whole list. `einsmith emit --stage NAME` prints what the pass of that name gives,
 and `hooks.py` has the ways to watch each pass.
@@ -20,12 +20,16 @@ from einsmith.frontend.ir.program import Program
 from einsmith.lowering.hooks import Form, Hook
 from einsmith.lowering.loop_ir.loops import Module
 from einsmith.lowering.loop_ir.memory import assign_buffers
+from einsmith.lowering.loop_passes.branches import mark_branches
+from einsmith.lowering.loop_passes.overwrites import hoist_overwrites
+from einsmith.lowering.loop_passes.reductions import expand_reductions
 from einsmith.lowering.nests.kernels import KernelBuilder
 from einsmith.lowering.passes.assertions import simplify_assertions
 from einsmith.lowering.passes.factor import factor_sums
-from einsmith.lowering.passes.inline import inline_cheap_stages, write_outputs_in_place
+from einsmith.lowering.passes.inline import inline_cheap_stages
 from einsmith.lowering.passes.masks import skip_masked
 from einsmith.lowering.passes.materialize import materialize_expensive, materialize_reductions
+from einsmith.lowering.passes.outputs import write_outputs_in_place
 from einsmith.lowering.passes.phases import split_phases
 from einsmith.lowering.passes.residuals import split_at_residuals
 from einsmith.lowering.passes.stop_gradients import drop_stop_gradients
@@ -83,14 +87,14 @@ def passes(job: Job, target: Cpu | Gpu, schedule: Schedule | None = None) -> lis
     builder: type[KernelBuilder[Any]]
     if isinstance(target, Cpu):
         from einsmith.lowering.cpu.lower import CpuBuilder as builder
-        from einsmith.lowering.cpu.prepack import gather_small_operands
-        from einsmith.lowering.cpu.streams import with_streamed_outputs
+        from einsmith.lowering.cpu.prepack import prepack_small_operands
+        from einsmith.lowering.cpu.streams import with_nontemporal_stores
 
         # After the last inlining, which would undo the copy that this makes.
-        order.append(Pass("prepack", gather_small_operands))
+        order.append(Pass("prepack", prepack_small_operands))
     else:
+        from einsmith.lowering.gpu.epilogues import fuse_epilogues
         from einsmith.lowering.gpu.lower import GpuBuilder as builder
-        from einsmith.lowering.gpu.reuse import fuse_epilogues
 
         # After the last materialization, which would take the contraction out of its reader again.
         order.append(Pass("fuse_epilogues", fuse_epilogues))
@@ -109,8 +113,15 @@ def passes(job: Job, target: Cpu | Gpu, schedule: Schedule | None = None) -> lis
     ]
     if isinstance(target, Cpu):
         # It must see every kernel, as an output that any of them loads has to stay in the cache.
-        order.append(Pass("stream_outputs", partial(with_streamed_outputs, target=target)))
-    return order
+        order.append(Pass("stream_outputs", partial(with_nontemporal_stores, target=target)))
+    return [
+        *order,
+        # These leave the emitter nothing to decide. They come last, as they multiply statements.
+        Pass("expand_reductions", expand_reductions),
+        Pass("hoist_overwrites", hoist_overwrites),
+        # After expansion, so that no side of a choice that it weighs still holds a loop.
+        Pass("mark_branches", mark_branches),
+    ]
 
 
 def _outputs_in_place(accumulated: Collection[Tensor]) -> Pass:

@@ -12,9 +12,8 @@ from einsmith._dispatch import plan
 from einsmith.backends import PASS_HOOKS
 from einsmith.backends.cpu import backend
 from einsmith.backends.cuda import emulator, nvvm
-from einsmith.lowering import hooks
+from einsmith.lowering import hooks, mask_analysis
 from einsmith.lowering.cpu import outer_loop, prepack, summation
-from einsmith.lowering.passes import masks
 from einsmith.lowering.schedule import tiling
 from einsmith.lowering.target import Cpu
 

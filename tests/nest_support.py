@@ -9,10 +9,10 @@ from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import FALSE, ONE, TRUE, ZERO, Var
 from einsmith.lowering.loop_ir.loops import For, Kernel, Module
 from einsmith.lowering.loop_ir.printer import format_module
+from einsmith.lowering.mask_analysis import StoredMasks
 from einsmith.lowering.nests import storage
 from einsmith.lowering.nests.from_stage import Sink, nest_of
 from einsmith.lowering.nests.nest import Nest
-from einsmith.lowering.passes.masks import StoredMasks
 
 
 def nests(signature, body, tile=lambda part: {}):

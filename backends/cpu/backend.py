@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from einsmith.backends import PASS_HOOKS
-from einsmith.backends.cpu import jit
+from einsmith.backends.cpu import codegen, jit
 from einsmith.backends.cpu.executable import Executable
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import LlvmModule
@@ -20,7 +20,7 @@ from einsmith.lowering.schedule.choices import Schedule
 
 
 def _emit(module: Module) -> LlvmModule:
-    return LlvmModule(module, host().native_f16)
+    return LlvmModule(module, host())
 
 
 def build(job: Job, schedule: Schedule | None = None) -> Executable:
@@ -35,4 +35,5 @@ def split(primal: Program, joint: Program) -> Passes:
 
 
 def stages(job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:
-    return lowering_stages(job, host().target, lambda m: _emit(m).text, {"asm": jit.assembly})
+    assemblers = {"asm": lambda text: codegen.assembly(text, host())}
+    return lowering_stages(job, host().target, lambda module: _emit(module).text, assemblers)

@@ -29,18 +29,6 @@ def _link_c_library() -> None:
         binding.add_symbol(name, ctypes.cast(process[name], ctypes.c_void_p).value)
 
 
-def _machine() -> Any:
-    return codegen.target_machine(host())
-
-
-def _new_machine(level: int = 2) -> Any:
-    return codegen.new_target_machine(host(), level)
-
-
-def _parsed(text: str) -> Any:
-    return codegen.parsed(text, host())
-
-
 def identity() -> tuple[str, ...]:
     """What machine code depends on, besides its text."""
     return llvmlite.__version__, host().triple, host().cpu, host().features, own_version()
@@ -54,7 +42,9 @@ def object_code(text: str) -> tuple[bytes, bool]:
 def load(code: bytes) -> Any:
     """An engine that holds `code`, for as long as it is referred to."""
     _link_c_library()
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine())
+    engine = binding.create_mcjit_compiler(
+        binding.parse_assembly(""), codegen.new_target_machine(host())
+    )
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine

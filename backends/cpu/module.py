@@ -27,9 +27,6 @@ from einsmith.frontend.ir.sites import Site
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Buffer, Kernel, Module
 from einsmith.lowering.loop_ir.memory import ALIGNMENT
-from einsmith.lowering.loop_passes.branches import mark_branches
-from einsmith.lowering.loop_passes.overwrites import hoist_overwrites
-from einsmith.lowering.loop_passes.reductions import expand_reductions
 from einsmith.lowering.target import Machine
 
 _BYTES, _WORDS = I8.as_pointer(), I64.as_pointer()
@@ -67,7 +64,6 @@ class LlvmModule:
     """`text` is the LLVM IR, and `sites` are the checks that a recorded failure refers to."""
 
     def __init__(self, loop_module: Module, machine: Machine) -> None:
-        loop_module = mark_branches(hoist_overwrites(expand_reductions(loop_module)))
         self.sites = Sites()
         self._loops, self._machine = loop_module, machine
         self._module = ir.Module("einsmith")

@@ -88,7 +88,7 @@ class _Launches:
 
         self.kernels = []
         for entry, function in zip(module.entries, functions):
-            blocks = min(size(entry.kernel.task.extent), entry.most_blocks)
+            blocks = min(size(entry.kernel.task.extent), entry.max_blocks)
             places = [place(buffer, entry.kernel) for buffer in entry.buffers]
             if entry.kernel.private:
                 self.size = max(self.size, private_start + blocks * size(loop_module.private_bytes))

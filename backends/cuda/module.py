@@ -20,9 +20,6 @@ from einsmith.frontend.ir import algebra
 from einsmith.frontend.ir.nodes import ZERO, Param, Var
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Buffer, Kernel, Module
-from einsmith.lowering.loop_passes.branches import mark_branches
-from einsmith.lowering.loop_passes.overwrites import hoist_overwrites
-from einsmith.lowering.loop_passes.reductions import expand_reductions
 from einsmith.lowering.target import Gpu
 
 MAX_BLOCKS = 2**31 - 1
@@ -49,7 +46,7 @@ class Entry:
     buffers: list[Buffer]
     """The buffers that it takes pointers to, in order."""
     threads: int
-    most_blocks: int
+    max_blocks: int
     """If there are more tasks, a block takes several."""
 
 
@@ -57,7 +54,6 @@ class LlvmModule:
     """`text` is the LLVM IR, and `sites` are the checks that a recorded failure refers to."""
 
     def __init__(self, loop_module: Module, gpu: Gpu) -> None:
-        loop_module = mark_branches(hoist_overwrites(expand_reductions(loop_module)))
         self.loop_module, self.sites, self._gpu = loop_module, Sites(), gpu
         self._module = module = ir.Module("einsmith")
         module.triple, module.data_layout = TRIPLE, LAYOUT
@@ -92,7 +88,7 @@ class LlvmModule:
         asserts = any(loops.asserts(other.body) for other in self.loop_module.kernels)
         emit = GpuExpressions(code, pointers, failure, self.sites, self._gpu, asserts)
         emit.bind(self.loop_module.parameters, words)
-        block = Param("block", thread.dtype, 0, (0, entry.most_blocks - 1))
+        block = Param("block", thread.dtype, 0, (0, entry.max_blocks - 1))
         # The emulator measures the frame at `gpu_thread`, so no effect may come before it.
         for index, name in ((thread, "gpu_thread"), (block, "gpu_block")):
             emit.bound[index] = b.sext(code.call(name, I32), I64)
@@ -104,11 +100,11 @@ class LlvmModule:
             pointers[buffer] = b.gep(pointers[buffer], [start])
         with contextlib.ExitStack() as loop:
             task = emit(block)
-            if kernel.task.extent.bounds[1] > entry.most_blocks:
+            if kernel.task.extent.bounds[1] > entry.max_blocks:
                 # A grid-stride loop.
-                turns = algebra.ceildiv(kernel.task.extent - block, entry.most_blocks)
+                turns = algebra.ceildiv(kernel.task.extent - block, entry.max_blocks)
                 turn, _ = loop.enter_context(emit.counting(ZERO, turns))
-                task = b.add(task, b.mul(turn, I64(entry.most_blocks)))
+                task = b.add(task, b.mul(turn, I64(entry.max_blocks)))
             emit.bound[kernel.task] = task
             emit_block(emit, kernel.body)
         b.ret_void()

@@ -46,7 +46,7 @@ class Assertions:
         return statements
 
     def only_needed(self, program: ir.Program) -> ir.Program:
-        """Drop those for tensors that nothing needs. A `grad` block takes those that only it does."""
+        """Drop those of unneeded tensors. A `grad` block takes those that only it needs."""
         if not self._owners:
             return program
         live = self._live(program.body, program.outputs)

@@ -123,7 +123,7 @@ def substitute(root: Expr, values: Mapping[Var, Expr]) -> Expr:
 def fresh_axes(
     axes: Iterable[Var], values: Mapping[Var, Expr]
 ) -> tuple[tuple[Var, ...], dict[Var, Expr]]:
-    """Copies of `axes`, with `values` substituted in their limits, and `values` extended by them."""
+    """Copies of `axes` with `values` substituted in their limits, and `values` plus the copies."""
     copies, values = [], dict(values)
     for axis in axes:
         copies.append(Var(axis.name, axis.range.map(lambda e: substitute(e, values))))

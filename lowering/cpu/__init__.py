@@ -7,6 +7,7 @@ After `splitting` has simplified its subscripts, each nest gets its loops in one
     outer_loop    vectors along a kept axis, as for a matrix product, with `pack`,
                   `register_tile` and `outer_loop_cost`
 
-`summation` blocks the reductions of the last two. `prepack` rewrites the tensor IR beforehand, and
-`prefetch` and `streams` tune the finished loops for the memory system.
+`forms` records which of the last two a nest got, and `summation` blocks their reductions. `prepack`
+rewrites the tensor IR beforehand, and `prefetch` and `streams` tune the finished loops for the
+memory system.
 """

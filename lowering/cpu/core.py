@@ -41,7 +41,7 @@ class Core:
             block, self._before_scan = self._before_scan + block, []
         return block
 
-    def lasts(self, operands: Sequence[Expr], size: int) -> bool:
+    def can_hoist(self, operands: Sequence[Expr], size: int) -> bool:
         """Whether a packed copy of `operands`, of `size` bytes, can serve later steps or tiles."""
         if any(not e.free.isdisjoint(self.around) for e in operands):
             return False
@@ -50,8 +50,8 @@ class Core:
         small = size <= self.target.l2_bytes // 4
         return small and self.tile is not None and _is_invariant(operands, self.tile, self.written)
 
-    def once(self, block: Block) -> Block:
-        """Hoist `block`, which makes a copy that `lasts`, and give what is left in its place."""
+    def hoist(self, block: Block) -> Block:
+        """Hoist `block`, which `can_hoist` has allowed, and give what is left in its place."""
         if self._scans:
             self._before_scan += block
             return []
@@ -69,7 +69,7 @@ def _is_invariant(operands: Sequence[Expr], index: Var, written: Collection[Buff
     return not stale and all(index not in e.free for e in operands)
 
 
-def widest(nest: Nest, target: Cpu) -> int:
+def max_vector_width(nest: Nest, target: Cpu) -> int:
     """How many lanes fill a register with the floats of the nest, or else with its results."""
     types = [e.dtype for e in (*nest.loads, *(r.store.value for r in nest.results)) if e.free]
     floats = [dtype for dtype in types if dtype.is_float]

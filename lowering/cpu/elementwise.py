@@ -22,12 +22,12 @@ from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir.nodes import TRUE, Const, Expr, Var, any_ragged
 from einsmith.lowering import cost
 from einsmith.lowering.cpu import peeling
-from einsmith.lowering.cpu.core import Core, widest
+from einsmith.lowering.cpu.core import Core, max_vector_width
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Assign, Block, Lane, Local, Mode, Store
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.nests.nest import Nest, flattened
-from einsmith.lowering.nests.stores import nested, placed, together
+from einsmith.lowering.nests.stores import evaluate_then_store, nested, placed
 from einsmith.lowering.nests.vectors import Place
 
 _LOOP_CYCLES = 2
@@ -47,10 +47,10 @@ class Vectorization(NamedTuple):
 
 def elementwise(nest: Nest, core: Core) -> Block:
     nest = flattened(nest)
-    max_width = widest(nest, core.target)
+    max_width = max_vector_width(nest, core.target)
     _, along, stored_along = cheapest(nest, max_width)
     others = [axis for axis in nest.kept if axis not in (along, stored_along)]
-    outer = vectors.by_reach(others, nest.accesses, core.private)
+    outer = vectors.in_loop_order(others, nest.accesses, core.private)
     stores = [result.store for result in nest.results]
     if along and stored_along:
         return loops.loops(outer, _transposed(stores[0], along, stored_along, Lane(max_width)))
@@ -95,7 +95,7 @@ def _innermost(stores: Sequence[Store], along: Var | None, lane: Lane) -> Block:
         # `count[0] += 1` depends on no lane, and must still happen once for each.
         stores = [replace(store, lanes=lane.width) for store in stores]
     if along is None:
-        return together(stores, lane)
+        return evaluate_then_store(stores, lane)
     roots = [e for store in stores for e in store.expressions]
     pieces = peeling.peel(roots, along, lane.width)
     return [s for piece in pieces for s in _vector_loop(stores, along, piece, lane)]
@@ -107,7 +107,9 @@ def _vector_loop(stores: Sequence[Store], along: Var, piece: peeling.Piece, lane
 
     def body(places: Sequence[Place]) -> Block:
         shifted = [({along: piece.start + index}, inside) for index, inside in places]
-        return together([placed(store, *place) for place in shifted for store in stores], lane)
+        return evaluate_then_store(
+            [placed(store, *place) for place in shifted for store in stores], lane
+        )
 
     light = cost.arithmetic(*(store.value for store in stores)) <= _MAX_UNROLLED_CYCLES
     regular = isinstance(piece.extent, Const) and stores[0].mode is Mode.EXCLUSIVE

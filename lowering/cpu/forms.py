@@ -13,7 +13,7 @@ from dataclasses import replace
 from einsmith.dsl.diagnostics import count
 from einsmith.frontend.ir.nodes import Var
 from einsmith.lowering.cpu import inner_loop, outer_loop
-from einsmith.lowering.cpu.core import Core, widest
+from einsmith.lowering.cpu.core import Core, max_vector_width
 from einsmith.lowering.cpu.inner_loop import InnerLoopVectorized
 from einsmith.lowering.cpu.outer_loop import OuterLoopVectorized
 from einsmith.lowering.nests.nest import Nest
@@ -41,7 +41,7 @@ class NestForms:
 
     def take(self, nest: Nest, core: Core) -> _Option:
         """The form of the kernel's next reduction nest."""
-        width = widest(nest, core.target)
+        width = max_vector_width(nest, core.target)
         offered: list[_Option] = [
             *inner_loop.options(nest, width),
             *outer_loop.options(nest, width, core),
@@ -113,6 +113,6 @@ def _described(option: _Option, names: Mapping[Var, str]) -> NestForm:
         vectors=option.vectors,
         rows=option.rows,
         packs=option.packs,
-        beside=name(option.beside),
+        fused_with=name(option.fused_with),
         unroll_factor=option.unroll_factor,
     )

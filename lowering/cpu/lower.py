@@ -15,7 +15,7 @@ from einsmith.lowering.cpu.assertions import assertion
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
 from einsmith.lowering.cpu.forms import NestForms
-from einsmith.lowering.cpu.prefetch import with_later_rows, with_prefetches
+from einsmith.lowering.cpu.prefetch import prefetch_indirect_rows, prefetch_next_tile
 from einsmith.lowering.cpu.tiling import CpuTiler
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block, Buffer, Kernel
@@ -70,10 +70,10 @@ class _Worker(Core):
     ) -> Kernel:
         if tile_loops := [tile for tile in tiles if tile.extent is not ONE]:
             self.tile, self.written = tile_loops[-1], written
-            block = with_prefetches(body(), self.tile, self.private, self.target)
+            block = prefetch_next_tile(body(), self.tile, self.private, self.target)
         else:
             block = body()
-        block = [with_later_rows(statement, self.target) for statement in block]
+        block = [prefetch_indirect_rows(statement, self.target) for statement in block]
         return Kernel(task, tuple(loops.loops(tiles, block)), tuple(self.private))
 
     def nest_schedules(self) -> tuple[NestSchedule, ...]:

@@ -61,7 +61,7 @@ class OuterLoopVectorized:
     rows: int
     packs: bool
     """Whether the rhs is packed. The lhs then is too, if it cannot be used in place."""
-    beside: Var | None = None
+    fused_with: Var | None = None
     """An axis that packing fuses with the columns, which would not fill the tile alone."""
     unroll_factor: int = 1
     """How many terms to take between two branches."""
@@ -70,7 +70,7 @@ class OuterLoopVectorized:
         streams = not self.packs and self._streams_from_memory(nest, core)
         depth = summation.reduction_blocks(nest, _STREAMED_TERMS if streams else _PACKED_TERMS)
         build = self._packed if self.packs else self._in_place
-        along = [axis for axis in (self.beside, self.column) if axis]
+        along = [axis for axis in (self.fused_with, self.column) if axis]
         return summation.with_scratch_totals(
             nest, depth, core, lambda whole: build(whole, depth, core), along
         )
@@ -90,9 +90,9 @@ class OuterLoopVectorized:
 
     def _for_block(self, axes: Mapping[Var, Var]) -> OuterLoopVectorized:
         """This option for a block, whose `axes` replace some of the nest's."""
-        own = self.column, self.row, self.beside
-        column, row, beside = (axes.get(axis, axis) if axis else None for axis in own)
-        return replace(self, column=column, row=row, beside=beside)
+        own = self.column, self.row, self.fused_with
+        column, row, fused_with = (axes.get(axis, axis) if axis else None for axis in own)
+        return replace(self, column=column, row=row, fused_with=fused_with)
 
     def _streams_from_memory(self, nest: Nest, core: Core) -> bool:
         """Whether a tile takes a little from each of many rows of an rhs that is not in cache."""
@@ -117,11 +117,11 @@ class OuterLoopVectorized:
         sizes = self._column_blocks(nest, rhs, outer_columns, bool(depth), core) | depth
 
         # Weights that every tile or every step of a scan shares are packed whole, and only once.
-        hoisted = not (batch or self.beside) and pack.can_hoist(nest, rhs, core)
+        hoisted = not (batch or self.fused_with) and pack.can_hoist(nest, rhs, core)
         packing: Block = []
         if hoisted:
             packing, nest = pack.as_panels(nest, rhs, self.column, self.vectors * self.width, core)
-            packing = core.once(packing)
+            packing = core.hoist(packing)
 
         def rhs_block(block: Nest, axes: dict[Var, Var]) -> Block:
             option = self._for_block(axes)
@@ -139,24 +139,24 @@ class OuterLoopVectorized:
             terms = min(terms, _PACKED_TERMS)
         columns = core.target.l2_bytes // 2 // (terms * sum(e.dtype.size for e in rhs))
         tile = self.vectors * self.width
-        if not self.beside:
+        if not self.fused_with:
             return block_sizes([*outer_columns, self.column], columns, tile)
-        # The column axis stays whole, so both numbers are now counted in values of `beside`.
+        # The column axis stays whole, so both numbers are now counted in values of `fused_with`.
         length = cost.length(self.column)
         limit, multiple = max(1, columns // length), tile // math.gcd(tile, length)
-        axes = [*(axis for axis in outer_columns if axis is not self.beside), self.beside]
+        axes = [*(axis for axis in outer_columns if axis is not self.fused_with), self.fused_with]
         return block_sizes(axes, limit, multiple if multiple <= limit else 1)
 
     def _pack_rhs(self, nest: Nest, core: Core) -> Block:
         """Packs one block of the rhs, and runs all rows over it."""
         assert self.column
         rhs = self._rhs(nest)
-        if self.beside not in nest.kept:
+        if self.fused_with not in nest.kept:
             packing, nest = pack.as_panels(nest, rhs, self.column, self.vectors * self.width, core)
             return packing + self._row_blocks(nest, core)
-        assert self.beside
-        packing, nest = pack.as_rows(nest, rhs, (self.beside, self.column), core)
-        fused = fuse_axes(nest, self.beside, self.column)
+        assert self.fused_with
+        packing, nest = pack.as_rows(nest, rhs, (self.fused_with, self.column), core)
+        fused = fuse_axes(nest, self.fused_with, self.column)
         assert fused
         (column,) = set(fused.kept) - set(nest.kept)
         return packing + replace(self, column=column)._row_blocks(fused, core)
@@ -215,7 +215,7 @@ def _options_along(
             vectors=count,
             rows=rows,
             packs=packing is not None,
-            beside=packing.beside if packing else None,
+            fused_with=packing.fused_with if packing else None,
             unroll_factor=model.unroll_factor(rows, count),
         )
 

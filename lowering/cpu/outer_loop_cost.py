@@ -39,7 +39,7 @@ class Packing(NamedTuple):
 
     reuse: int
     """How many times each packed element is loaded."""
-    beside: Var | None
+    fused_with: Var | None
     """An axis to fuse with the columns."""
 
 
@@ -62,8 +62,8 @@ class TileModel:
         self._rows = cost.length(row) if row else 1
         self._columns = cost.length(column) if column else 1
         self.width = column_width = vectors.width_for(column, max_width)
-        if packing and packing.beside:
-            self.width, self._columns = max_width, self._columns * cost.length(packing.beside)
+        if packing and packing.fused_with:
+            self.width, self._columns = max_width, self._columns * cost.length(packing.fused_with)
         lhs, rhs = operands
 
         # The cycles of one step, for each accumulator, for each vector and for each row.

@@ -64,7 +64,7 @@ def can_hoist(nest: Nest, chosen: Sequence[Expr], core: Core) -> bool:
     """Whether operands may be packed whole, once for all tiles or for all steps of a scan."""
     axes = axes_in(chosen, (*nest.kept, *nest.reduced))
     size = cost.points(axes) * sum(e.dtype.size for e in chosen)
-    return core.lasts([*chosen, *(axis.extent for axis in axes)], size)
+    return core.can_hoist([*chosen, *(axis.extent for axis in axes)], size)
 
 
 def lhs_needs_packing(operand: Expr, nest: Nest, core: Core) -> bool:

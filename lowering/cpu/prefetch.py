@@ -2,7 +2,7 @@
 
 A `Prefetch` changes no result and cannot fault, so its address needs no guard.
 
-The next tile (`with_prefetches`). A tile that makes several passes over its data, as a softmax
+The next tile (`prefetch_next_tile`). A tile that makes several passes over its data, as a softmax
 does over a row, misses the cache only in the first, and leaves the memory idle in the others. So
 the last pass fetches for the next tile:
 
@@ -12,7 +12,7 @@ the last pass fetches for the next tile:
       y[tile * 16 + lane4 + step * 4] = x[tile * 16 + lane4 + step * 4] / s[tile]
     }
 
-Indirect rows (`with_later_rows`). A gather or a scatter fetches the row that a later id names:
+Indirect rows (`prefetch_indirect_rows`). A gather or a scatter fetches the row of a later id:
 
     prefetch x[step * 4 + ids[minimum(i + 4, 63)] * 32]
     y[i * 32 + lane4 + step * 4] = exp(x[clamp(ids[i], 10000) * 32 + lane4 + step * 4])
@@ -52,7 +52,7 @@ _TERMS_AHEAD = 2
 _ROWS_AHEAD = 4
 
 
-def with_prefetches(body: Block, tile: Var, private: Collection[Buffer], target: Cpu) -> Block:
+def prefetch_next_tile(body: Block, tile: Var, private: Collection[Buffer], target: Cpu) -> Block:
     """`body` runs once for each `tile`. Its last pass over a large buffer fetches for the next."""
     passes = [statement for statement in body if isinstance(statement, For)]
     last_pass = {
@@ -102,7 +102,7 @@ def _bytes_moved(body: Iterable[Statement], buffers: Collection[Buffer]) -> int:
     return total
 
 
-def with_later_rows(statement: Statement, target: Cpu) -> Statement:
+def prefetch_indirect_rows(statement: Statement, target: Cpu) -> Statement:
     """Adds prefetches wherever a loop over rows holds nothing but one innermost loop."""
     if not isinstance(statement, For | If):
         return statement
@@ -113,7 +113,7 @@ def with_later_rows(statement: Statement, target: Cpu) -> Statement:
             places = dict.fromkeys(_indirect_lines(body, row, inner.index, target))
             fetches = (Prefetch(b, rewrite.substitute(first, later)) for b, first in places)
             return replace(statement, body=(replace(inner, body=(*fetches, *body)),))
-    return replace(statement, body=tuple(with_later_rows(s, target) for s in statement.body))
+    return replace(statement, body=tuple(prefetch_indirect_rows(s, target) for s in statement.body))
 
 
 def _indirect_lines(

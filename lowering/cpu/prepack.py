@@ -25,7 +25,7 @@ _MIN_REUSE = 256
 """How often each element must be used for a stage of its own to pay."""
 
 
-def gather_small_operands(program: ir.Program) -> ir.Program:
+def prepack_small_operands(program: ir.Program) -> ir.Program:
     return program.with_body(ir.expand(program.body, _prepacked))
 
 

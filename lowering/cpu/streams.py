@@ -36,7 +36,7 @@ _MIN_L3_SHARE = 0.75
 """If a module's arguments fill less of L3, its outputs may still be there for their next reader."""
 
 
-def with_streamed_outputs(module: Module, target: Cpu) -> Module:
+def with_nontemporal_stores(module: Module, target: Cpu) -> Module:
     statements = [s for kernel in module.kernels for s in loops.statements(kernel.body)]
     loaded = {x.buffer for x in loops.loads(*(e for s in statements for e in s.expressions))}
     stores = [s for s in statements if isinstance(s, Store)]

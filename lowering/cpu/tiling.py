@@ -60,7 +60,7 @@ class CpuTiler(Tiler):
             # The threads must then share a reduction, and combine their partial results.
             mappings = (item for axis in group.axes for item in axis.mappings.items())
             reduced = {tensor for tensor, mapping in mappings if mapping.dimension is None}
-            parallel += sum(3 * _DRAM * cost.size(tensor) for tensor in reduced)
+            parallel += sum(3 * _DRAM * cost.size_in_bytes(tensor) for tensor in reduced)
         threaded = threads > 1 and parallel < serial
         return Tiling.of(group, whole, tile, threaded, min(serial, parallel))
 
@@ -95,7 +95,7 @@ class CpuTiler(Tiler):
         near = self._byte_cycles(working_set)
         cycles = repeated * tiles * near
         for tensor, region in largest.items():
-            size = cost.size(tensor)
+            size = cost.size_in_bytes(tensor)
             allocated = region.size * self.target.threads if tensor in private else size
             if tensor in group.stages and allocated > self.target.l3_bytes:
                 cycles += allocated * _PAGE_FAULT

@@ -20,7 +20,7 @@ from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import BARRIER, Block, For, If, Statement
 
 
-def needed_barriers(body: Iterable[Statement], repeats: bool = True) -> Block:
+def eliminate_barriers(body: Iterable[Statement], repeats: bool = True) -> Block:
     """If `body` `repeats`, as a loop's does, a barrier at its end stays to guard the next run."""
     first, *others = _segments(body)
     result, unsynchronized = list(first), list(first)
@@ -42,7 +42,7 @@ def _segments(body: Iterable[Statement]) -> list[Block]:
             if segments[-1]:
                 segments.append([])
         elif isinstance(s, For | If) and BARRIER in loops.statements(s.body):
-            segments[-1].append(replace(s, body=tuple(needed_barriers(s.body))))
+            segments[-1].append(replace(s, body=tuple(eliminate_barriers(s.body))))
         else:
             segments[-1].append(s)
     return segments

@@ -14,7 +14,7 @@ from dataclasses import replace
 from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir.nodes import ZERO, Expr, Var
 from einsmith.lowering import cost
-from einsmith.lowering.gpu.thread_block import ThreadBlock, distribute, power_below
+from einsmith.lowering.gpu.thread_block import ThreadBlock, distribute, power_of_two_below
 from einsmith.lowering.gpu.thread_mapping import ThreadMapping, aligned_width, quotient
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block, Kernel, Lane, Mode
@@ -55,11 +55,13 @@ def _main_and_tail(nest: Nest, thread_block: ThreadBlock) -> list[tuple[Nest, Th
     per_thread = cost.points(nest.kept) / thread_block.size
     nest = flattened(nest)
     bounded = [axis for axis in nest.kept if not axis.is_ragged]
-    axes = vectors.by_reach(bounded, nest.accesses, thread_block.private)
+    axes = vectors.in_loop_order(bounded, nest.accesses, thread_block.private)
     if not axes or nest.results[0].store.mode is Mode.SCATTER:
         return [(nest, ThreadMapping(axes, Lane(1)))]
     *outer, last = axes
-    width = min(aligned_width(nest.accesses, last, thread_block.target), power_below(per_thread))
+    width = min(
+        aligned_width(nest.accesses, last, thread_block.target), power_of_two_below(per_thread)
+    )
     if quotient(last.extent, width) is not None:
         return [(nest, ThreadMapping(axes, Lane(width)))]
     main_extent = last.extent // width * width
@@ -85,15 +87,17 @@ def _loops(
         places = [mapping.at(start + position) for position in positions]
         if len(places) > 1:
             placed = [stores.placed(store, *place) for place in places for store in nest_stores]
-            return stores.together(placed, mapping.lane)
+            return stores.evaluate_then_store(placed, mapping.lane)
         ((values, inside),) = places
         placed = [store.map(lambda e: rewrite.substitute(e, values)) for store in nest_stores]
-        nested = stores.nested(placed, ragged, [], lambda s: stores.together(s, mapping.lane))
+        nested = stores.nested(
+            placed, ragged, [], lambda s: stores.evaluate_then_store(s, mapping.lane)
+        )
         return loops.when(inside, nested)
 
     unroll_factor = 1
     if not ragged and cost.arithmetic(*nest.expressions) <= _MAX_UNROLLED_CYCLES:
         width = mapping.lane.width
         iterations = cost.points(mapping.axes) / (thread_block.size * width)
-        unroll_factor = min(max(2, _LOADS_IN_FLIGHT // width), power_below(iterations))
+        unroll_factor = min(max(2, _LOADS_IN_FLIGHT // width), power_of_two_below(iterations))
     return distribute(count, thread_block.thread, thread_block.size, unroll_factor, body)

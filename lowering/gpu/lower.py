@@ -13,7 +13,6 @@ from einsmith.frontend.ir.nodes import TRUE, ZERO
 from einsmith.lowering.gpu import reuse
 from einsmith.lowering.gpu.assertions import assertion
 from einsmith.lowering.gpu.elementwise import across_blocks, elementwise
-from einsmith.lowering.gpu.epilogues import fuse_epilogues
 from einsmith.lowering.gpu.product import Product
 from einsmith.lowering.gpu.reduction import reduction
 from einsmith.lowering.gpu.thread_block import ThreadBlock

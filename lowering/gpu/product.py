@@ -38,7 +38,7 @@ from einsmith.lowering import cost
 from einsmith.lowering.contraction import Contraction
 from einsmith.lowering.gpu.panels import Panel, TileRange
 from einsmith.lowering.gpu.reuse import Reuse
-from einsmith.lowering.gpu.thread_block import ThreadBlock, power_below
+from einsmith.lowering.gpu.thread_block import ThreadBlock, power_of_two_below
 from einsmith.lowering.gpu.tiles import THREADS, LaneTile, MatrixTile
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import BARRIER, Block, Kernel, Lane, Store
@@ -129,7 +129,7 @@ class Product:
             return _MATRIX_DEPTH
         bytes_per_term = height * sum(e.dtype.size for e in self.lhs)
         bytes_per_term += width * sum(e.dtype.size for e in self.rhs)
-        fitting = power_below(_PANEL_BYTES / 2 / bytes_per_term)
+        fitting = power_of_two_below(_PANEL_BYTES / 2 / bytes_per_term)
         return min(8 if height == width == 128 else 16, max(4, fitting))
 
     @property
@@ -196,12 +196,12 @@ class Product:
         """The rows, columns and first terms of a tile, each with its shortest strides last."""
         shape, e = self.shape, self.reduction
         lhs, rhs = loops.loads(*self.lhs), loops.loads(*self.rhs)
-        row_axes = vectors.by_reach(self.reuse.rows, lhs)
+        row_axes = vectors.in_loop_order(self.reuse.rows, lhs)
         rows = TileRange(row_axes, row_tile * shape.height, shape.height)
-        column_axes = vectors.by_reach(self.reuse.columns, [*rhs, store])
+        column_axes = vectors.in_loop_order(self.reuse.columns, [*rhs, store])
         columns = TileRange(column_axes, column_tile * shape.width, shape.width)
         # The first of equal terms wins an `argmax`, so its terms keep their order.
-        term_axes = e.axes if e.reducer.positional else vectors.by_reach(e.axes, [*lhs, *rhs])
+        term_axes = e.axes if e.reducer.positional else vectors.in_loop_order(e.axes, [*lhs, *rhs])
         return rows, columns, TileRange(term_axes, ZERO, shape.depth)
 
     def _store(self, sink: Sink, part: Expr) -> Store:

@@ -24,8 +24,8 @@ from einsmith.lowering.gpu.thread_block import (
     WARP,
     ThreadBlock,
     distribute,
-    power_above,
-    power_below,
+    power_of_two_above,
+    power_of_two_below,
 )
 from einsmith.lowering.gpu.thread_mapping import ThreadMapping, whole_width
 from einsmith.lowering.loop_ir import loops
@@ -130,7 +130,7 @@ def reduction(nest: Nest, thread_block: ThreadBlock) -> Block:
     if layout.along_terms and lane.width > 1:
         scalars = [Accumulator(result, Lane(1), term_loops.is_long) for result in nest.results]
         for scalar, vector in zip(scalars, accumulators):
-            block.append(Assign(dict(zip(scalar.state, vector.joined([])))))
+            block.append(Assign(dict(zip(scalar.state, vector.across_lanes([])))))
         accumulators = scalars
     stores: Block = [term.store(a.lanes(), TRUE) for term, a in zip(terms, accumulators)]
     block += team.combine(accumulators)
@@ -154,10 +154,10 @@ def _layout(nest: Nest, thread_block: ThreadBlock) -> _Layout:
     threads, private = thread_block.size, thread_block.private
     # The loads that change with each term decide. The other accesses only break ties.
     loads = [x for x in nest.loads if not x.offset.free.isdisjoint(nest.reduced)]
-    kept = vectors.by_reach(vectors.by_reach(nest.kept, nest.accesses), loads, private)
+    kept = vectors.in_loop_order(vectors.in_loop_order(nest.kept, nest.accesses), loads, private)
     reduced = list(nest.reduced)
     if not nest.ragged and not any(result.positional for result in nest.results):
-        reduced = vectors.by_reach(reduced, loads, private)
+        reduced = vectors.in_loop_order(reduced, loads, private)
     outputs, terms = cost.points(kept), cost.points(reduced)
 
     along_terms = not kept or vectors.reach(reduced[-1], loads) < vectors.reach(kept[-1], loads)
@@ -168,11 +168,11 @@ def _layout(nest: Nest, thread_block: ThreadBlock) -> _Layout:
 
     # Teams take the threads that the outputs leave, while each member has two loads to make.
     if along_terms:
-        available = max(WARP, threads // power_above(outputs))
-        team = _Team(thread_block, min(available, power_below(terms / (2 * lane.width))), 1)
+        available = max(WARP, threads // power_of_two_above(outputs))
+        team = _Team(thread_block, min(available, power_of_two_below(terms / (2 * lane.width))), 1)
     else:
-        available = max(1, threads // power_above(outputs / lane.width))
-        size = min(available, power_below(terms / 2))
+        available = max(1, threads // power_of_two_above(outputs / lane.width))
+        size = min(available, power_of_two_below(terms / 2))
         team = _Team(thread_block, size, threads // size)
     return _Layout(kept, reduced, along_terms, lane, team)
 
@@ -196,7 +196,7 @@ class _TermLoops:
         if expensive or any(result.positional for result in nest.results):
             self.unroll_factor = 1
         else:
-            steps = power_below(cost.points(self.distributed) / per_step)
+            steps = power_of_two_below(cost.points(self.distributed) / per_step)
             self.unroll_factor = min(steps, _LOADS_IN_FLIGHT)
         max_terms = math.prod(axis.bound.bounds[1] for axis in axes)
         self.is_long = max_terms > _MAX_CHAIN_LENGTH * per_step * self.unroll_factor

@@ -13,7 +13,7 @@ from einsmith.frontend.ir import algebra
 from einsmith.frontend.ir.dtypes import DType
 from einsmith.frontend.ir.nodes import Expr, Var, const
 from einsmith.frontend.ir.program import Scan
-from einsmith.lowering.gpu.barriers import needed_barriers
+from einsmith.lowering.gpu.barriers import eliminate_barriers
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block, Buffer, Kernel, Lane
 from einsmith.lowering.nests import vectors
@@ -60,7 +60,7 @@ class ThreadBlock:
                 on_chip[buffer], end = end, end + max_bytes(buffer)
         in_global_memory = tuple(buffer for buffer in self.private if buffer not in on_chip)
         # The next task of the block reuses the private buffers.
-        body = needed_barriers(body, repeats=bool(self.private))
+        body = eliminate_barriers(body, repeats=bool(self.private))
         return Kernel(task, tuple(body), in_global_memory, self.thread, on_chip, end)
 
 
@@ -85,11 +85,11 @@ def distribute(
     )
 
 
-def power_above(n: float) -> int:
+def power_of_two_above(n: float) -> int:
     """The least power of two that is at least `n`."""
     return 1 << max(0, math.ceil(n) - 1).bit_length()
 
 
-def power_below(n: float) -> int:
+def power_of_two_below(n: float) -> int:
     """The greatest power of two that is at most `n`, or 1."""
     return 1 << (max(1, int(n)).bit_length() - 1)

@@ -14,7 +14,7 @@ from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import Expr, Tensor
 from einsmith.lowering import cost
 from einsmith.lowering.gpu import reuse
-from einsmith.lowering.gpu.thread_block import WARP, power_above
+from einsmith.lowering.gpu.thread_block import WARP, power_of_two_above
 from einsmith.lowering.schedule import groups
 from einsmith.lowering.schedule.footprint import Region, Usage
 from einsmith.lowering.schedule.groups import Group, SharedAxis
@@ -77,7 +77,9 @@ class GpuTiler(Tiler):
         in_scans = [usage.points for usage in usages if usage.footprint.steps > 1]
         others = [usage.points // _POINTS_PER_THREAD for usage in usages]
         wanted = max(in_scans or others, default=1)
-        return max(WARP, min(power_above(wanted), 256 if tiles > self.target.processors else 512))
+        return max(
+            WARP, min(power_of_two_above(wanted), 256 if tiles > self.target.processors else 512)
+        )
 
     def rate(self, group: Group, private: Collection[Tensor], whole: Tile, tile: Tile) -> Tiling:
         processors, usages = self.target.processors, self.usages(group, tile)
@@ -112,7 +114,7 @@ class GpuTiler(Tiler):
             along = zip(counts, (axis.mappings[tensor] for axis in group.axes))
             reduced_tiles = math.prod(n for n, mapping in along if mapping.dimension is None)
             if (copies := min(reduced_tiles, tasks / independent)) > 1:
-                partials = 2 * copies * cost.size(tensor)
+                partials = 2 * copies * cost.size_in_bytes(tensor)
                 cycles += _LAUNCH_CYCLES + partials / (processors * _MEMORY_BYTES)
         return Tiling.of(group, whole, tile, True, cycles)
 
@@ -135,7 +137,7 @@ class GpuTiler(Tiler):
             if tensor in private:
                 total += everything * (_L1 if tensor in on_chip else max(near, _L2))
                 continue
-            size, first = cost.size(tensor), region.size * tiles
+            size, first = cost.size_in_bytes(tensor), region.size * tiles
             shared = _L2 if size <= _L2_BYTES * self.target.processors else 1
             waste = 1 + _BURST_BYTES / region.run * (region.run < size)
             total += (min(size, first) + max(0, first - size) * shared) * waste

@@ -2,7 +2,9 @@
 
 A nest is the work of one stage over one tile, before its loops have an order or a vector width.
 
-    tasks        turns a tiled group into kernels, with a nest for each stage
+    kernels      turns a scheduled group into kernels
+    tasks        divides its tiles among tasks
+    tile_body    lists the nests of one tile, and gives them to a target's `worker`
     storage      maps each tensor to a buffer, and reads to loads
     from_stage   makes the nest of a stage
     nest         defines a nest, and splits and fuses its axes

@@ -77,7 +77,7 @@ class Accumulator:
         """The result in each lane."""
         return self.reducer.finish(self.state)
 
-    def joined(self, others: Sequence[Accumulator]) -> tuple[Expr, ...]:
+    def across_lanes(self, others: Sequence[Accumulator]) -> tuple[Expr, ...]:
         """The horizontal reduction: one state for all lanes of this accumulator and of `others`.
 
         A positional reducer must have no `others`.
@@ -95,7 +95,7 @@ class Accumulator:
 
     def total(self, others: Sequence[Accumulator]) -> Expr:
         """The result over all lanes, of this accumulator and of `others`."""
-        return self.reducer.finish(self.joined(others))
+        return self.reducer.finish(self.across_lanes(others))
 
 
 @dataclass(frozen=True)

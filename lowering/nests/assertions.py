@@ -79,5 +79,5 @@ def nest_of(
     read = check.index.free | check.extent.free
     # The limits of a ragged axis may depend on any axis before it.
     outer = axes if any_ragged(read) else [axis for axis in axes if axis in read]
-    outer = vectors.by_reach(outer, loops.loads(check.index))
+    outer = vectors.in_loop_order(outer, loops.loads(check.index))
     return AssertNest(check, tuple(outer), tuple(axis for axis in axes if axis not in outer))

@@ -25,13 +25,13 @@ from einsmith.frontend.ir.dtypes import F32, F64
 from einsmith.frontend.ir.job import Job
 from einsmith.frontend.ir.nodes import ONE, Param, Reduce, Tensor, Var, product
 from einsmith.lowering.loop_ir.loops import Buffer, Kernel
+from einsmith.lowering.mask_analysis import StoredMasks
 from einsmith.lowering.nests import storage
 from einsmith.lowering.nests.from_stage import Sink
 from einsmith.lowering.nests.storage import Layouts, View
 from einsmith.lowering.nests.tasks import TiledAxis, distribute_tiles
 from einsmith.lowering.nests.tile_body import TileBody, tiled_dimensions
 from einsmith.lowering.nests.worker import Worker
-from einsmith.lowering.passes.masks import StoredMasks
 from einsmith.lowering.schedule import binding
 from einsmith.lowering.schedule.choices import GroupSchedule, NestSchedule, Schedule
 from einsmith.lowering.schedule.groups import Group, Uses

@@ -30,7 +30,7 @@ def placed(store: Store, values: Mapping[Var, Expr], inside: Expr) -> Store:
     return replace(store, offset=offset, value=value, guard=build.all_of([inside, guard]))
 
 
-def together(stores: Sequence[Store], lane: Lane) -> Block:
+def evaluate_then_store(stores: Sequence[Store], lane: Lane) -> Block:
     """`stores`, after one statement that evaluates all their values.
 
     The values then share their loads, which could not be reused after a store.

@@ -14,13 +14,13 @@ from einsmith.frontend.ir.nodes import ONE, Tensor, Var
 from einsmith.frontend.transforms.speculation import read_ahead
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block
+from einsmith.lowering.mask_analysis import StoredMasks
 from einsmith.lowering.nests import assertions, siblings
 from einsmith.lowering.nests.from_stage import Sink, Slice, fill, nest_of
 from einsmith.lowering.nests.nest import Nest
 from einsmith.lowering.nests.storage import View
 from einsmith.lowering.nests.tasks import TiledAxis
 from einsmith.lowering.nests.worker import Worker
-from einsmith.lowering.passes.masks import StoredMasks
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ def reach(axis: Var, accesses: Iterable[Load | Store], private: Collection[Buffe
     return total
 
 
-def by_reach(
+def in_loop_order(
     axes: Iterable[Var], accesses: Sequence[Load | Store], private: Collection[Buffer] = ()
 ) -> list[Var]:
     """`axes` in loop order: long strides outside, and ragged axes inside what limits them."""

@@ -8,6 +8,8 @@ forward pass gives `y` and the sum, and the backward pass takes `x`, `y`, the su
 Inputs and outputs cost nothing to keep. A reduction or a scan is saved unless it is much larger
 than the arguments, as the scores of attention are. An element-wise stage is saved only if it is
 both small and slow to compute.
+
+The backward pass repeats the forward pass's assertions only if it reads none of its results.
 """
 
 from __future__ import annotations
@@ -30,7 +32,7 @@ def split_at_residuals(primal: ir.Program, joint: ir.Program) -> Passes:
     cotangents = joint.inputs[len(primal.inputs) :]
     gradients = joint.outputs[len(primal.outputs) :]
     backward_only = _dependents(joint, {*cotangents, *gradients})
-    largest = max(map(cost.size, (*primal.inputs, *primal.outputs)))
+    largest = max(map(cost.size_in_bytes, (*primal.inputs, *primal.outputs)))
     worth_saving = [
         stage.tensor
         for stage, scans in ir.stages_in_scans(joint.body)
@@ -38,14 +40,16 @@ def split_at_residuals(primal: ir.Program, joint: ir.Program) -> Passes:
         and not isinstance(stage, ir.Assert)
         and _is_worth_saving(stage, bool(scans), largest)
     ]
+    made = set(ir.assertions(primal.body)) - backward_only
     available = [*primal.outputs, *worth_saving]
-    # A framework may drop a forward pass whose results it does not use, so both passes check.
-    results = [*gradients, *ir.assertions_for(joint.body, gradients, available)]
+    # A framework may drop a forward pass that nothing reads, and its assertions with it.
+    may_not_run = ir.needed(joint.body, gradients, available).isdisjoint(available)
+    checks = ir.assertions_for(joint.body, gradients, available)
+    results = [*gradients, *(check for check in checks if may_not_run or check not in made)]
     needed = ir.needed(joint.body, results, available)
     residuals = [t for t in worth_saving if t in needed and t not in primal.outputs]
     kept = (*primal.outputs, *residuals)
-    checks = set(ir.assertions(primal.body)) - backward_only
-    forward = ir.Program(primal.inputs, ir.prune(joint.body, [*kept, *checks]), kept)
+    forward = ir.Program(primal.inputs, ir.prune(joint.body, [*kept, *made]), kept)
     body = ir.prune(joint.body, results, kept)
     return Passes(forward, ir.Program((*primal.inputs, *kept, *cotangents), body, gradients))
 
@@ -67,8 +71,8 @@ def _is_worth_saving(stage: ir.Stage, recurrent: bool, largest: int) -> bool:
     reductions = [e for e in rewrite.walk(*stage.expressions) if isinstance(e, Reduce)]
     if isinstance(stage, ir.Define) and not reductions and not recurrent:
         # While it stays in the cache, reading it back is quicker than a function such as `exp`.
-        small = cost.size(stage.tensor) <= _SMALL_BYTES
+        small = cost.size_in_bytes(stage.tensor) <= _SMALL_BYTES
         return small and cost.arithmetic(stage.value) >= _SLOW_CYCLES
     terms = sum(cost.points(e.axes) for e in reductions)
     ratio = max(_MIN_RATIO, terms / _TERMS_PER_RATIO)
-    return cost.size(stage.tensor) <= max(_SMALL_BYTES, ratio * largest)
+    return cost.size_in_bytes(stage.tensor) <= max(_SMALL_BYTES, ratio * largest)

@@ -55,7 +55,7 @@ class OuterLoop:
     vectors: int
     rows: int
     packs: bool
-    beside: str | None = None
+    fused_with: str | None = None
     unroll_factor: int = 1
 
 

@@ -56,7 +56,7 @@ def format_nest_form(form: NestForm) -> str:
         return f"inner-loop vectorized along {form.axis}, {lanes}"
     if form.column is None:
         return "scalar"
-    columns = f"{form.beside} and {form.column}" if form.beside else form.column
+    columns = f"{form.fused_with} and {form.column}" if form.fused_with else form.column
     rows = f"{form.rows} ({form.row}) x " if form.row else ""
     text = f"outer-loop vectorized along {columns}, {lanes}"
     text += f", register tile {rows}{count(form.vectors, 'vector')}"

@@ -25,7 +25,7 @@ from einsmith.backends.cpu.module import LlvmModule
 from einsmith.backends.state import quotas
 from einsmith.dsl import grammar
 from einsmith.lowering.pipeline import lower
-from einsmith.lowering.target import Cpu
+from einsmith.lowering.target import Cpu, Machine
 
 
 def work(_=None):

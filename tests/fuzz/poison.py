@@ -12,7 +12,8 @@ import numpy as np
 from llvmlite import binding
 
 from einsmith._dispatch import plan
-from einsmith.backends.cpu import jit
+from einsmith.backends.cpu import codegen, jit
+from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.runtime import runtime
 from einsmith.lowering import pipeline
 from einsmith.lowering.loop_ir import memory
@@ -42,9 +43,9 @@ done:
 
 @functools.cache
 def _engine():
-    machine = jit._machine()
+    machine = codegen.target_machine(host())
     binding.add_symbol("calloc", ctypes.cast(ctypes.CDLL(None).calloc, ctypes.c_void_p).value)
-    return jit.load(machine.emit_object(jit._parsed(_MALLOC)))
+    return jit.load(machine.emit_object(codegen.parsed(_MALLOC, host())))
 
 
 def poison_temporaries():

@@ -14,7 +14,8 @@ from pytest import MonkeyPatch, mark
 from support import afresh, fenced, normal, op
 
 import einsmith as es
-from einsmith.backends.cpu import jit
+from einsmith.backends.cpu import codegen, jit
+from einsmith.backends.cpu.host import host
 
 PROGRAMS_IN_A_BATCH = 10
 TYPES = [np.float64] * 5 + [np.float32] * 3 + [np.float16, ml_dtypes.bfloat16]
@@ -109,7 +110,7 @@ def check_derivatives(expected, has_forward_mode):
 def unoptimized(text):
     """In a tenth of the time. The emulator's speed is no matter, but a GPU's optimiser would
     exploit undefined behaviour in the same text, so one program in four is still optimised."""
-    return jit._new_machine(0).emit_object(jit._parsed(text)), False
+    return codegen.new_target_machine(host(), 0).emit_object(codegen.parsed(text, host())), False
 
 
 def check_results(program, seed, gpu):

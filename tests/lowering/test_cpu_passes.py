@@ -21,9 +21,9 @@ from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
 from einsmith.lowering.cpu.inner_loop import InnerLoopVectorized
 from einsmith.lowering.cpu.outer_loop import OuterLoopVectorized
-from einsmith.lowering.cpu.prepack import gather_small_operands
+from einsmith.lowering.cpu.prepack import prepack_small_operands
 from einsmith.lowering.cpu.register_tile import RegisterTile
-from einsmith.lowering.cpu.streams import with_streamed_outputs
+from einsmith.lowering.cpu.streams import with_nontemporal_stores
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.nests.from_stage import Slice
 from einsmith.lowering.nests.nest import in_blocks
@@ -288,7 +288,7 @@ def test_short_columns_fuse_with_the_axis_before_them(core):
     body = "y[o, p, q < 5] = sum[c](w[o, c] * x[c, p, q + 1])"
     given = nest("(x: f32[4, 4, 6], w: f32[16, 4]) -> y", body)
     option = cheapest(given, core)
-    assert (option.row.name, option.beside.name, option.column.name) == ("o", "p", "q")
+    assert (option.row.name, option.fused_with.name, option.column.name) == ("o", "p", "q")
     # Four rows of 5 are 5 whole vectors.
     assert not [line for line in lines(option.loops(given, core), "y[") if " if " in line]
 
@@ -332,7 +332,7 @@ def contraction_of(weights, read, length):
 
 def test_scattered_weights_are_prepacked():
     before = contraction_of([4, 2, 3], "w[c, o, r]", 256)
-    after = gather_small_operands(before)
+    after = prepack_small_operands(before)
     expected = """
         terms[o < 2, c < 4, r < 3]: f32 = w[c, o, r]
         y[o.1 < 2, p < 256]: f32 = sum[c.1 < 4, r.1 < 3](terms[o.1, c.1, r.1] * x[c.1, r.1, p])"""
@@ -347,7 +347,7 @@ def test_scattered_weights_are_prepacked():
 )
 def test_weights_are_not_prepacked(weights, read, length):
     before = contraction_of(weights, read, length)
-    assert gather_small_operands(before).body == before.body
+    assert prepack_small_operands(before).body == before.body
 
 
 # Index-set splitting
@@ -452,7 +452,7 @@ def test_the_last_pass_prefetches_the_next_tile(rows, passes, expected, core):
     given = nests(f"(x: f32[{rows}, 16]) -> y", body, lambda s: {s.axes[0]: Slice(tile, ONE)})
     block = [statement for one in given[-passes:] for statement in elementwise(one, core)]
     private = [given[0].results[0].store.buffer]
-    assert lines(prefetch.with_prefetches(block, tile, private, TARGET), "prefetch") == expected
+    assert lines(prefetch.prefetch_next_tile(block, tile, private, TARGET), "prefetch") == expected
 
 
 @pytest.mark.parametrize(
@@ -462,7 +462,7 @@ def test_the_last_pass_prefetches_the_next_tile(rows, passes, expected, core):
 def test_a_gather_from_a_large_table_prefetches_a_later_row(rows, expected, core):
     given = nest(f"(x: f32[{rows}, 32], ids: i64[64]) -> y", "y[i, j] = exp(x[ids[i], j])")
     (loop,) = elementwise(given, core)
-    assert lines([prefetch.with_later_rows(loop, TARGET)], "prefetch") == expected
+    assert lines([prefetch.prefetch_indirect_rows(loop, TARGET)], "prefetch") == expected
 
 
 @pytest.mark.parametrize(("columns", "expected"), [(4, []), (8, ["prefetch rows[k * 48 + 96]"])])
@@ -492,5 +492,5 @@ def test_a_tile_prefetches_terms_that_lie_in_other_rows(columns, expected, core)
 def test_large_outputs_are_stored_past_the_caches(size, body, supported, streamed, core):
     block = [s for one in nests(f"(x: f32[{size}]) -> y", body) for s in elementwise(one, core)]
     target = replace(TARGET, streams=supported)
-    (kernel,) = with_streamed_outputs(module(block, loops.buffers(block)), target).kernels
+    (kernel,) = with_nontemporal_stores(module(block, loops.buffers(block)), target).kernels
     assert [line.endswith("streamed") for line in lines(kernel.body, " = ")] == streamed

@@ -10,7 +10,7 @@ from einsmith.frontend.ir.dtypes import F16, F32, F64, I64
 from einsmith.frontend.ir.nodes import ZERO, Var, const
 from einsmith.frontend.ir.printer import format_program
 from einsmith.lowering.gpu import reuse
-from einsmith.lowering.gpu.barriers import needed_barriers
+from einsmith.lowering.gpu.barriers import eliminate_barriers
 from einsmith.lowering.gpu.epilogues import fuse_epilogues
 from einsmith.lowering.gpu.thread_mapping import ThreadMapping, aligned_width, whole_width
 from einsmith.lowering.loop_ir.loops import BARRIER, Assert, Buffer, For, Lane, Store, load
@@ -108,12 +108,12 @@ def text_of(body):
     ],
 )
 def test_a_barrier_stays_only_between_conflicts(before, after):
-    assert text_of(needed_barriers(block(before), repeats=False)) == after
+    assert text_of(eliminate_barriers(block(before), repeats=False)) == after
 
 
 def test_a_loop_keeps_the_barrier_before_its_next_iteration():
     loop = For(Var("t", const(4)), tuple(block("a=y | b=x | y=a |")))
-    (result,) = needed_barriers([loop], repeats=False)
+    (result,) = eliminate_barriers([loop], repeats=False)
     assert text_of(result.body) == "a=y b=x | y=a |"
 
 
@@ -122,7 +122,7 @@ def test_a_loop_on_data_waits_for_the_assertions_before_it(from_data):
     length = load(BUFFERS["x"], ZERO)
     check = Assert(length, const(32), length >= 0, site=None)
     loop = For(Var("k", length if from_data else const(4)), tuple(block("y=a")))
-    assert (BARRIER in needed_barriers([check, BARRIER, loop], repeats=False)) == from_data
+    assert (BARRIER in eliminate_barriers([check, BARRIER, loop], repeats=False)) == from_data
 
 
 def points_of(mapping, around):

@@ -348,4 +348,4 @@ def test_rows_past_the_end_repeat_the_last():
 
 def test_long_strides_go_outside():
     given = nest("(x: f32[4, 5, 6]) -> y", "y[k, j, i] = x[i, j, k]")
-    assert [axis.name for axis in vectors.by_reach(given.kept, given.loads)] == ["i", "j", "k"]
+    assert [axis.name for axis in vectors.in_loop_order(given.kept, given.loads)] == ["i", "j", "k"]

@@ -29,8 +29,8 @@ def test_a_removed_barrier_gives_a_wrong_result(monkeypatch, removed):
         places = [n for n, s in enumerate(body) if s is loops.BARRIER]
         return body if removed is None else [s for n, s in enumerate(body) if n != places[removed]]
 
-    needed = thread_block.needed_barriers
-    monkeypatch.setattr(thread_block, "needed_barriers", without)
+    needed = thread_block.eliminate_barriers
+    monkeypatch.setattr(thread_block, "eliminate_barriers", without)
     assert all(in_both_orders(monkeypatch)) == (removed is None)
 
 
