@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from einsmith.frontend.ir import rewrite
@@ -18,6 +18,7 @@ from einsmith.frontend.ir.nodes import (
     Apply,
     Const,
     Expr,
+    Monomial,
     Param,
     Poly,
     Read,
@@ -90,13 +91,9 @@ class Printer:
             case Var() | Param():
                 return self.name(e, e.name)
             case Poly():
-                terms = [
-                    " * ".join([*map(self._operand, m), *([str(c)] if c != 1 or not m else [])])
-                    for m, c in e.terms.items()
-                ]
-                return " + ".join(terms).replace("+ -", "- ")
+                return self._sum(e.terms)
             case Apply("nonneg", (a,)):
-                return f"{self.text(a)} >= 0"
+                return self._order(a.terms if isinstance(a, Poly) and a not in self._shared else {(a,): 1})
             case Apply(op, (a, b)) if op in _INFIX:
                 return f"{self._operand(a)} {_INFIX[op]} {self._operand(b)}"
             case Apply(op, args):
@@ -106,6 +103,27 @@ class Printer:
             case Reduce(reducer, axes, body, guard):
                 return f"{reducer}[{self.ranges(axes)}{self.guard(guard)}]({self.text(body)})"
         raise TypeError(type(e))
+
+    def _sum(self, terms: Mapping[Monomial, int]) -> str:
+        """What is added, then what is subtracted, then the constant."""
+        text = ""
+        for factors, c in sorted(terms.items(), key=lambda term: (not term[0], term[1] < 0)):
+            scale = [str(abs(c))] if abs(c) != 1 or not factors else []
+            sign = (" - " if text else "-") if c < 0 else " + " if text else ""
+            text += sign + " * ".join([*map(self._operand, factors), *scale])
+        return text or "0"
+
+    def _order(self, terms: Mapping[Monomial, int]) -> str:
+        """That a sum is not negative, as one would write it: `n - k - 1 >= 0` is `k < n`."""
+        constant = terms.get((), 0)
+        low = {m: -c for m, c in terms.items() if m and c < 0}
+        high = {m: c for m, c in terms.items() if m and c > 0}
+        if not low:
+            return f"{self._sum(high)} >= {-constant}"
+        strict = constant < 0 or not high
+        if constant := constant + strict:
+            high[()] = constant
+        return f"{self._sum(low)} {'<' if strict else '<='} {self._sum(high)}"
 
     def _operand(self, e: Expr) -> str:
         infix = isinstance(e, Poly) or (isinstance(e, Apply) and e.op in (*_INFIX, "nonneg"))

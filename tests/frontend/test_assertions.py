@@ -55,8 +55,8 @@ def test_a_read_is_split_from_its_check(body, expected):
         ("e[i] = sum[k in 0..n[i]](x[k])\ny = x[0]", ""),
         ("y[i] = x[ids[i]] ?? 0", ""),
         ("y[i, d] = where(d > 1, w[ids[i], d], 0)", "assert 0 <= ids[i0] < 8 for i0 < 4"),
-        ("y[i, d] = where(d > i, w[ids[i], d], 0)", "assert 0 <= ids[i0] < 8 for i0 < 4, i1 < 3 if i0 * -1 + i1 - 1 >= 0"),
-        ("y[i] = sum[k in 0..n[i]](x[k])", "assert 0 <= minimum(i64(n[i]) - 1, 8) < 8 for i < 4 if i64(n[i]) - 1 >= 0"),
+        ("y[i, d] = where(d > i, w[ids[i], d], 0)", "assert 0 <= ids[i0] < 8 for i0 < 4, i1 < 3 if i0 < i1"),
+        ("y[i] = sum[k in 0..n[i]](x[k])", "assert 0 <= minimum(i64(n[i]) - 1, 8) < 8 for i < 4 if i64(n[i]) >= 1"),
         ("scan t < 4 { y[t, d] = w[ids[t], d] + (y[t - 1, d] ?? 0) }", "assert 0 <= ids[t] < 8 for t < 4"),
     ],
 )  # fmt: skip

@@ -65,14 +65,14 @@ def inverted(given):
             "g: f32[4]",
             "8",
             "y[2 * i] += g[i]",
-            "y[i0 < 8]: f32 = select((i0 % 2) * -1 >= 0, g[i0 // 2], 0)",
+            "y[i0 < 8]: f32 = select((i0 % 2) < 1, g[i0 // 2], 0)",
         ),
         (
             "g: f32[6], w: f32[3]",
             "8",
             "y[i + k] += g[i] * w[k]",
-            "y[i0 < 8]: f32 = sum[k < 3 if (i0 + k * -1 >= 0) & (i0 * -1 + k + 5 >= 0)]"
-            "(g[i0 + k * -1] * w[k])",
+            "y[i0 < 8]: f32 = sum[k < 3 if (k <= i0) & (i0 <= k + 5)]"
+            "(g[i0 - k] * w[k])",
         ),
         # Of the four values of `k`, only the two of the right parity are visited.
         (
@@ -80,8 +80,8 @@ def inverted(given):
             "14",
             "y[2 * i + k] += g[i] * w[k]",
             "y[i0 < 14]: f32 = "
-            "sum[k < 2 if (k * -1 + (i0 // 2) >= 0) & (k + (i0 // 2) * -1 + 5 >= 0)]"
-            "(g[k * -1 + (i0 // 2)] * w[k * 2 + (i0 % 2)])",
+            "sum[k < 2 if (k <= (i0 // 2)) & ((i0 // 2) <= k + 5)]"
+            "(g[(i0 // 2) - k] * w[k * 2 + (i0 % 2)])",
         ),
     ],
 )
@@ -106,7 +106,7 @@ def test_an_active_product_becomes_a_scan():
         result,
         """
         scan position < 8 {
-            y.1[position < 8]: f32 = select(position - 1 >= 0, y.1[position - 1], 1) * x[position]
+            y.1[position < 8]: f32 = select(position >= 1, y.1[position - 1], 1) * x[position]
         }
         y[]: f32 = y.1[7]
         """,
@@ -141,7 +141,7 @@ def differentiated(mode, given):
             }
             d_y.1[i0 < 8]: f32 = d_y[i0]
             scan t < 8 reversed {
-                d_y.2[t < 8]: f32 = d_y.1[t] + select(t * -1 + 6 >= 0, d_y.2[t + 1] * 0.5, 0)
+                d_y.2[t < 8]: f32 = d_y.1[t] + select(t < 7, d_y.2[t + 1] * 0.5, 0)
             }
             d_x.1[i0.1 < 8]: f32 = d_y.2[i0.1]
             d_x[i0.2 < 8]: f32 = d_x.1[i0.2]

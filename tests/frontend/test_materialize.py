@@ -24,8 +24,8 @@ CASES = {
     "a condition on indices becomes its guard, and one on data does not": (
         "y[i] = where(i > 1 and ok[i], sum(x[j] * i), 0)",
         """
-        y'[i < 4]: f32 = sum[j < 8 if i - 2 >= 0](x[j] * f32(i))
-        y[i < 4]: f32 = select((i - 2 >= 0) & ok[i], y'[i], 0)
+        y'[i < 4]: f32 = sum[j < 8 if i >= 2](x[j] * f32(i))
+        y[i < 4]: f32 = select((i >= 2) & ok[i], y'[i], 0)
         """,
     ),
     "a ragged loop also takes those on data, merged over its paths": (
@@ -46,7 +46,7 @@ CASES = {
     "under a ragged index it stays, with a guard": (
         "y[i] = max[k in 0..n[i]](sum[j < 2](x[(j + k) % 8]))",
         """
-        y'[i < 4]: f32 = max[k in 0..i64(n[i]) within 255](sum[j < 2 if i64(n[i]) + k * -1 - 1 >= 0](x[(k + j) % 8]))
+        y'[i < 4]: f32 = max[k in 0..i64(n[i]) within 255](sum[j < 2 if k < i64(n[i])](x[(k + j) % 8]))
         y[i < 4]: f32 = y'[i]
         """,
     ),

@@ -97,7 +97,7 @@ def lines(block, containing):
             "(x: f32[32]) -> y",
             "y[i < 32] = exp(x[i - 1] ?? 0)",
             """
-            y[lane4] = exp(x[lane4 - 1 if lane4 - 1 >= 0])
+            y[lane4] = exp(x[lane4 - 1 if lane4 >= 1])
             for step < 7 {
               y[lane4 + step * 4 + 4] = exp(x[lane4 + step * 4 + 3])
             }""",
@@ -164,7 +164,7 @@ def test_borders_are_peeled(size, shifts, expected):
             "max[k](x[k])",
             """
             max = -inf
-            max = maximum(select(lane4 * -1 + 2 >= 0, x[lane4 if lane4 * -1 + 2 >= 0], -inf), max)
+            max = maximum(select(lane4 < 3, x[lane4 if lane4 < 3], -inf), max)
             y[0] = reduce_maximum(max)""",
         ),
     ],
@@ -256,7 +256,7 @@ def test_a_packed_product(core):
     assert_loops(option.loops(given, core), expected)
 
 
-@pytest.mark.parametrize(("written", "first"), [([], "if tile * -1 >= 0 {"), (["b"], "for panel < 2 {")])  # fmt: skip
+@pytest.mark.parametrize(("written", "first"), [([], "if tile < 1 {"), (["b"], "for panel < 2 {")])  # fmt: skip
 def test_an_rhs_that_no_tile_changes_is_packed_in_the_first(written, first, core):
     given = product(2, 16, 8)
     core.tile = Var("tile", const(4))
@@ -301,7 +301,7 @@ def test_the_rhs_is_packed_as_panels_and_the_last_is_padded(core):
     i, j = given.kept
     block, packed = pack.as_panels(given, pack.rhs_of(given, i, j), j, 4, core)
     assert lines([*block, packed], "panels") == [
-        "panels[k * 4 + panel * 64 + lane4] = b[k * 6 + panel * 4 + lane4 if panel * -4 + lane4 * -1 + 5 >= 0]",
+        "panels[k * 4 + panel * 64 + lane4] = b[k * 6 + panel * 4 + lane4 if panel * 4 + lane4 < 6]",
         "y[i * 6 + j] add= a[i * 16 + k] * panels[k * 4 + (j // 4) * 64 + (j % 4)]",
     ]
     assert [(b.size.value, b.padded) for b in core.private] == [(2 * 16 * 4, True)]
@@ -396,7 +396,7 @@ def test_each_phase_gets_its_own_number_of_terms():
     phases, inner = splitting.without_padded_terms(nest("(x: f32[3], w: f32[2]) -> y", body))
     expected = """
         for p < 2 {
-          for k < ((p * -1) // 2) + 2 {
+          for k < ((-p) // 2) + 2 {
             y[p] add= exp(x[p + k * 2]) * w[k]
           }
         }"""

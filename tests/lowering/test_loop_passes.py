@@ -51,7 +51,7 @@ EXPANSIONS = {
         """
         sum = 0
         for k in 0..n[i] {
-          sum = select(n[i] + k * -1 - 1 >= 0, f64(x[k]), 0) + sum
+          sum = select(k < n[i], f64(x[k]), 0) + sum
         }
         result = f32(sum)
         y[i] = result
@@ -71,8 +71,8 @@ EXPANSIONS = {
         [Store(ids, lane, up_to_n(reducers.FIRST, lambda k: load(x, k) > 0, lane))],
         """
         first = 9223372036854775807
-        for k in 0..reduce_maximum(n[lane4]) while (first == 9223372036854775807) & (n[lane4] + k * -1 - 1 >= 0) {
-          first = select(((first == 9223372036854775807) & (n[lane4] + k * -1 - 1 >= 0)) & (0 < x[k]), k, first)
+        for k in 0..reduce_maximum(n[lane4]) while (first == 9223372036854775807) & (k < n[lane4]) {
+          first = select(((first == 9223372036854775807) & (k < n[lane4])) & (0 < x[k]), k, first)
         }
         ids[lane4] = first
         """,
@@ -84,9 +84,9 @@ EXPANSIONS = {
         for k in 0..n[i] {
           min = inf
           for k.1 in 0..n[k] {
-            min = minimum(select(n[k] + k.1 * -1 - 1 >= 0, x[k.1], inf), min)
+            min = minimum(select(k.1 < n[k], x[k.1], inf), min)
           }
-          max = maximum(select(n[i] + k * -1 - 1 >= 0, min, -inf), max)
+          max = maximum(select(k < n[i], min, -inf), max)
         }
         y[i] = max
         """,
@@ -96,7 +96,7 @@ EXPANSIONS = {
         """
         max = -9223372036854775808
         for k in 0..n[i] {
-          max = maximum(select(n[i] + k * -1 - 1 >= 0, ids[k], -9223372036854775808), max)
+          max = maximum(select(k < n[i], ids[k], -9223372036854775808), max)
         }
         for m < minimum(max, 64) {
           y[m] = z[m]
@@ -108,7 +108,7 @@ EXPANSIONS = {
         """
         max = -inf
         for k in 0..n[i] {
-          max = maximum(select(n[i] + k * -1 - 1 >= 0, x[k], -inf), max)
+          max = maximum(select(k < n[i], x[k], -inf), max)
         }
         if 0 < max {
           y[i] = max
@@ -118,10 +118,10 @@ EXPANSIONS = {
     "a guard skips the loop": (
         [Store(y, i, up_to_n(), guard=i < 3)],
         """
-        if i * -1 + 2 >= 0 {
+        if i < 3 {
           max = -inf
           for k in 0..n[i] {
-            max = maximum(select(n[i] + k * -1 - 1 >= 0, x[k], -inf), max)
+            max = maximum(select(k < n[i], x[k], -inf), max)
           }
           y[i] = max
         }
@@ -133,7 +133,7 @@ EXPANSIONS = {
         if not((0 <= ids[i]) & (ids[i] < 5)) {
           max = -inf
           for k in 0..n[i] {
-            max = maximum(select(n[i] + k * -1 - 1 >= 0, x[k], -inf), max)
+            max = maximum(select(k < n[i], x[k], -inf), max)
           }
           assert 0 <= ids[i] < 5 if 0 < max
         }
@@ -149,7 +149,7 @@ EXPANSIONS = {
         s = z[i]
         max = -inf
         for k in 0..n[i] {
-          max = maximum(select(n[i] + k * -1 - 1 >= 0, x[k] * r, -inf), max)
+          max = maximum(select(k < n[i], x[k] * r, -inf), max)
         }
         r = s
         s = max
@@ -202,18 +202,18 @@ def exp(e):
     [
         (
             build.where(i < 3, exp(load(x, i))),
-            "select(i * -1 + 2 >= 0, exp(x[i]) only if i * -1 + 2 >= 0, 0)",
+            "select(i < 3, exp(x[i]) only if i < 3, 0)",
         ),
         (
             build.where((i < 3) & (load(z, i) > 0), exp(load(x, i))) + 1,
-            "select((i * -1 + 2 >= 0) & (0 < z[i]), exp(x[i]) only if i * -1 + 2 >= 0, 0) + 1",
+            "select((i < 3) & (0 < z[i]), exp(x[i]) only if i < 3, 0) + 1",
         ),
         # The side is cheap, the condition depends on data, or the work is done anyway.
-        (build.where(i < 3, load(x, i) * 2), "select(i * -1 + 2 >= 0, x[i] * 2, 0)"),
+        (build.where(i < 3, load(x, i) * 2), "select(i < 3, x[i] * 2, 0)"),
         (build.where(load(z, i) > 0, exp(load(x, i))), "select(0 < z[i], exp(x[i]), 0)"),
         (
             build.select(i < 3, exp(load(x, i)) * 2, exp(load(x, i))),
-            "select(i * -1 + 2 >= 0, exp(x[i]) * 2, exp(x[i]))",
+            "select(i < 3, exp(x[i]) * 2, exp(x[i]))",
         ),
     ],
 )
@@ -228,7 +228,7 @@ def test_adjacent_stores_share_their_branch():
         """
         r = x[i]
         for j < 8 {
-          if j * -1 >= 0 {
+          if j < 1 {
             y[i] = r
             z[i] = r
           } else {

@@ -36,7 +36,7 @@ def shown(*expressions):
     ("signature", "body", "statement"),
     [
         ("(a: f32[8, 16], b: f32[16, 4]) -> y", "y[i, j] = sum[k](a[i, k] * b[k, j])", "y[i * 4 + j] add= a[i * 16 + k] * b[j + k * 4]"),
-        ("(x: f32[8]) -> y", "y[i < 8] = x[i - 1] ?? 0", "y[i] = x[i - 1 if i - 1 >= 0]"),
+        ("(x: f32[8]) -> y", "y[i < 8] = x[i - 1] ?? 0", "y[i] = x[i - 1 if i >= 1]"),
         ("(x: f32[8], ids: i64[8]) -> y: f32[4]", "y[ids[i]] += x[i]", "y[clamp(ids[i], 4)] scatter add= x[i]"),
     ],
     ids=["reduction", "guarded-load", "scatter"],
@@ -113,8 +113,8 @@ def test_the_first_block_of_a_reduction_overwrites():
 
     expected = """
         for block < 3 {
-          for k < minimum(block * -4 + 10, 4) {
-            y[0] add= x[block * 4 + k], overwrite if block * -1 >= 0
+          for k < minimum(-block * 4 + 10, 4) {
+            y[0] add= x[block * 4 + k], overwrite if block < 1
           }
         }"""
     assert_loops(in_blocks(whole, {whole.reduced[0]: 4}, body), expected)
@@ -143,8 +143,8 @@ def test_operands_are_the_largest_reused_parts():
     [
         (lambda i, k: k <= i, "0, i + 1, true"),
         (lambda i, k: k >= i, "i, 32, true"),
-        (lambda i, k: 2 * k <= i, "0, 32, i + k * -2 >= 0"),
-        (lambda i, k: i >= 4, "0, select(i - 4 >= 0, 32, 0), true"),
+        (lambda i, k: 2 * k <= i, "0, 32, k * 2 <= i"),
+        (lambda i, k: i >= 4, "0, select(i >= 4, 32, 0), true"),
     ],
     ids=["stop", "start", "not-with-a-slope-of-2", "invariant"],
 )
@@ -155,7 +155,7 @@ def test_conditions_become_bounds(guard, expected):
 
 def test_a_condition_on_an_inner_index_is_no_bound():
     i, k = index("i", 32), index("k", 32)
-    assert shown(*ragged.bounds(k <= i, k, [i])) == "0, 32, i + k * -1 >= 0"
+    assert shown(*ragged.bounds(k <= i, k, [i])) == "0, 32, k <= i"
 
 
 def test_one_loop_covers_the_hull_of_its_guards_which_stay():
@@ -169,7 +169,7 @@ def test_the_overlap_of_guards_tests_none():
     i, k = index("i", 30), index("k", 32)
     guards = [k <= i, k <= i + 1]
     parts = [(shown(p.start, p.extent), p.guards) for p in ragged.split_at_overlap(guards, k)]
-    assert parts == [("0, 0", guards), ("0, i + 1", [TRUE, TRUE]), ("i + 1, i * -1 + 31", guards)]
+    assert parts == [("0, 0", guards), ("0, i + 1", [TRUE, TRUE]), ("i + 1, -i + 31", guards)]
     assert not ragged.split_at_overlap([k <= i, k <= i], k)
 
 
@@ -201,8 +201,8 @@ def scalar_reduction(given):
     ("size", "reduction", "loop", "term"),
     [
         (32, "sum[k](where(k <= i, x[i, k], 0))", "k < i + 1", "x[i * 32 + k]"),
-        (32, "sum[k in i..32](x[i, k])", "k < i * -1 + 32", "x[i * 33 + k]"),
-        (8, "sum[k](where(k <= i, x[i, k], 0))", "k < 8", "select(i + k * -1 >= 0, x[i * 8 + k], 0)"),
+        (32, "sum[k in i..32](x[i, k])", "k < -i + 32", "x[i * 33 + k]"),
+        (8, "sum[k](where(k <= i, x[i, k], 0))", "k < 8", "select(k <= i, x[i * 8 + k], 0)"),
         (3, "sum[k](x[i, k])", "k < 3 unrolled", "x[i * 3 + k]"),
     ],
     ids=["mask", "range", "short-keeps-its-mask", "unrolled"],
@@ -320,8 +320,8 @@ def copy_in_vectors(extent, count, padded=False):
     ("extent", "padded", "tail"),
     [
         (8, False, ""),
-        (10, False, "y[lane4 + 8 if lane4 * -1 + 1 >= 0] = x[lane4 + 8 if lane4 * -1 + 1 >= 0]"),
-        (10, True, "y[lane4 + 8 if lane4 * -1 + 1 >= 0] = x[lane4 + 8]"),
+        (10, False, "y[lane4 + 8 if lane4 < 2] = x[lane4 + 8 if lane4 < 2]"),
+        (10, True, "y[lane4 + 8 if lane4 < 2] = x[lane4 + 8]"),
     ],
     ids=["none", "masked", "padded-buffer"],
 )
@@ -342,7 +342,7 @@ def test_rows_past_the_end_repeat_the_last():
     vectors.row_groups(Param("N", I64, 100, (1, 1000)), 2, lambda rows: seen.extend(rows) or [])
     assert [shown(*row) for row in seen] == [
         "rows * 2, true",
-        "minimum(rows * 2 + 1, N - 1), N + rows * -2 - 2 >= 0",
+        "minimum(rows * 2 + 1, N - 1), rows * 2 < N - 1",
     ]
 
 

@@ -13,8 +13,8 @@ SIGNATURE = "(x: f32[16], w: f32[16]) -> y"
     ("body", "expected"),
     [
         ("t[i] = exp(x[i])\ny[i] = t[i] + 1", "exp(x[i]) + 1"),
-        ("t[i] = x[i] + 1\ny[i < 16] = t[i] * t[15 - i]", "(x[i] + 1) * (x[i * -1 + 15] + 1)"),
-        ("t[i] = x[i] + 1\ny[i < 16] = t[i - 1] ?? 0", "select(i - 1 >= 0, x[i - 1] + 1, 0)"),
+        ("t[i] = x[i] + 1\ny[i < 16] = t[i] * t[15 - i]", "(x[i] + 1) * (x[-i + 15] + 1)"),
+        ("t[i] = x[i] + 1\ny[i < 16] = t[i - 1] ?? 0", "select(i >= 1, x[i - 1] + 1, 0)"),
         ("let t: f32[16]\nt[i] += 0 for i < 16\ny[i] = t[i] + x[i]", "x[i]"),
     ],
     ids=["read once", "cheap", "out of range", "idle scatter"],

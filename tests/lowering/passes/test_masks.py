@@ -15,22 +15,22 @@ SIGNATURE = "(x: f32[32, 32], v: f32[32, 4], keep: bool[32, 32]) -> y"
         (
             "p[i, j] = exp(where(j <= i, x[i, j], -inf))\ny[m] = sum(p[m, n])",
             """
-            p[i < 32, j < 32]: f32 = select(i + j * -1 >= 0, exp(x[i, j]), 0)
-            y[m < 32]: f32 = sum[n < 32 if m + n * -1 >= 0](p[m, n])
+            p[i < 32, j < 32]: f32 = select(j <= i, exp(x[i, j]), 0)
+            y[m < 32]: f32 = sum[n < 32 if n <= m](p[m, n])
             """,
         ),
         (
             "p[i, j] = where(j <= i, x[i, j], 0)\ny[m, e] = sum(p[m, n] * v[n, e])",
             """
-            p[i < 32, j < 32]: f32 = select(i + j * -1 >= 0, x[i, j], 0)
-            y[m < 32, e < 4]: f32 = sum[n < 32](select(m + n * -1 >= 0, p[m, n], 0) * v[n, e])
+            p[i < 32, j < 32]: f32 = select(j <= i, x[i, j], 0)
+            y[m < 32, e < 4]: f32 = sum[n < 32](select(n <= m, p[m, n], 0) * v[n, e])
             """,
         ),
         (
             "s[i, j] = sum(v[i, e] * v[j, e])\ny[m, n] = where(n <= m, s[m, n], 0)",
             """
-            s[i < 32, j < 32]: f32 = sum[e < 4 if i + j * -1 >= 0](v[i, e] * v[j, e])
-            y[m < 32, n < 32]: f32 = select(m + n * -1 >= 0, s[m, n], 0)
+            s[i < 32, j < 32]: f32 = sum[e < 4 if j <= i](v[i, e] * v[j, e])
+            y[m < 32, n < 32]: f32 = select(n <= m, s[m, n], 0)
             """,
         ),
     ],

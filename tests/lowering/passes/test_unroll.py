@@ -20,7 +20,7 @@ SIGNATURE = "(x: f32[4], m: f32[2, 2], long: f32[10], n: i64[]) -> y"
         ),
         (
             "y[i < 4] = sum[j < 2](where(j <= i, x[j], 0))",
-            "y[i < 4]: f32 = x[0] + select(i - 1 >= 0, x[1], 0)",
+            "y[i < 4]: f32 = x[0] + select(i >= 1, x[1], 0)",
         ),
     ],
 )
