@@ -76,7 +76,7 @@ class LlvmModule:
         function.attributes.add("nounwind")
         function.attributes.add("noinline")
         if not name.startswith("kernel"):
-            # These only pass pointers on. Optimising them would take a fifth of a small compile.
+            # These only pass pointers on. Code with vectors must be optimised, or LLVM may abort.
             function.attributes.add("optnone")
         return function
 

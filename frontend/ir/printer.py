@@ -93,7 +93,8 @@ class Printer:
             case Poly():
                 return self._sum(e.terms)
             case Apply("nonneg", (a,)):
-                return self._order(a.terms if isinstance(a, Poly) and a not in self._shared else {(a,): 1})
+                is_open = a not in self._shared
+                return self._order(a.terms if is_open and isinstance(a, Poly) else {(a,): 1})
             case Apply(op, (a, b)) if op in _INFIX:
                 return f"{self._operand(a)} {_INFIX[op]} {self._operand(b)}"
             case Apply(op, args):

@@ -71,8 +71,7 @@ def inverted(given):
             "g: f32[6], w: f32[3]",
             "8",
             "y[i + k] += g[i] * w[k]",
-            "y[i0 < 8]: f32 = sum[k < 3 if (k <= i0) & (i0 <= k + 5)]"
-            "(g[i0 - k] * w[k])",
+            "y[i0 < 8]: f32 = sum[k < 3 if (k <= i0) & (i0 <= k + 5)](g[i0 - k] * w[k])",
         ),
         # Of the four values of `k`, only the two of the right parity are visited.
         (
