@@ -74,7 +74,8 @@ class Tangent(Derived):
         pushed = iter(joint.outputs[len(primal.outputs) :])
         outputs = tuple(next(pushed) if y.dtype.is_float else replace(y) for y in primal.outputs)
         zeros = (ir.zeros(y, span) for y in outputs if not y.dtype.is_float)
-        return ir.Program(tuple(tensors.values()), (*seeds, *joint.body, *zeros), outputs)
+        body = (*seeds, *joint.body, *zeros)
+        return ir.Program(tuple(tensors.values()), body, ()).computing(outputs)
 
 
 def _seeds(

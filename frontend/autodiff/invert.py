@@ -107,7 +107,9 @@ class _System:
             if unknown in equation.free and (parts := algebra.linear(equation, unknown)):
                 slope = parts[0]
                 nonzero = slope.bounds[0] >= 1 or slope.bounds[1] <= -1
-                if nonzero and not (slope.free or slope.reads_memory):
+                # Solving `lo[i] + k = j` for a ragged `k` would search all rows for each element.
+                searches = unknown.is_ragged and parts[1].reads_memory
+                if nonzero and not (slope.free or slope.reads_memory or searches):
                     slopes[unknown] = slope
         return slopes
 

@@ -91,6 +91,8 @@ def between(name: str, lower: Scalar, upper: Scalar, scope: Scope) -> SourceInde
 
 def checks_over(indices: Sequence[SourceIndex], inner: Checks) -> Checks:
     """The checks of something that needs `inner` at all values of `indices`."""
+    if any(index.axis.bound is ZERO for index in indices):
+        return checks.NONE
     for index in reversed(indices):
         inner = checks.union(index.checks, checks.binds([index.axis], index.guard, inner))
     return inner

@@ -6,7 +6,7 @@ from support import jobs, op, shaped
 
 from einsmith.backends.cpu import codegen
 from einsmith.backends.cpu.module import LlvmModule
-from einsmith.lowering.cpu.lower import lower
+from einsmith.lowering.pipeline import lower
 from einsmith.lowering.target import Cpu, Machine
 
 

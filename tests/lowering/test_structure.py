@@ -253,7 +253,7 @@ def test_attention_packs_its_keys_once_for_all_queries_and_never_its_scores():
     q = shaped(8, 512, 64)
     lowered, _ = passes(TOUR.causal_attention, q, q, q)
     (only,) = lowered.kernels
-    guarded = [s for s in found_in(lowered, If) if s.condition.free and loops.written(s.body)]
+    guarded = [s for s in found_in(lowered, If) if s.condition.free and not s.otherwise]
     assert [b.name for s in guarded for b in loops.written(s.body)] == ["panels"] * 2
     assert "rows" not in [buffer.name for buffer in only.private]
 
