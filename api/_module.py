@@ -15,6 +15,7 @@ from einsmith._definition.units import restored_unit, standard_unit
 from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._dispatch.labels import new_label
 from einsmith._op import Op
+from einsmith._variadic import FAMILIES
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import CompileError, suggest
 from einsmith.frontend.sema.check import check
@@ -48,8 +49,10 @@ class Module:
                 raise UnknownOpError(f"{self.__name} has no op `{name}`", note=note)
             with STATE.compiling():
                 unit = self.__unit()
-                written = Written(self, unit, unit.operator(name))
-                self.__ops.setdefault(name, Op(Dispatcher(written)))
+                dispatcher = Dispatcher(Written(self, unit, unit.operator(name)))
+                family = FAMILIES.get(name) if self is std else None
+                op = family(dispatcher, compile) if family else Op(dispatcher)
+                self.__ops.setdefault(name, op)
         return self.__ops[name]
 
     def __getattr__(self, name: str) -> Op:

@@ -235,3 +235,14 @@ def test_what_has_no_translation_is_refused(opset, text, words):
 )
 def test_versions_without_shape_inference(name, expected):
     same(run(f"t = {name}(x, b)\n y = Cast<to = 1>(t)", 12, x=X, b=B), expected)
+
+
+def test_many_tensors_are_split_stacked_and_joined():
+    x, parts = normal(2, 20), [f"p{n}" for n in range(10)]
+    text = f"{', '.join(parts)} = Split<axis = 1>(x) "
+    text += "one = Constant<value_ints = [1]>() "
+    text += " ".join(f"u{part} = Unsqueeze({part}, one)" for part in parts)
+    text += f" s = Concat<axis = 1>({', '.join(f'u{part}' for part in parts[::-1])}) y = Mul(s, s)"
+    y, gradient = with_gradient(text, x)
+    close(y, np.stack(np.split(x, 10, 1)[::-1], 1) ** 2)
+    close(gradient, 2 * x)

@@ -124,6 +124,9 @@ for mode in ("edge", "reflect", "symmetric", "wrap"):
     case("pad", lambda x, at=at: x.flatten()[at], normal(3, 4, 1), pad_width=WIDTHS, mode=mode)
 case("concat", lambda a, b: torch.cat([a, b], 1), X, normal(3, 2, 19), axis=1)
 case("concat", lambda a, b: torch.cat([a, b], -1), normal(3, 5, 0), X, axis=-1)
+case("stack", lambda a, b: torch.stack([a, b], -2), X, Y, axis=-2)
+case("repeat", lambda x: x.repeat_interleave(3, 1), X, repeats=3, axis=-2)
+case("repeat", lambda x: x.repeat_interleave(2), X, repeats=2)
 case("split", lambda x: torch.stack(x.chunk(3, 1)), IMAGE, indices_or_sections=3, axis=1)
 case("depth_to_space", lambda x: F.pixel_shuffle(x, 2), normal(2, 8, 3, 5), block=2, mode="CRD")
 case(
@@ -173,6 +176,8 @@ case("sum", lambda x: x.sum(1), integers(256, 3, 70).astype(np.uint8), axis=1)
 case("prod", lambda x: x.prod(1), X, axis=1)
 case("argmax", torch.argmax, distinct(3, 4, 19))
 case("argmin", lambda x: x.argmin(1, True), distinct(3, 4, 19), axis=1, keepdims=True)
+case("norm", torch.linalg.vector_norm, X)
+case("norm", lambda x: x.abs().sum((0, 2), True), X, ord=1, axis=(0, -1), keepdims=True)
 case("cumsum", lambda x: x.cumsum(1), X, axis=1)
 case("cumsum", lambda x: x.flatten().cumsum(0), X)
 
@@ -183,6 +188,15 @@ case("take", lambda x, i: x[:, i], X, IDS - 2, axis=1)
 case("take", lambda x, i: x[i.clamp(0, 2)], X, IDS - 1, mode="clip")
 case("take", lambda x, i: x[..., i % 19], X, 9 * IDS - 9, axis=-1, mode="wrap")
 case("pick", lambda x, i: x.gather(1, i[:, None])[:, 0], X, integers(5, 3, 19), axis=1)
+COORDINATES = integers(6, 2, 4, 3) - 3
+case("gather_nd", lambda x, i: x[tuple(i)], X, COORDINATES)
+case(
+    "scatter_nd",
+    lambda x, i: x.new_zeros(3, 5, 19).index_put(tuple(i), x, accumulate=True),
+    normal(4, 3, 19),
+    COORDINATES,
+    shape=(3, 5, 19),
+)
 for k in (-2, 0, 3):
     case("diag", lambda x, k=k: x.diag(k), normal(5, 7), k=k)
     case("diag", lambda x, k=k: x.diag(k), normal(5), k=k)
@@ -274,6 +288,38 @@ def lstm(x, *weights):
 
 case("lstm", lstm, normal(4, 3, 5), normal(16, 5), normal(16, 4))
 
+
+def gru(x, w_ih, w_hh, b_ih=None, b_hh=None, h_0=None):
+    weights = [w for w in (w_ih, w_hh, b_ih, b_hh) if w is not None]
+    h_0 = x.new_zeros(3, 4) if h_0 is None else h_0
+    y, h = torch.gru(x, h_0[None], weights, b_ih is not None, 1, 0, False, False, False)
+    return y, h[0]
+
+
+GRU = normal(4, 3, 5), normal(12, 5) / 2, normal(12, 4) / 2
+case("gru", gru, *GRU)
+case("gru", gru, *GRU, normal(12), normal(12, seed=1), normal(3, 4))
+
+# Sequences
+LENGTHS = np.array([2, 5, 1])
+case(
+    "sequence_mask",
+    lambda x, n: torch.where((torch.arange(5) < n[:, None])[..., None], x, -1.5),
+    X,
+    LENGTHS,
+    value=-1.5,
+    axis=1,
+)
+case("sequence_last", lambda x, n: x[n - 1, torch.arange(3)], normal(5, 3, 19), LENGTHS)
+case(
+    "sequence_reverse",
+    lambda x, ns: torch.stack(
+        [torch.cat([x[:n, b].flip(0), x[n:, b]]) for b, n in enumerate(ns)], 1
+    ),
+    normal(5, 3, 19),
+    LENGTHS,
+)
+
 # Pooling
 WINDOWS = {"window": (3, 2), "stride": 2, "pad": 1, "ceil_mode": True}
 case("global_avg_pool", lambda x: x.mean((2, 3), True), IMAGE)
@@ -325,6 +371,14 @@ for mode, axes in {"instance": (1, 2, 3), "channel": 1, "spatial": (2, 3)}.items
     )
 case("softmax", lambda x: (x / 2).softmax(1), X, axis=1, temperature=2)
 case("log_softmax", lambda x: x.log_softmax(-1), X)
+case("softmin", lambda x: F.softmin(x / 2, 1), X, axis=1, temperature=2)
+case(
+    "masked_softmax",
+    lambda x, m: (x / 2).masked_fill(~m, -math.inf).softmax(-1),
+    X,
+    normal(5, 19) > 0,
+    temperature=2,
+)
 LABELS = integers(5, 3, 19)
 case(
     "softmax_cross_entropy", lambda x, i: F.cross_entropy(x, i, reduction="none"), X, LABELS, axis=1
