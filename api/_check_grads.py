@@ -18,6 +18,7 @@ from einsmith import _frameworks
 from einsmith._definition import cotangent_names
 from einsmith._dispatch.arguments import Attribute, element_type
 from einsmith._op import Op
+from einsmith._variadic import for_call
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.dsl.diagnostics import Error, ShapeError
 from einsmith.frontend.ir import dtypes
@@ -58,10 +59,11 @@ def check_grads(
     """
     if order < 1:
         raise ValueError(f"the order must be at least 1, not {order}")
-    if bridge := _frameworks.find(*inputs, *attributes.values()):
-        bridge.through(check_grads, op, *inputs, order=order, wrt=wrt, **attributes)
+    op, given = for_call(op, inputs, attributes)
+    if bridge := _frameworks.find(*given, *attributes.values()):
+        bridge.through(check_grads, op, *given, order=order, wrt=wrt, **attributes)
     else:
-        check_bound(op, *op._dispatcher.binder.bind(inputs, attributes), order, wrt)
+        check_bound(op, *op._dispatcher.binder.bind(given, attributes), order, wrt)
 
 
 def check_bound(
