@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from einsmith._dispatch.dispatcher import Dispatcher
+from einsmith._dispatch.lists import Lists
+from einsmith.dsl.diagnostics import Span
 from einsmith.frontend.ir.semantics import Array
 
 
@@ -23,6 +25,17 @@ class Bridge(Protocol):
         self, dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any
     ) -> Any:
         """Runs an op as one of the framework's own."""
+
+    def call_on_lists(self, lists: Lists) -> Any:
+        """Runs all the items of `op.map` at once, or gives None if each must be a `call`."""
+
+    def output_names(
+        self, dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[str, ...]:
+        """Those of the results of `call`."""
+
+    def delivery(self, name: str, value: Any, span: Span, *, out: Any) -> Callable[[], object]:
+        """Checks the `out` for a finished result, and gives the function that copies it there."""
 
 
 def find(*values: Any) -> Bridge | None:

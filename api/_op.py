@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from einsmith import _frameworks, backends
+from einsmith import _frameworks, _map, backends
 from einsmith._definition import Batched, Definition, Gradient, Step
 from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._dispatch.labels import new_label
+from einsmith._dispatch.lists import Lists
 from einsmith._dispatch.pull import Pull
 from einsmith._signature import signature
 from einsmith.backends.state import STATE
@@ -73,6 +74,14 @@ class Op:
             if bridge := _frameworks.find(*inputs, *attributes.values(), out):
                 return bridge.call(self._dispatcher, inputs, attributes, out)
         return self._dispatcher.run(inputs, attributes, out)
+
+    def map(self, /, *inputs: Any, out: Any = None, **attributes: Any) -> Any:
+        """Run the op on each item of the inputs that are lists. All items share the other inputs.
+
+        It gives a list, or a named tuple of lists, and `out` is a list or a tuple of lists. Every
+        item reads its inputs as they were before the call, so `out` may be those very lists.
+        """
+        return _map.run(self, Lists(self._dispatcher, inputs, attributes, out))
 
     def vjp(
         self, /, *inputs: Any, wrt: str | Sequence[str] | None = None, **attributes: Any

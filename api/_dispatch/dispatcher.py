@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from einsmith import backends
 from einsmith._definition import Definition, Step, derive
-from einsmith._dispatch.arguments import Binder
+from einsmith._dispatch.arguments import Attribute, Binder
 from einsmith._dispatch.destinations import Destinations, by_name
 from einsmith._dispatch.labels import new_label
 from einsmith._dispatch.plan import Plan
@@ -32,6 +32,8 @@ class Dispatcher:
         self.label = new_label(self)
         self.shortcuts: Any = None
         """Once the op has met tensors, the native table from such calls to their kernels."""
+        self.batches: Any = None
+        """Once the op has been mapped over lists, what `batch` keeps for such calls."""
         self._variants = Variants(definition)
         self._plans: dict[Hashable, Plan] = {}
         self._related: dict[Step | str, Dispatcher] = {}
@@ -61,6 +63,10 @@ class Dispatcher:
         outs = by_name("`out`", out, plan.output_names, plan.span)
         targets = Destinations(outs, plan.output_names, arrays, plan)
         return plan.result(targets.deliver(targets.run(plan.call)))
+
+    def plan_for(self, arrays: Mapping[str, AnyArray], attributes: Mapping[str, Attribute]) -> Plan:
+        """The CPU's plan for arguments that are already bound. Call it while compiling."""
+        return Plan(self.definition, "cpu", None, *self._variants.find(arrays, attributes))
 
     def plan(
         self, inputs: tuple[Any, ...], keywords: dict[str, Any]

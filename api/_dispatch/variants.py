@@ -6,8 +6,9 @@ parameter, within bounds that keep the schedule tuned for about the right size.
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from einsmith.frontend.elaborate.values import Value, weak
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.dtypes import F64, I64
 from einsmith.frontend.ir.nodes import Expr, Number, Param, Tensor, age, const
-from einsmith.frontend.ir.program import Program
+from einsmith.frontend.ir.program import Program, stages
 
 _T = TypeVar("_T")
 
@@ -28,6 +29,7 @@ _SMALL = 8
 _GROWTH = 16
 _MIN_LIMIT = 1024
 _MIN_HINT = 32
+_WIDE_BITS = 48
 
 
 @dataclass(eq=False)
@@ -61,12 +63,62 @@ class Variant:
         holds = all(bool(rewrite.evaluate(e, values)) == want for e, want in self.guards.items())
         return values if holds else None
 
+    def guard_parameters(self) -> dict[Expr, list[Param]]:
+        return {g: [e for e in rewrite.walk(g) if isinstance(e, Param)] for g in self.guards}
+
     def derived(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """Something that is made from the program once, such as machine code."""
         if key not in self._derived:
             self._derived[key] = make()
         result: _T = self._derived[key]
         return result
+
+
+class Leeway:
+    """How the numbers in the attributes may change while calls keep their variants and shapes."""
+
+    def __init__(self, numbers: Sequence[Number]) -> None:
+        self._numbers = numbers
+        self._fixed: set[int] = set()
+        self._variants: dict[Variant, Sequence[Expr]] = {}
+        self._guards: defaultdict[int, dict[Hashable, _Guard]] = defaultdict(dict)
+        """By the position of a number that they depend on."""
+
+    def add(self, variant: Variant, values: Mapping[Param, Number]) -> None:
+        first = len(variant.slots) - len(self._numbers)
+        slots = variant.slots[first:]
+        if variant not in self._variants:
+            self._variants[variant] = slots
+            shapes = (n for stage in stages(variant.program.body) for n in stage.tensor.shape)
+            sizes = {*variant.slots[:first], *rewrite.walk(*shapes)}
+            for k, slot in enumerate(slots):
+                if not isinstance(slot, Param) or slot in sizes or slots.count(slot) > 1:
+                    self._fixed.add(k)
+        for guard, parameters in variant.derived("guards", variant.guard_parameters).items():
+            others = tuple((p, values[p]) for p in parameters if p not in slots)
+            for k in (slots.index(p) for p in parameters if p in slots):
+                self._guards[k][guard, others] = guard, variant, others
+
+    def allows(self, numbers: Sequence[Number]) -> bool:
+        for k, (old, new) in enumerate(zip(self._numbers, numbers)):
+            # A guard could tell 0.0 from -0.0.
+            if old == new and math.copysign(1, old) == math.copysign(1, new):
+                continue
+            if k in self._fixed:
+                return False
+            bounds = (slots[k].bounds for slots in self._variants.values())
+            if isinstance(new, int) and not all(low <= new <= high for low, high in bounds):
+                return False
+            for guard, variant, others in self._guards.get(k, {}).values():
+                own = zip(self._variants[variant], numbers)
+                values = {p: n for p, n in (*own, *others) if isinstance(p, Param)}
+                if bool(rewrite.evaluate(guard, values)) != variant.guards[guard]:
+                    return False
+        return True
+
+
+_Guard = tuple[Expr, Variant, tuple[tuple[Param, Number], ...]]
+"""A guard, its variant, and the values of the sizes that it depends on."""
 
 
 @dataclass
@@ -78,22 +130,26 @@ class _Family:
 
 
 class Variants:
-    def __init__(self, definition: Definition) -> None:
-        self._definition = definition
+    def __init__(self, definition: Definition, any_size: bool = False) -> None:
+        """With `any_size`, sizes and strides are parameters at once, with wide bounds."""
+        self._definition, self._any_size = definition, any_size
         self._families: defaultdict[Hashable, _Family] = defaultdict(_Family)
 
     def find(
         self, arrays: Mapping[str, AnyArray], attributes: Mapping[str, Attribute]
     ) -> tuple[Variant, dict[Param, Number]]:
         attributes = dict(sorted(attributes.items()))
-        structure = _structure(arrays, attributes)
-        family = self._families[structure]
+        kinds = structure(arrays, attributes)
+        family = self._families[kinds]
         named = list(_numbers(arrays, attributes))
         numbers = [number for _, number in named]
         for variant in family.variants:
             if (values := variant.match(numbers)) is not None:
                 return variant, values
         slots = [_slot(name, n, family.seen[k] | {n}) for k, (name, n) in enumerate(named)]
+        if self._any_size:
+            wide = list(_wide_slots(arrays))
+            slots[: len(wide)] = wide
         while True:
             sizes = Sizes({p: n for p, n in zip(slots, numbers) if isinstance(p, Param)})
             arguments, strides = _arguments(arrays, attributes, iter(slots))
@@ -104,7 +160,7 @@ class Variants:
             for kept, dropped in (sorted(pair, key=age) for pair in sizes.equal_parameters):
                 slots = [kept if slot is dropped else slot for slot in slots]
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-        family.variants.append(Variant(program, tensors, strides, slots, sizes.guards, structure))
+        family.variants.append(Variant(program, tensors, strides, slots, sizes.guards, kinds))
         for k, number in enumerate(numbers):
             family.seen[k].add(number)
         return family.variants[-1], sizes.values
@@ -141,7 +197,7 @@ def symbolic(
     return program, sizes, places
 
 
-def _structure(arrays: Mapping[str, AnyArray], attributes: Mapping[str, Attribute]) -> Hashable:
+def structure(arrays: Mapping[str, AnyArray], attributes: Mapping[str, Attribute]) -> Hashable:
     def kind(value: Attribute) -> Hashable:
         if isinstance(value, tuple):
             return tuple(map(kind, value))
@@ -163,6 +219,22 @@ def _numbers(
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, int | float) and not isinstance(item, bool):
                 yield name, item
+
+
+def attribute_numbers(attributes: Mapping[str, Attribute]) -> list[Number]:
+    """For attributes that are sorted by name, the numbers that a variant's last slots stand for."""
+    return [number for _, number in _numbers({}, attributes)]
+
+
+def _wide_slots(arrays: Mapping[str, AnyArray]) -> Iterator[Expr]:
+    """Their bounds are as wide as they can be while the product of an array's sizes cannot wrap."""
+    rank = max((len(array.shape) for array in arrays.values()), default=0)
+    for name, number in _numbers(arrays, {}):
+        if number < 2:
+            yield _slot(name, number, {number})
+        else:
+            limit = max(_GROWTH * int(number), _MIN_LIMIT, 2 ** (_WIDE_BITS // rank))
+            yield Param(name, I64, max(number, _MIN_HINT), (2, limit))
 
 
 def _slot(name: str, number: Number, seen: set[Number]) -> Expr:

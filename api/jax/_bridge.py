@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from einsmith._dispatch import bridges
+from einsmith._dispatch import batch, bridges
 from einsmith._dispatch.arguments import Attribute, as_array, element_type
 from einsmith._dispatch.dispatcher import Dispatcher
+from einsmith._dispatch.lists import Lists
 from einsmith._dispatch.outputs import result
 from einsmith.backends.cuda.arrays import AnyArray
-from einsmith.dsl.diagnostics import BackendError, ShapeError
+from einsmith.dsl.diagnostics import BackendError, ShapeError, Span
 from einsmith.frontend.ir import dtypes
 from einsmith.frontend.ir.dtypes import I64, DType
 from einsmith.frontend.ir.semantics import Array
@@ -23,6 +24,7 @@ from einsmith.jax import _primitive, _shapes
 from einsmith.jax._passes import Call, Pass, attributes_text
 
 _SIMPLE = frozenset([int, float, bool, str, type(None)])
+_NO_OUT = "JAX arrays do not change, so there can be no `out`"
 _NARROW_TYPES = frozenset(dtype.numpy for dtype in dtypes.BY_NAME.values() if dtype.bits < 64)
 
 
@@ -59,7 +61,7 @@ def _on_host(value: Any) -> bool:
 
 def call(op: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any) -> Any:
     if out is not None:
-        raise ShapeError("JAX arrays do not change, so there can be no `out`")
+        raise ShapeError(_NO_OUT)
     arrays = [value for value in (*inputs, *keywords.values()) if owns(value)]
     if op.backend not in (None, "cpu") or not all(map(_on_host, arrays)):
         return through(op.run, tuple(inputs), dict(keywords))
@@ -69,6 +71,43 @@ def call(op: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any], out
         return _positional(op, tuple(keywords.items()), repr(keywords))(*copies)
     own, operands = _bind(op, inputs, keywords)
     return _jitted(own)(*operands)
+
+
+def call_on_lists(lists: Lists) -> Any:
+    """Arrays that have values go past XLA, which would compile once for each shape."""
+    if lists.outs:
+        raise ShapeError(_NO_OUT)
+    if jax.device_count() > 1 or not all(map(_is_concrete, lists.values())):
+        return None
+    if any(map(owns, jax.tree.leaves(lists.attributes))):
+        return None
+    views = {
+        k: jax.tree.map(lambda x: view(x) if owns(x) else x, v) for k, v in lists.inputs.items()
+    }
+    found = batch.run(Lists(lists.dispatcher, *lists.call(views), None), batch.Library())
+    # A plain call knows what to do with a type that JAX does not have.
+    if found is None or not all(_exists(array.dtype) for array in jax.tree.leaves(found)):
+        return None
+    return jax.tree.map(adopt, found)
+
+
+def _is_concrete(value: Any) -> bool:
+    """Whether it means to NumPy's kernels what it means to a plain call."""
+    if not owns(value):
+        return type(value) in _SIMPLE or (type(value) is np.ndarray and _exists(value.dtype))
+    if isinstance(value, jax.core.Tracer) or jnp.issubdtype(value.dtype, jax.dtypes.extended):
+        return False
+    return _on_host(value) and not value.weak_type
+
+
+def output_names(
+    op: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[str, ...]:
+    return tuple(op.definition.outputs(_bind(op, inputs, keywords)[0].floats))
+
+
+def delivery(name: str, value: Any, span: Span, *, out: Any) -> Callable[[], object]:
+    raise ShapeError(_NO_OUT)
 
 
 def _is_traceable(value: Any) -> bool:

@@ -9,21 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from einsmith._dispatch import destinations
 from einsmith._dispatch.destinations import by_name
 from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._dispatch.outputs import result
 from einsmith.backends.cpu.runtime import runtime
-from einsmith.dsl.diagnostics import BackendError, ShapeError
+from einsmith.dsl.diagnostics import BackendError, ShapeError, Span
 from einsmith.torch import _autocast, _eager, _modes
 from einsmith.torch._arguments import Binding, as_tensor, binding, kind_of, sort
 from einsmith.torch._call import Call, split_numbers
 from einsmith.torch._distributed import apply_distributed, is_distributed
 from einsmith.torch._kernels import Run
+from einsmith.torch._lists import call_on_lists
 from einsmith.torch._native import native
 from einsmith.torch._shield import shielded
 from einsmith.torch._tensors import VIEWS, has_memory, is_readable, owns, stand_in
 
-__all__ = ["call", "owns", "stand_in", "through"]
+__all__ = ["call", "call_on_lists", "delivery", "output_names", "owns", "stand_in", "through"]
 
 _MAX_COPIED_BYTES = 1 << 19
 """Up to this size, copying a result into `out` is quicker than arranging to write it there."""
@@ -133,6 +135,35 @@ def _are_large(tensors: Sequence[Tensor]) -> bool:
     return any(type(t) in _modes.PLAIN_TYPES and t.nbytes > _MAX_COPIED_BYTES for t in tensors)
 
 
+def _refuse_gradients(tensors: Sequence[Tensor]) -> None:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise ShapeError("a call with `out` has no gradient", note="put it under `torch.no_grad()`")
+
+
+def output_names(
+    dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[str, ...]:
+    """Which outputs a gradient has depends on which of its inputs are floats."""
+    if dispatcher.definition.steps:
+        return _bind(dispatcher, inputs, keywords)[2].outputs
+    return tuple(dispatcher.definition.outputs(()))
+
+
+def delivery(name: str, value: Any, span: Span, *, out: Any) -> Callable[[], object]:
+    _refuse_gradients([tensor for tensor in (value, out) if owns(tensor)])
+    if owns(value) and owns(out):
+        _check_out(name, value, out, span)
+        return lambda: out.copy_(value)
+    deliver: Callable[[], object] = through(destinations.delivery, name, value, span, out=out)
+    return deliver
+
+
+def _check_out(name: str, value: Tensor, out: Tensor, span: Span) -> None:
+    if (out.shape, out.dtype) != (value.shape, value.dtype):
+        wanted, given = (f"{t.dtype}{list(t.shape)}" for t in (value, out))
+        raise ShapeError(f"the `out` for `{name}` must be {wanted}, not {given}", span)
+
+
 def _into(
     dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any
 ) -> Any:
@@ -140,8 +171,7 @@ def _into(
     outs = _listed(out)
     changed = [tensor for tensor in outs if owns(tensor)]
     tensors = [value for value in (*inputs, *keywords.values(), *changed) if owns(value)]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        raise ShapeError("a call with `out` has no gradient", note="put it under `torch.no_grad()`")
+    _refuse_gradients(tensors)
     eager = not torch.compiler.is_dynamo_compiling()
     if len(changed) < sum(array is not None for array in outs) or (
         eager and _are_large(changed) and _are_plain(tensors)
@@ -151,18 +181,10 @@ def _into(
     if found is None:
         found = call(dispatcher, inputs, keywords, None)
     several, span = isinstance(found, tuple), dispatcher.binder.span
-    # Which outputs a gradient has depends on which of its inputs are floats.
-    definition = dispatcher.definition
-    names = (
-        _bind(dispatcher, inputs, keywords)[2].outputs
-        if definition.steps
-        else definition.outputs(())
-    )
+    names = output_names(dispatcher, inputs, keywords)
     results = list(found) if several else [found]
     for n, target in enumerate(by_name("`out`", out, names, span)):
         if target is not None:
-            if (target.shape, target.dtype) != (results[n].shape, results[n].dtype):
-                wanted, given = (f"{t.dtype}{list(t.shape)}" for t in (results[n], target))
-                raise ShapeError(f"the `out` for `{names[n]}` must be {wanted}, not {given}", span)
+            _check_out(names[n], results[n], target, span)
             results[n] = target.copy_(results[n])
     return type(found)(*results) if several else results[0]

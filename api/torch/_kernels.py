@@ -120,7 +120,7 @@ def _runner(
 ) -> Run:
     """`places` number the tensors and then the results. Those with an offset are `residuals`."""
     device = "cpu" if plan.device is None else f"cuda:{plan.device.ordinal}"
-    allocators = [_allocator(shape, torch_type(dtype), device) for shape, dtype in results]
+    allocators = [allocator(shape, torch_type(dtype), device) for shape, dtype in results]
     executable = kernel.compiled.executable
     if isinstance(executable, Executable) and all(tensor.is_cpu for tensor in tensors):
         layouts: list[Any] = [*map(layout, tensors), *(bridges.unread(*r) for r in results)]
@@ -147,7 +147,7 @@ def _runner(
 
 
 @functools.lru_cache(maxsize=1024)
-def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Callable[[], Tensor]:
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Callable[[], Tensor]:
     """`empty_like` is the quickest way to a new tensor. It makes a broadcast one row-major."""
     template = torch.empty((), dtype=dtype, device=device).expand(shape)
     allocate = functools.partial(torch.empty_like, template)

@@ -297,6 +297,7 @@ class _Native:
         self.caller, self._forked = runtime().borrowing(0, 0), ctypes.c_int64(0)
         capsule = Tensor.__dlpack_c_exchange_api__
         exchange = ExchangeAPI.from_address(capsule_pointer(capsule, b"dlpack_exchange_api"))
+        self.describe: int = exchange.describe
         # Symbols are also looked up in the libraries that this one needs.
         library = ctypes.CDLL(sys.modules["torch._C"].__file__)
         symbols = {f"einsmith_object_{name}": id(value) for name, value in _OBJECTS.items()}

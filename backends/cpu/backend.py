@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from einsmith.backends import PASS_HOOKS
 from einsmith.backends.cpu import codegen, jit
@@ -15,7 +15,7 @@ from einsmith.backends.state import STATE
 from einsmith.frontend.ir.job import Job, Passes
 from einsmith.frontend.ir.program import Program
 from einsmith.lowering import pipeline
-from einsmith.lowering.loop_ir.loops import Module
+from einsmith.lowering.loop_ir.loops import Buffer, Module
 from einsmith.lowering.schedule.choices import Schedule
 
 
@@ -24,10 +24,15 @@ def _emit(module: Module) -> LlvmModule:
 
 
 def build(job: Job, schedule: Schedule | None = None) -> Executable:
-    module = _emit(pipeline.lower(job, host().target, schedule, PASS_HOOKS))
+    return load(pipeline.lower(job, host().target, schedule, PASS_HOOKS))
+
+
+def load(loops: Module, overlapping: Collection[Buffer] = ()) -> Executable:
+    """Compiles finished loops. No argument may overlap another, but for the `overlapping` ones."""
+    module = LlvmModule(loops, host(), overlapping)
     code, cached = jit.object_code(module.text)
     STATE.count(cached)
-    return Executable(code, parameter_layout(job.parameters), module.sites)
+    return Executable(code, parameter_layout(loops.parameters), module.sites)
 
 
 def split(primal: Program, joint: Program) -> Passes:

@@ -10,7 +10,7 @@ user's name.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -63,9 +63,11 @@ class _CpuExpressions(Expressions):
 class LlvmModule:
     """`text` is the LLVM IR, and `sites` are the checks that a recorded failure refers to."""
 
-    def __init__(self, loop_module: Module, machine: Machine) -> None:
+    def __init__(
+        self, loop_module: Module, machine: Machine, overlapping: Collection[Buffer] = ()
+    ) -> None:
         self.sites = Sites()
-        self._loops, self._machine = loop_module, machine
+        self._loops, self._machine, self._overlapping = loop_module, machine, overlapping
         self._module = ir.Module("einsmith")
         self._run([self._task(n, kernel) for n, kernel in enumerate(loop_module.kernels)])
         self.text = str(self._module)
@@ -94,8 +96,9 @@ class LlvmModule:
         types = [memory_type(buffer.dtype).as_pointer() for buffer in buffers]
         function = self._function(f"kernel{number}", ir.VoidType(), I64, _WORDS, _WORDS, *types)
         task, parameters, failure, *pointers = function.args
-        for pointer in pointers:
-            pointer.add_attribute("noalias")
+        for buffer, pointer in zip(buffers, pointers):
+            if buffer not in self._overlapping:
+                pointer.add_attribute("noalias")
         code = Code(function)
         emit = self._emitter(code, parameters, failure, dict(zip(buffers, pointers)))
         emit.bound[kernel.task] = task

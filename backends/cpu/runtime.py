@@ -147,6 +147,11 @@ class Runtime:
         finally:
             self._current.reset(token)
 
+    def ensure_threads(self) -> None:
+        """Starts the pool, unless this process has done so."""
+        if not self._threads.value:
+            self.start_threads()
+
     def start_threads(self) -> None:
         with STATE.lock:
             while STATE.threads > self._started and self._start(self._started):
