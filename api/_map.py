@@ -26,9 +26,9 @@ def run(call: Callable[..., Any], lists: Lists) -> Any:
 
 
 def _together(lists: Lists) -> Any:
-    values = lists.values()
-    # The framework is a matter of types, so one value of each is enough to ask about.
-    if bridge := _frameworks.find(*dict(zip(map(type, values), values)).values()):
+    columns = (*lists.inputs.values(), *lists.outs.values())
+    # If another framework's array comes later in a list, the batch declines.
+    if bridge := _frameworks.find(*(c[0] if isinstance(c, list) else c for c in columns)):
         return bridge.call_on_lists(lists)
     return batch.run(lists, batch.Library())
 

@@ -6,8 +6,6 @@ tables. A later call with the same layouts only fills in the addresses and the a
 
 from __future__ import annotations
 
-import itertools
-import math
 import struct
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -19,15 +17,14 @@ import numpy as np
 from einsmith._dispatch.arguments import Attribute, adopt, element_type, float_names
 from einsmith._dispatch.destinations import check_out, writeable
 from einsmith._dispatch.dispatcher import Dispatcher
-from einsmith._dispatch.item_kernels import MAX_RANGE, Flat, ItemKernels, work
+from einsmith._dispatch.item_kernels import ItemKernels, work
 from einsmith._dispatch.lists import Lists
 from einsmith._dispatch.outputs import result
 from einsmith._dispatch.overlaps import Overlaps
-from einsmith._dispatch.plan import Plan
+from einsmith._dispatch.pieces import Item, Tables
 from einsmith._dispatch.variants import Leeway, attribute_numbers, structure
 from einsmith.backends.cpu import batch as native
 from einsmith.backends.cpu.arrays import allocator
-from einsmith.backends.cpu.executable import Executable
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.runtime import Caller, runtime
 from einsmith.backends.cuda.arrays import is_row_major, reach
@@ -42,10 +39,8 @@ _MAX_BATCHES = 4
 """For one layout. They differ in attributes that their programs depend on."""
 _PIECE_WORK = 256
 """What starting a kernel costs. Work is counted in the elements that are loaded and stored."""
-_MIN_TASK_WORK = 1 << 16
+_MIN_TASK_WORK, _MAX_TASK_WORK = 1 << 16, 1 << 19
 _TASKS_PER_THREAD = 16
-_RANGE_STEP = 64
-"""Ranges start at multiples of this, so that two threads seldom write to one cache line."""
 
 
 def _assign(out: Any, value: Any) -> None:
@@ -69,18 +64,6 @@ class UnreadableError(Exception):
     """A kernel cannot read an input where it is."""
 
 
-@dataclass
-class _Item:
-    arrays: Mapping[str, Any]
-    plan: Plan
-    slots: list[int]
-    """Where the address of each input is, in the table of a call."""
-    shapes: list[tuple[int, ...]]
-    """Of the inputs, and then of the outputs."""
-    flat: Flat | None
-    work: int
-
-
 class Batch:
     """The table of a call has the addresses of its values, of its outputs, and of its numbers."""
 
@@ -101,7 +84,7 @@ class Batch:
         self._literals: dict[tuple[int, DType], tuple[int, str, int]] = {}
         """By the position and type of a Python number: its own position, its input and its item."""
         self._value_count = len(values)
-        items: list[_Item] = []
+        items: list[Item] = []
         for n in range(lists.count):
             try:
                 items.append(self._item(lists, n, views, inputs, kernels))
@@ -119,7 +102,7 @@ class Batch:
         views: Sequence[Any],
         inputs: Mapping[int | str, Sequence[int]],
         kernels: ItemKernels,
-    ) -> _Item:
+    ) -> Item:
         dispatcher, positions = lists.dispatcher, {k: column[n] for k, column in inputs.items()}
         positional, keywords = lists.call({k: views[p] for k, p in positions.items()})
         arrays, _ = dispatcher.binder.bind(positional, keywords)
@@ -138,12 +121,12 @@ class Batch:
         shapes = [array.shape for array in arrays.values()]
         shapes += map(plan.shape, plan.variant.program.outputs)
         flat = kernels.flat(plan.variant, self._attributes)
-        return _Item(arrays, plan, slots, shapes, flat, work(plan, shapes))
+        return Item(arrays, plan, slots, shapes, flat, work(plan, shapes))
 
     def _place_outputs(
         self,
         lists: Lists,
-        items: Sequence[_Item],
+        items: Sequence[Item],
         views: Sequence[Any],
         outs: Sequence[Sequence[int] | None],
         library: Library,
@@ -183,14 +166,14 @@ class Batch:
         self._overlaps = Overlaps(reaches, twins)
         self._out_positions, self._writable = np.array(self._outs), np.array(writable)
 
-    def _divide(self, lists: Lists, items: Sequence[_Item]) -> None:
+    def _divide(self, lists: Lists, items: Sequence[Item]) -> None:
         """Cuts the items into pieces, and gathers those into tasks of about equal work."""
         threads, total = host().target.threads, sum(item.work for item in items)
-        grain = max(_MIN_TASK_WORK, total // (threads * _TASKS_PER_THREAD))
+        grain = min(max(_MIN_TASK_WORK, total // (threads * _TASKS_PER_THREAD)), _MAX_TASK_WORK)
         # An item that cannot be cut, and would keep the other threads waiting, gets them all.
         limit = max(grain, total // (2 * threads)) if threads > 1 else total
         alone = {n for n, item in enumerate(items) if not item.flat and item.work > limit}
-        tables, starts, load = _Tables(), [0], 0
+        tables, starts, load = Tables(), [0], 0
         for n in [*(n for n in range(len(items)) if n not in alone), *sorted(alone)]:
             item, first = items[n], self._value_count + n * len(self._names)
             slots = [*item.slots, *range(first, first + len(self._names))]
@@ -267,70 +250,6 @@ class Batch:
                 library.assign(outputs[k], array)
         count = len(self._names)
         return result(self._names, [outputs[k::count] for k in range(count)])
-
-
-class _Tables:
-    """What `native.run` takes, with slots and offsets in place of pointers."""
-
-    def __init__(self) -> None:
-        self.owners: list[tuple[int, Executable]] = []
-        """The item and the kernel of each piece."""
-        self.pieces: list[tuple[int, int]] = []
-        self.records: list[int] = []
-        self.slots: list[int] = []
-        self.offsets: list[int] = []
-        self.patches: list[tuple[int, int]] = []
-        """Pairs of a word of the records, and the number of the attributes that it holds."""
-        self._flat_records: dict[tuple[Executable, int], int] = {}
-
-    def add_whole(self, n: int, item: _Item, slots: Sequence[int], count: int) -> int:
-        """Adds an item as one piece, and gives its work. The attributes have `count` numbers."""
-        kernel, variant = item.plan.call, item.plan.variant
-        executable = kernel.compiled.executable
-        assert isinstance(executable, Executable)
-        numbers = variant.slots[len(variant.slots) - count :]
-        places = [(k, numbers.index(p)) for k, p in enumerate(variant.parameters) if p in numbers]
-        record = self._record(executable, kernel.values, places)
-        self._piece(n, executable, record, slots, [0] * len(slots))
-        return item.work
-
-    def add_ranges(
-        self, n: int, item: _Item, flat: Flat, slots: Sequence[int], grain: int
-    ) -> list[int]:
-        """Adds an element-wise item in ranges of about `grain` work, and gives the work of each."""
-        size, tensors = math.prod(item.shapes[-1]), (*flat.program.inputs, *flat.program.outputs)
-        widths = [tensor.dtype.size if tensor.shape else 0 for tensor in tensors]
-        count = max(-(-size // (MAX_RANGE - _RANGE_STEP)), item.work // grain)
-        count = max(1, min(count, size // (2 * _RANGE_STEP)))
-        cuts = [size * k // count // _RANGE_STEP * _RANGE_STEP for k in range(count)]
-        loads = []
-        for start, stop in itertools.pairwise([*cuts, size]):
-            if (key := (flat.executable, stop - start)) not in self._flat_records:
-                numbers = range(len(flat.executable.layout) - 1)
-                self._flat_records[key] = self._record(
-                    flat.executable, [key[1], *(0 for _ in numbers)], [(k + 1, k) for k in numbers]
-                )
-            offsets = [start * width for width in widths]
-            self._piece(n, flat.executable, self._flat_records[key], slots, offsets)
-            loads.append(item.work * (stop - start) // size)
-        return loads
-
-    def _record(
-        self, executable: Executable, values: Sequence[Number], places: Sequence[tuple[int, int]]
-    ) -> int:
-        """`places` are pairs of a parameter and the number of the attributes that it is."""
-        start = len(self.records)
-        self.records += memoryview(executable.record(values)).cast("q")
-        self.patches += [(start + 1 + parameter, number) for parameter, number in places]
-        return start
-
-    def _piece(
-        self, n: int, kernel: Executable, record: int, slots: Sequence[int], offsets: Sequence[int]
-    ) -> None:
-        self.owners.append((n, kernel))
-        self.pieces.append((record, len(self.slots)))
-        self.slots += slots
-        self.offsets += offsets
 
 
 def _words(numbers: Sequence[Number]) -> Array:

@@ -37,11 +37,15 @@ def build(job: Job) -> tuple[Executable, bool]:
 
 
 def loads_before_storing(module: Module, buffers: Collection[Buffer]) -> bool:
-    """Whether one iteration makes all accesses to each offset of `buffers`, and its loads first."""
-    start = ZERO
+    """Whether, at each offset of `buffers`, every load comes before every store.
+
+    From the first loop that stores, one iteration must make all the accesses to an offset.
+    """
+    start, storing = ZERO, False
     for kernel in module.kernels:
         for loop in kernel.body:
-            if not any(buffer in buffers for buffer in loops.buffers([loop])):
+            storing = storing or not loops.written([loop]).isdisjoint(buffers)
+            if not storing or not any(buffer in buffers for buffer in loops.buffers([loop])):
                 continue
             if not isinstance(loop, For) or kernel.task.extent is not ONE:
                 return False

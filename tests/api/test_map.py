@@ -164,7 +164,7 @@ def test_what_depends_on_the_shape_is_not_lost():
 
 def test_one_kernel_and_one_native_call_for_all_shapes(native_calls, monkeypatch):
     random = np.random.default_rng(0)
-    shapes = [tuple(random.integers(1, 7, random.integers(0, 3))) + (n + 2,) for n in range(60)]
+    shapes = [(*random.integers(1, 7, random.integers(0, 3)), n + 2) for n in range(60)]
     shapes[7] = (1000, 1001)
     op, xs, ys, before = afresh(OPS.axpy), arrays(shapes), arrays(shapes, 1), kernels()
     expected = wide(xs)

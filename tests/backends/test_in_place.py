@@ -26,10 +26,20 @@ def sweep(start, outputs=(X, Y), shift=0, early=True):
         ([sweep(ZERO), sweep(const(32))], True),
         ([sweep(ZERO), sweep(const(24))], False),
         ([sweep(ZERO, [X]), sweep(ZERO, [Y])], False),
+        ([sweep(ZERO, []), sweep(ZERO)], True),
+        ([sweep(ZERO), sweep(ZERO, [])], False),
         ([sweep(ZERO, shift=1)], False),
         ([sweep(ZERO, early=False)], False),
     ],
-    ids=["in order", "overlapping", "a loop each", "shifted", "a load after a store"],
+    ids=[
+        "in order",
+        "overlapping",
+        "a loop each",
+        "loads first",
+        "loads last",
+        "shifted",
+        "a load after a store",
+    ],
 )
 def test_loads_before_storing(body, safe):
     kernel = loops.Kernel(Var("task", ONE), tuple(body), ())

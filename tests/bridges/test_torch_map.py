@@ -91,6 +91,7 @@ def test_transforms_and_meta_tensors():
     assert [t.shape for t in OPS.axpy.map(metas, metas)] == SHAPES
 
 
+@pytest.mark.full
 def test_compile():
     def step(xs, ys):
         found = OPS.both.map(xs, ys)
