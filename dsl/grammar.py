@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Callable
 from importlib import resources
 from typing import Any
@@ -25,11 +26,14 @@ _TERMINALS = {
 }
 _HABITS = {
     "@": "write a product with indices: `c[m, n] = sum(a[m, k] * b[k, n])`",
-    ":": "there are no slices; give the index a range: `y[i < N - 1] = x[i + 1]`",
+    ":": "a slice is a whole axis; for a part, give an index a range: `y[i < N - 1] = x[i + 1]`",
+    "...": "`...` is a subscript in a call of an op; elsewhere, name the axes with a pack: `*B`",
     "'": "strings take double quotes",
     ";": "each statement takes a line of its own",
     "if": "to choose between values, write `where(condition, a, b)`",
 }
+_OPEN_SLICE = re.compile(r"[\[,] *: *$")
+"""What stands before the `3` of `x[:3]`."""
 
 
 def tree(source: Source) -> Any:
@@ -82,7 +86,8 @@ def _syntax_error(source: Source, error: Any) -> CompileError:
     start = min(start, len(source.text))
     span = Span(source, start, start + len(text))
     label = f"expected {' or '.join(wanted)}" if wanted else ""
-    return CompileError(f"unexpected {found}", labels=[(span, label)], note=_HABITS.get(text))
+    habit = ":" if _OPEN_SLICE.search(source.text, max(0, start - 80), start) else text
+    return CompileError(f"unexpected {found}", labels=[(span, label)], note=_HABITS.get(habit))
 
 
 def _describe(terminal: str) -> str:

@@ -33,6 +33,8 @@ class _Builder:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.parenthesised: set[s.Node] = set()
+        self.last_slice = -1
+        """Where the latest `:` or `...` starts, which tells a statement whether it has one."""
 
     def build(self, tree: Any, depth: int) -> Any:
         if isinstance(tree, str | None):
@@ -47,7 +49,7 @@ class _Builder:
     def _sequence(self, span: Span, *items: Any) -> tuple[Any, ...]:
         return _present(items)
 
-    start = inputs = attributes = outputs = block = ranges = subscripts = _sequence
+    start = inputs = attributes = outputs = block = ranges = _sequence
     function_body = _sequence
 
     # Definitions
@@ -109,21 +111,24 @@ class _Builder:
             name = self.member(replace(name.span, end=member.span.end), name, member)
         return name if items is None else s.Subscript(name, items, span=span)
 
-    def assign(self, span: Span, target: Any, value: s.Node) -> s.Assign:
+    def assign(self, span: Span, target: Any, value: s.Node) -> s.Assign | s.SlicedCall:
+        if self.last_slice >= span.start and isinstance(value, s.Call):
+            return s.SlicedCall((_target(target),), value, span=span)
         if isinstance(target, s.Name):
             return s.Assign(target, None, value, span=span)
-        note = "`=` defines every element; to write to computed positions, scatter with `+=`"
-        binders = tuple(_binder(item, note) for item in target.subscripts)
-        if ragged := next((binder for binder in binders if binder.start), None):
-            raise CompileError("an axis starts at 0: write `i < N`", ragged.span)
-        return s.Assign(target.base, binders, value, span=span)
+        left = _target(target)
+        for item in left.subscripts:
+            if isinstance(item, s.Slice):
+                raise s.misplaced(item)
+        return s.Assign(left.name, tuple(left.binders), value, span=span)
 
-    def unpack(self, span: Span, *parts: Any) -> s.Unpack:
+    def unpack(self, span: Span, *parts: Any) -> s.Unpack | s.SlicedCall:
         *targets, value = parts
-        for target in targets:
-            if not isinstance(target, s.Name):
-                raise CompileError("the outputs of a call are named whole", target.span)
-        return s.Unpack(tuple(targets), value, span=span)
+        if self.last_slice < span.start and all(isinstance(t, s.Name) for t in targets):
+            return s.Unpack(tuple(targets), value, span=span)
+        if not isinstance(value, s.Call):
+            raise CompileError("only a call of an op can be unpacked", value.span)
+        return s.SlicedCall(tuple(map(_target, targets)), value, span=span)
 
     def scatter(self, span: Span, target: s.Node, combine: str, *rest: Any) -> s.Scatter:
         value, ranges, guard = rest
@@ -208,6 +213,18 @@ class _Builder:
                 return s.Binder(name.text, False, start, stop, span=name.span)
         raise CompileError("bounds are written `p in lo..hi`", span)
 
+    def slice(self, span: Span, token: str) -> s.Slice:
+        self.last_slice = span.start
+        return s.Slice(token == "...", span=span)
+
+    def subscripts(self, span: Span, *items: s.Node | None) -> tuple[s.Node, ...]:
+        for extra in [item for item in items if isinstance(item, s.Slice) and item.remaining][1:]:
+            note = "the first takes all the remaining axes; write `:` for a single one"
+            raise CompileError(
+                "there can be only one `...` among subscripts", extra.span, note=note
+            )
+        return _present(items)
+
     def subscript(self, span: Span, base: s.Node, items: tuple[s.Node, ...]) -> s.Subscript:
         return s.Subscript(base, items, span=span)
 
@@ -237,6 +254,17 @@ class _Builder:
 
     def elements(self, span: Span, *elements: s.Node | None) -> s.Tuple:
         return s.Tuple(_present(elements), span=span)
+
+
+def _target(node: Any) -> s.Target:
+    if isinstance(node, s.Name):
+        return s.Target(node, (s.Slice(True, span=node.span),), span=node.span)
+    note = "`=` defines every element; to write to computed positions, scatter with `+=`"
+    items = (item if isinstance(item, s.Slice) else _binder(item, note) for item in node.subscripts)
+    target = s.Target(node.base, tuple(items), span=node.span)
+    if ragged := next((binder for binder in target.binders if binder.start), None):
+        raise CompileError("an axis starts at 0: write `i < N`", ragged.span)
+    return target
 
 
 def _binder(node: s.Node, note: str | None = None) -> s.Binder:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 
-from einsmith.dsl.diagnostics import Source, Span
+from einsmith.dsl.diagnostics import CompileError, Source, Span
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +64,13 @@ class Tuple(Node):
 @dataclass(frozen=True, eq=False)
 class Star(Node):
     operand: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Node):
+    """The subscript `:`, which is a whole axis, or `...`, which is all the `remaining` ones."""
+
+    remaining: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +144,35 @@ class Assign(Node):
 class Unpack(Node):
     targets: tuple[Name, ...]
     value: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Target(Node):
+    """A left side. One that has no brackets is `name[...]`."""
+
+    name: Name
+    subscripts: tuple[Binder | Slice, ...]
+
+    @property
+    def binders(self) -> list[Binder]:
+        return [item for item in self.subscripts if isinstance(item, Binder)]
+
+
+@dataclass(frozen=True, eq=False)
+class SlicedCall(Node):
+    """`(y[b, :], m[b]) = f(x[b, :])`, which calls an op for each value of the targets' indices."""
+
+    targets: tuple[Target, ...]
+    call: Call
+
+    @property
+    def binders(self) -> list[Binder]:
+        """Each index once, as written by the first target that gives it a range, if any does."""
+        found: dict[str, Binder] = {}
+        for binder in (binder for target in self.targets for binder in target.binders):
+            if binder.name not in found or (binder.stop and not found[binder.name].stop):
+                found[binder.name] = binder
+        return list(found.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,6 +283,12 @@ class File:
 REDUCERS = frozenset(
     ("sum", "prod", "max", "min", "mean", "logsumexp", "argmax", "argmin", "any", "all", "first")
 )
+
+
+def misplaced(item: Slice) -> CompileError:
+    index = "a pack, as in `x[*i]`" if item.remaining else "an index, as in `x[i]`"
+    note = f"a slice is a whole argument or result: `y[b, :] = f(x[b, :])`; elsewhere write {index}"
+    return CompileError(f"`{item.span.text}` stands only in a call of an op", item.span, note=note)
 
 
 def walk(node: Node) -> Iterator[Node]:

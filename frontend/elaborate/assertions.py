@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from einsmith.frontend.elaborate import checks
@@ -44,6 +44,10 @@ class Assertions:
         statements = checks.assertions(needed, axes)
         self._owners |= {statement.tensor: owner for statement in statements}
         return statements
+
+    def follow(self, body: Iterable[ir.Statement], renamed: Callable[[Tensor], Tensor]) -> None:
+        """Keep the assertions of `body` with their tensors, which have been `renamed`."""
+        self._owners |= {token: renamed(self._owners[token]) for token in ir.assertions(body)}
 
     def only_needed(self, program: ir.Program) -> ir.Program:
         """Drop those of unneeded tensors. A `grad` block takes those that only it needs."""

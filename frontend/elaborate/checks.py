@@ -87,6 +87,16 @@ def substituted(checks: Checks, values: Mapping[Var, Expr]) -> Checks:
     return union(*tables)
 
 
+def rewritten(checks: Checks, change: ir.Rewrite) -> Checks:
+    """`checks`, whose axes are not ragged, with a `change` to each expression."""
+    tables = []
+    for check, condition in checks.items():
+        index, extent, guard = map(change, (check.index, check.extent, check.guard))
+        new = Check(index, extent, check.site, check.axes, guard)
+        tables.append(under(change(condition), {new: TRUE}))
+    return union(*tables)
+
+
 def failure(checks: Checks) -> Expr:
     """The condition that one of `checks` fails. Its loops end at the first that does."""
     conditions = []

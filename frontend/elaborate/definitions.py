@@ -22,38 +22,54 @@ from einsmith.frontend.elaborate.scope import size_from_data
 from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.elaborate.values import Scalar, TensorValue, Value, as_scalar, describe
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import Expr, Tensor
+from einsmith.frontend.ir.nodes import Expr, Tensor, Var
 from einsmith.frontend.sema import indices
 
 
 def define(frame: Frame, target: s.Name, binders: Sequence[s.Binder], node: s.Node) -> None:
     """`target[binders] = node`"""
-    name, scope = target.text, frame.scope
     frame.mark_assigned(target)
-    bound = _bind_left_side(frame, target, binders, node)
-    # A binder stands for one axis, or for several if it is a pack.
-    steps = scope.step_indices
-    groups = [
-        [steps[b.name]] if b.name in steps else [index.axis for index in bound.ranges[b.name]]
-        for b in binders
-    ]
+    left = s.Target(target, tuple(binders), span=target.span)
+    bound = bind_left_side(frame, [left], binders, node)
+    groups = [indices_of(binder, bound) for binder in binders]
+    packs = tuple(len(group) for group, binder in zip(groups, binders) if binder.pack)
+    define_element(frame, left, groups, packs, bound, expressions.scalar(node, bound.scope))
+
+
+def indices_of(binder: s.Binder, bound: expressions.Bound) -> list[Var]:
+    """A binder stands for one axis, or for several if it is a pack."""
+    step = bound.scope.step_indices.get(binder.name)
+    return [index.axis for index in bound.ranges[binder.name]] if step is None else [step]
+
+
+def define_element(
+    frame: Frame,
+    target: s.Target,
+    groups: Sequence[Sequence[Var]],
+    packs: tuple[int, ...],
+    bound: expressions.Bound,
+    element: Scalar,
+) -> None:
+    """Define `target` as `element`. `groups` has the indices that each subscript stands for."""
+    name, scope, span = target.name.text, frame.scope, target.name.span
     axes = [axis for group in groups for axis in group]
     shape = tuple(axis.extent for axis in axes)
-    packs = tuple(len(group) for group, binder in zip(groups, binders) if binder.pack)
-    element = expressions.scalar(node, bound.scope)
     if recurrent := scope.recurrent.get(name):
-        owners = (binder for binder, group in zip(binders, groups) for _ in group)
-        guessed = frozenset(n for n, binder in enumerate(owners) if binder in bound.guessed)
-        frame.converged &= guessed == recurrent.guessed
-        recurrent.guessed = guessed
+        left = indices.as_read(target).subscripts
+        owners = [indices.bare_index(item) for item, group in zip(left, groups) for _ in group]
+        guesses = {binder.name: binder in frame.without_range for binder in bound.guessed}
+        guessed = frozenset(n for n, owner in enumerate(owners) if owner in guesses)
+        unknown = frozenset(n for n, owner in enumerate(owners) if owner and guesses.get(owner))
+        frame.converged &= (guessed, unknown) == (recurrent.guessed, recurrent.unknown)
+        recurrent.guessed, recurrent.unknown = guessed, unknown
     if declared := frame.declared.get(name):
-        _check_shape(target, shape, declared, scope.sizes)
+        _check_shape(target.name, shape, declared, scope.sizes)
     value, stored = _tensor_for(name, element, shape, declared)
     # What a scan's tensors hold depends on their own earlier steps.
     below_one = element.below_one and value.dtype.is_float and not scope.steps
     value = replace(value, packs=packs or value.packs, below_one=below_one)
     value = frame.assign(name, value, axes)
-    definition = ir.Define(value.tensor, tuple(axes), stored, target.span)
+    definition = ir.Define(value.tensor, tuple(axes), stored, span)
     needed = checks.union(*(index.checks for index in bound.all), element.checks_as(value.dtype))
     # A read above the definition comes too early to learn of its checks.
     if deferred := frame.append(definition, needed, bool(recurrent and recurrent.read_early)):
@@ -63,15 +79,17 @@ def define(frame: Frame, target: s.Name, binders: Sequence[s.Binder], node: s.No
             recurrent.value = value
 
 
-def _bind_left_side(
-    frame: Frame, target: s.Name, binders: Sequence[s.Binder], node: s.Node
+def bind_left_side(
+    frame: Frame, targets: Sequence[s.Target], binders: Sequence[s.Binder], node: s.Node
 ) -> expressions.Bound:
     """Give ranges to the `binders` that are not indices of scans."""
     scope = frame.scope
-    uses = uses_in([node], scope)
-    if declared := frame.declared.get(target.text):
-        left = tuple(map(indices.as_subscript, binders))
-        uses.insert(0, Use(target.text, declared, left, target.span))
+    uses = [
+        Use(target.name.text, declared, indices.as_read(target).subscripts, target.span)
+        for target in targets
+        if (declared := frame.declared.get(target.name.text))
+    ]
+    uses += uses_in([node], scope)
     own = [binder for binder in binders if binder.name not in scope.step_indices]
     bound = expressions.bind(own, uses, scope, functools.partial(_linked_extents, frame))
     for binder in own:
@@ -104,9 +122,15 @@ def as_tensor(frame: Frame, value: Value, name: str, span: Span) -> TensorValue:
     if isinstance(value, tuple):
         note = f"to name it, write `const {name} = …`"
         raise CompileError(f"this is {describe(value)}, not a tensor", span, note=note)
-    element = as_scalar(value, span)
-    result, stored = _tensor_for(name, element, (), None)
-    definition = ir.Define(result.tensor, (), stored, span)
+    return temporary(frame, name, (), as_scalar(value, span), span)
+
+
+def temporary(
+    frame: Frame, name: str, axes: tuple[Var, ...], element: Scalar, span: Span
+) -> TensorValue:
+    """Append the definition of a tensor that the source does not name."""
+    result, stored = _tensor_for(name, element, tuple(axis.extent for axis in axes), None)
+    definition = ir.Define(result.tensor, axes, stored, span)
     deferred = frame.append(definition, element.checks_as(result.dtype), final=False)
     return replace(result, below_one=element.below_one, deferred=deferred)
 

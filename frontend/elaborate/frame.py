@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from einsmith.dsl import syntax as s
-from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
+from einsmith.dsl.diagnostics import CompileError, Error, ShapeError, Span
 from einsmith.dsl.limits import MAX_INDICES
 from einsmith.frontend.elaborate.assertions import Assertions, can_defer
 from einsmith.frontend.elaborate.checks import Checks, Deferred
@@ -41,6 +41,14 @@ class Frame:
     """Whether this pass over a scan has found its tensors as the last pass left them."""
     without_range: list[s.Binder] = field(default_factory=list)
     """The indices for which this pass over a scan has found no range."""
+    postponed: list[Error] = field(default_factory=list)
+    """Why this pass over a scan could not make some calls. A later pass may know enough."""
+    hoisted: list[ir.Statement] = field(default_factory=list)
+    """What the calls in a scan compute alike at every step. It goes before the outermost scan."""
+    stepped: set[Tensor] = field(default_factory=set)
+    """The other tensors of those calls, which stay in the scan."""
+    views: list[ir.Define] = field(default_factory=list)
+    """The slices that are passed to a call, which need no tensors of their own."""
 
     def tensor(self, name: s.Name) -> TensorValue:
         value = self.scope.lookup(name)

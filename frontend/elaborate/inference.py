@@ -81,7 +81,7 @@ class Ranges:
 
     def _length(self, item: s.Node, known: dict[str, int]) -> int | None:
         if not isinstance(item, s.Star):
-            return 1
+            return None if indices.is_pack(item) else 1
         names = list(_elementwise_names(item.operand))
         for name in names:
             if isinstance(value := self.scope.names.get(name), tuple):
@@ -92,7 +92,7 @@ class Ranges:
         """How many axes each subscript of `use` covers."""
         lengths = [self._length(item, known) for item in use.subscripts]
         rank = len(use.tensor.shape)
-        stars = [n for n, item in enumerate(use.subscripts) if isinstance(item, s.Star)]
+        stars = [n for n, item in enumerate(use.subscripts) if indices.is_pack(item)]
         if lengths.count(None) > 1:
             if len(stars) != len(use.tensor.packs):
                 return None

@@ -105,6 +105,8 @@ def _indices(
             binders = node.binders
             subscripts = tuple(map(indices.as_subscript, binders))
             left = [s.Subscript(node.target, subscripts, span=node.span)]
+        elif isinstance(node, s.SlicedCall):
+            binders, left = node.binders, list(map(indices.as_read, node.targets))
         elif isinstance(node, s.Reducer) and node.binders is not None:
             binders = node.binders
         elif isinstance(node, s.Reducer | s.Scatter):

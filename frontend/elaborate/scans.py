@@ -6,6 +6,9 @@ The type and shape of `h` come from the right side, which reads `h`. So they are
 point. The first pass over the body takes a read of a tensor that has no type yet to be its
 fallback, or else `reads.UNTYPED`. Each later pass starts from the types that the last one found,
 and discards that one's statements. The pass that changes no type is the result.
+
+A call on slices cannot be made before their shapes are known, and may refuse types that are not
+final. A pass therefore leaves it out, and its error counts only if that pass is the last.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ from einsmith.dsl.diagnostics import CompileError
 from einsmith.frontend.elaborate import expressions
 from einsmith.frontend.elaborate.frame import ElaborateBlock, Frame
 from einsmith.frontend.elaborate.scope import Recurrent, Step
+from einsmith.frontend.elaborate.slices import UnknownShapeError
 from einsmith.frontend.elaborate.values import weak
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import FALSE, ZERO, Var
@@ -34,8 +38,10 @@ def scan(frame: Frame, statement: s.Scan, block: ElaborateBlock) -> None:
     recurrent = {name.text: Recurrent() for name in indices.assigned_names(statement.body)}
     frame.scope = replace(outside, recurrent=recurrent)
     length, assigned, scatters = len(frame.body), frame.assigned, frame.scatters
+    rules = len(frame.rules)
     for _ in range(_MAX_PASSES):
-        del frame.body[length:]
+        del frame.body[length:], frame.rules[rules:]
+        frame.postponed, frame.hoisted = [], []
         frame.assigned, frame.scatters = set(assigned), dict(scatters)
         frame.converged, frame.without_range = True, []
         for tensor in recurrent.values():
@@ -45,11 +51,16 @@ def scan(frame: Frame, statement: s.Scan, block: ElaborateBlock) -> None:
         for name in [name for name, tensor in recurrent.items() if not tensor.defined]:
             del recurrent[name]
         if frame.converged:
-            if frame.without_range:
-                raise indices.no_range(frame.without_range[0])
-            frame.scope = outside
-            return
-    raise CompileError("the types and shapes of this scan depend on themselves", statement.span)
+            break
+    if frame.postponed:
+        # A call that failed may be the reason that another lacks a shape.
+        raise min(frame.postponed, key=lambda error: isinstance(error, UnknownShapeError))
+    if not frame.converged:
+        raise CompileError("the types and shapes of this scan depend on themselves", statement.span)
+    if frame.without_range:
+        raise indices.no_range(frame.without_range[0])
+    frame.body[length:length] = frame.hoisted
+    frame.scope = outside
 
 
 def _one_pass(frame: Frame, statement: s.Scan, block: ElaborateBlock) -> None:

@@ -38,8 +38,12 @@ class Recurrent:
     """Whether its definition stands above the current statement."""
     guessed: frozenset[int] = frozenset()
     """The axes to which its definition could give no range, so that their extents prove nothing."""
+    unknown: frozenset[int] = frozenset()
+    """Those of `guessed` for which no other statement had a range either."""
     read_early: bool = False
     """Whether its own definition reads it, or a statement above that."""
+    default: tuple[DType, Span] | None = None
+    """The type of the `??` default that it is passed to a call with, and where that stands."""
 
 
 @dataclass(frozen=True)

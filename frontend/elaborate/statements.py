@@ -1,12 +1,14 @@
 """Walks the statements of an op, and of the ops that it calls, and gives a tensor program.
 
 A call is inlined, an `if` is decided, and a `require` or a `const` is evaluated, so none of these
-leaves a statement behind. Those that do have a module each: `definitions`, `scatters`, `scans`.
+leaves a statement behind. Those that do have a module each: `definitions`, `scatters`, `scans`
+and `sliced_calls`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, Error, ShapeError, add_note
@@ -17,6 +19,8 @@ from einsmith.frontend.elaborate import (
     scans,
     scatters,
     signature,
+    sliced_calls,
+    slices,
 )
 from einsmith.frontend.elaborate.assertions import Assertions
 from einsmith.frontend.elaborate.frame import Frame
@@ -26,6 +30,7 @@ from einsmith.frontend.elaborate.values import TensorValue, Value, depends_on_da
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.dtypes import F32, DType
 from einsmith.frontend.ir.nodes import Tensor
+from einsmith.frontend.sema.calls import call_on_elements
 from einsmith.frontend.sema.units import Unit
 
 
@@ -75,6 +80,11 @@ def _block(frame: Frame, body: Iterable[s.Node]) -> None:
 def _statement(frame: Frame, statement: s.Node) -> None:
     scope = frame.scope
     match statement:
+        case s.Assign(_, _, s.Call(callee)) if not isinstance(scope.names.get(callee.text), DType):
+            statement = call_on_elements(statement, scope.unit) or statement
+    match statement:
+        case s.SlicedCall():
+            sliced_calls.call(frame, statement, _results)
         case s.Assign(target, tuple() as binders, value):
             definitions.define(frame, target, binders, value)
         case s.Assign(target, None, value):
@@ -116,6 +126,8 @@ def _assign_whole(frame: Frame, targets: Sequence[s.Name], node: s.Node) -> None
 def _results(frame: Frame, node: s.Node) -> Sequence[Value]:
     """The outputs of a call of an op, or the one value of any other expression."""
     scope = frame.scope
+    if slices.is_slice(node, scope):
+        return [slices.argument(frame, node)]
     if isinstance(node, s.Call) and not scope.unit.is_builtin(node.callee.text, whole=True):
         if not isinstance(scope.names.get(node.callee.text), DType):
             unit, callee = scope.unit.resolve(node.callee)
@@ -135,6 +147,7 @@ def _inline(frame: Frame, unit: Unit, op: s.Operator, call: s.Call) -> list[Tens
         arguments[name] = value
     try:
         scope = signature.bind(unit, op, arguments, frame.scope.sizes)
+        scope = replace(scope, indices=frame.scope.indices)
         return _operator(Frame(scope, frame.body, frame.rules, frame.assertions), op)
     except Error as error:
         add_note(error, f"in the call of `{call.callee.text}` at {call.span}")

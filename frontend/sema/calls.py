@@ -20,6 +20,20 @@ class _Size:
     depth: int = 0
 
 
+def call_on_elements(statement: s.Node, unit: Unit) -> s.SlicedCall | None:
+    """`y[i] = f(x[i])` as a call on slices without axes, if `f` is an op.
+
+    The parser cannot tell this from a call of a `fn`. An op hides no built-in here.
+    """
+    match statement:
+        case s.Assign(name, tuple() as binders, s.Call() as call):
+            found = _callee(unit, call.callee, whole=False)
+            if found and isinstance(found[1], s.Operator):
+                target = s.Target(name, binders, span=name.span)
+                return s.SlicedCall((target,), call, span=statement.span)
+    return None
+
+
 def check_calls(unit: Unit) -> None:
     sizes: dict[_Callable, _Size] = {}
     for definition in unit.callables.values():
@@ -43,6 +57,8 @@ def _measure(
         node, depth = pending.pop()
         if isinstance(node, s.Unpack) or (isinstance(node, s.Assign) and node.binders is None):
             whole.add(node.value)
+        elif isinstance(node, s.SlicedCall):
+            whole.add(node.call)
         pending += [(child, depth + 1) for child in node.children()]
         size.nodes += 1
         if isinstance(node, s.Call) and above + depth <= MAX_NESTING:

@@ -13,7 +13,7 @@ from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, count, suggest
 from einsmith.frontend.ir import dtypes
 from einsmith.frontend.sema import builtins, indices
-from einsmith.frontend.sema.calls import check_calls
+from einsmith.frontend.sema.calls import call_on_elements, check_calls
 from einsmith.frontend.sema.units import Unit
 
 Kinds = MutableMapping[str, str]
@@ -137,13 +137,18 @@ class _Checker:
     def _statement(self, statement: s.Node, written: dict[str, str]) -> None:
         scope = ChainMap(self.steps, self.names)
         match statement:
+            case s.Assign(_, _, s.Call(callee)) if scope.get(callee.text) not in _MAYBE_TYPES:
+                statement = call_on_elements(statement, self.unit) or statement
+        match statement:
+            case s.SlicedCall():
+                self._sliced_call(statement, scope, written)
             case s.Assign(target, None, value):
                 self._require_steps(statement, [])
-                self._whole(value, 1)
+                self._whole(value, 1, self.names)
                 self._assign(target, "=", written)
             case s.Unpack(targets, value):
                 self._require_steps(statement, [])
-                self._whole(value, len(targets))
+                self._whole(value, len(targets), self.names)
                 for target in targets:
                     self._assign(target, "=", written)
             case s.Assign(target, tuple() as binders, value):
@@ -182,6 +187,27 @@ class _Checker:
                 self._block(body, written)
                 del self.steps[index.text]
 
+    def _sliced_call(self, statement: s.SlicedCall, scope: Kinds, written: dict[str, str]) -> None:
+        call, targets = statement.call, statement.targets
+        if not isinstance(self._callee(call, scope, whole=True), s.Operator):
+            for node in s.walk(statement):
+                # The `...` that a target without brackets stands for has the span of its name.
+                if isinstance(node, s.Slice) and node.span.text in (":", "..."):
+                    raise s.misplaced(node)
+            raise CompileError("only a call of an op can be unpacked", call.span)
+        for target in targets:
+            self._require_steps(target, [b.name for b in target.binders if not b.stop])
+            self._distinct(target.binders)
+            _match_indices(target, statement.binders)
+        own = [binder for binder in statement.binders if binder.name not in self.steps]
+        self._whole(call, len(targets), self._bind(own, scope))
+        if not any(target.name.text in self.declared for target in targets):
+            if own and not (indices.subscripted([call]) or any(b.stop for b in own)):
+                raise _whole_tensors(call)
+            self._require_ranges(own, [call], scope)
+        for target in targets:
+            self._assign(target.name, "=", written)
+
     def _scatter(self, statement: s.Scatter, scope: Kinds, written: dict[str, str]) -> None:
         target = statement.target.base
         assert isinstance(target, s.Name)
@@ -215,20 +241,44 @@ class _Checker:
             message = f"a statement in this scan needs `{step}` on its left side"
             raise CompileError(message, statement.span)
 
-    def _whole(self, value: s.Node, results: int) -> None:
-        """The right side of a statement without indices, which may be a call of an op."""
-        callee = self._callee(value, self.names, whole=True) if isinstance(value, s.Call) else None
+    def _whole(self, value: s.Node, results: int, scope: Kinds) -> None:
+        """A right side or an argument that gives whole tensors, and so may be a call of an op."""
+        callee = self._callee(value, scope, whole=True) if isinstance(value, s.Call) else None
         given = len(callee.outputs) if isinstance(callee, s.Operator) else 1
         if given != results:
             message = f"this gives {count(given, 'tensor')}, but {results} expected here"
             raise CompileError(message, value.span)
-        if isinstance(value, s.Call) and isinstance(callee, s.Operator):
-            inputs = [parameter.name.text for parameter in callee.inputs]
-            _match_arguments(value, callee, inputs)
-            for argument in [*value.arguments, *(keyword.value for keyword in value.keywords)]:
-                self._whole(argument, 1)
-        else:
-            self.expression(value, self.names)
+        if not (isinstance(value, s.Call) and isinstance(callee, s.Operator)):
+            self.expression(value, scope)
+            return
+        inputs = [parameter.name.text for parameter in callee.inputs]
+        _match_arguments(value, callee, inputs)
+        for name, node in [
+            *zip(inputs, value.arguments),
+            *((k.name, k.value) for k in value.keywords),
+        ]:
+            if name in inputs and indices.slices_of(node):
+                self._slice(node, scope)
+            else:
+                self._whole(node, 1, scope)
+            for part in s.walk(node) if name not in inputs else ():
+                if isinstance(part, s.Name) and scope.get(part.text) == "an index":
+                    message = f"the attribute `{name}` cannot depend on the index `{part.text}`"
+                    note = "it is the same in every call; an input of type `i64[]` may vary"
+                    raise CompileError(message, part.span, note=note)
+
+    def _slice(self, node: s.Node, scope: Kinds) -> None:
+        """A read that may have slices, as its default then may too."""
+        if not indices.slices_of(node):
+            self.expression(node, scope)
+        elif isinstance(node, s.Fallback):
+            self._slice(node.read, scope)
+            self._slice(node.default, scope)
+        elif isinstance(node, s.Subscript):
+            for child in node.children():
+                if not isinstance(child, s.Slice):
+                    self.expression(child, scope)
+            self._rank(node, node.base.span.text)
 
     # Expressions
 
@@ -240,6 +290,8 @@ class _Checker:
                 raise CompileError(
                     "a range stands only on the left side or in a reducer", node.span
                 )
+            case s.Slice():
+                raise s.misplaced(node)
             case s.Call(name, arguments, keywords):
                 self._scalar_call(node, self._callee(node, scope))
                 for argument in (*arguments, *keywords):
@@ -257,7 +309,7 @@ class _Checker:
         if declared is None or any(dimension.pack for dimension in declared.dimensions):
             return
         rank, given = len(declared.dimensions), len(read.subscripts)
-        if rank != given and not any(isinstance(item, s.Star) for item in read.subscripts):
+        if rank != given and not any(map(indices.is_pack, read.subscripts)):
             message = f"`{name}` has {count(rank, 'axis', 'axes')}"
             raise CompileError(f"{message}, but {count(given, 'subscript')} here", read.span)
 
@@ -276,8 +328,7 @@ class _Checker:
     def _scalar_call(self, call: s.Call, callee: s.Operator | s.Function | None) -> None:
         name = call.callee.text
         if isinstance(callee, s.Operator):
-            note = f"call it on a line of its own, `t = {name}(…)`, and read `t[…]` here"
-            raise CompileError(f"the op `{name}` works on whole tensors", call.span, note=note)
+            raise _whole_tensors(call)
         if callee:
             _match_arguments(call, callee, [parameter.text for parameter in callee.parameters])
             return
@@ -353,6 +404,26 @@ class _Checker:
         if len(name) == 1 and name.islower():
             note = f"if `{name}` is an index, put it on the left side or inside `sum(…)`"
         return CompileError(f"unknown name `{name}`", node.span, note=note)
+
+
+def _whole_tensors(call: s.Call) -> CompileError:
+    name = call.callee.text
+    note = f"call it on a line of its own, `t = {name}(…)`, and read `t[…]` here"
+    return CompileError(f"the op `{name}` works on whole tensors", call.span, note=note)
+
+
+def _match_indices(target: s.Target, binders: Sequence[s.Binder]) -> None:
+    """Every result of a call has all the indices that the call is made for."""
+    own = {binder.name: binder for binder in target.binders}
+    for binder in binders:
+        other = own.get(binder.name)
+        if other is None or other.pack != binder.pack:
+            message = f"`{target.name.text}` lacks the index `{'*' * binder.pack}{binder.name}`"
+            note = "the results of a call all have the same indices"
+            raise CompileError(message, target.span, note=note)
+        if other.stop and binder.stop and other.stop.span.text != binder.stop.span.text:
+            message, note = f"the index `{binder.name}` has two ranges", "write it once"
+            raise CompileError(message, other.stop.span, note=note)
 
 
 def _match_arguments(call: s.Call, callee: s.Operator | s.Function, positional: list[str]) -> None:

@@ -53,9 +53,28 @@ def bare_index(subscript: s.Node) -> str | None:
     return None
 
 
-def as_subscript(binder: s.Binder) -> s.Node:
+def as_subscript(binder: s.Binder | s.Slice) -> s.Node:
+    if isinstance(binder, s.Slice):
+        return binder
     name = s.Name(binder.name, span=binder.span)
     return s.Star(name, span=binder.span) if binder.pack else name
+
+
+def as_read(target: s.Target) -> s.Subscript:
+    return s.Subscript(target.name, tuple(map(as_subscript, target.subscripts)), span=target.span)
+
+
+def slices_of(node: s.Node) -> list[s.Slice]:
+    """The `:` and `...` of a read, which may have a default."""
+    match node:
+        case s.Subscript(s.Name(), items) | s.Fallback(s.Subscript(s.Name(), items)):
+            return [item for item in items if isinstance(item, s.Slice)]
+    return []
+
+
+def is_pack(subscript: s.Node) -> bool:
+    """Whether it may stand for any number of axes."""
+    return isinstance(subscript, s.Star) or (isinstance(subscript, s.Slice) and subscript.remaining)
 
 
 def subscripted(roots: Iterable[s.Node]) -> list[s.Subscript]:
@@ -68,7 +87,7 @@ def assigned_names(body: Iterable[s.Node]) -> Iterator[s.Name]:
     """The tensors that statements write, in any branch."""
     for node in (node for statement in body for node in s.walk(statement)):
         match node:
-            case s.Assign(name) | s.Scatter(s.Subscript(s.Name() as name)):
+            case s.Assign(name) | s.Target(name) | s.Scatter(s.Subscript(s.Name() as name)):
                 yield name
             case s.Unpack(names):
                 yield from names

@@ -45,7 +45,9 @@ def batch(
         empty = tuple(_with_batch_axis(output, size) for output in program.outputs)
         return ir.Program(arguments, tuple(ir.zeros(output, span) for output in empty), empty)
     body = list(ir.expand(program.body, batcher.stage))
-    outputs = tuple(batcher.broadcast(output, body, span) for output in program.outputs)
+    outputs = tuple(
+        batcher.broadcast(output, ir.axes_of(output), body, span) for output in program.outputs
+    )
     return ir.Program(arguments, tuple(body), outputs, tuple(map(batcher.rule, program.rules)))
 
 
@@ -144,19 +146,22 @@ class _Batcher:
         )
         return [replace(stage, tensor=tensor, updates=updates)]
 
-    def broadcast(self, tensor: Tensor, body: list[ir.Statement], span: Span) -> Tensor:
+    def broadcast(
+        self, tensor: Tensor, axes: tuple[Var, ...], body: list[ir.Statement], span: Span
+    ) -> Tensor:
         """`tensor` with a leading batch axis. If it has none, `body` takes a copy that does."""
         if tensor in self.places:
             return self.tensor(tensor)
         result = _with_batch_axis(tensor, self.size)
-        axes = ir.axes_of(tensor)
         element = build.read(tensor, (axis.value for axis in axes))
         body.append(ir.Define(result, (self.example, *axes), element, span))
         return result
 
-    def total(self, tensor: Tensor, body: list[ir.Statement], span: Span) -> Tensor:
+    def total(
+        self, tensor: Tensor, axes: tuple[Var, ...], body: list[ir.Statement], span: Span
+    ) -> Tensor:
         """The sum of `tensor` over the examples, whose definition `body` takes."""
-        result, axes, example = replace(tensor), ir.axes_of(tensor), self.example.fresh()
+        result, example = replace(tensor), self.example.fresh()
         term = self.expression(build.read(tensor, (axis.value for axis in axes)), example)
         body.append(ir.Define(result, axes, build.reduce(reducers.SUM, [example], term), span))
         return result
@@ -165,9 +170,12 @@ class _Batcher:
         body, gradients = list(ir.expand(rule.body, self.stage)), []
         if not any(output in self.places for output in rule.outputs):
             return replace(rule, body=tuple(body))
+        # In a scan, every statement of a rule must have the scan's index among its axes.
+        defined = {s.tensor: s.axes for s in rule.body if isinstance(s, ir.Define)}
         for tensor, gradient in rule.gradients:
+            axes = defined.get(gradient) or ir.axes_of(gradient)
             fitted = self.broadcast if tensor in self.places else self.total
-            gradients.append((self.tensor(tensor), fitted(gradient, body, rule.span)))
+            gradients.append((self.tensor(tensor), fitted(gradient, axes, body, rule.span)))
         return replace(
             rule,
             outputs=tuple(map(self.tensor, rule.outputs)),

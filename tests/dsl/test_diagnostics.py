@@ -33,7 +33,7 @@ def test_a_size_mismatch_is_explained_in_full(tmp_path, monkeypatch):
         ("y[i] = z[i]", "`z`"),
         ("y[i] = np.exp(x[i])", "write `exp(…)`"),
         ("y = x @ x", "sum(a[m, k] * b[k, n])"),
-        ("y = x[1:]", "there are no slices"),
+        ("y = x[1:]", "a slice is a whole axis"),
         ("y = x[i] * x[i]", "inside `sum(…)`"),
         ("y[i] = max(x[i], 0)", "`maximum(a, b)`"),
         ("y[i] = x[i] if x[i] > 0 else 0", "where(condition, a, b)"),
@@ -66,6 +66,67 @@ def test_a_mistake_in_the_source_is_marked(statement, words):
     text = str(caught.value)
     assert isinstance(caught.value, es.CompileError)
     assert words in text and "--> <source>:" in text and "^" in text
+
+
+SLICED = """op g(x: T[N]; n = 1) -> y {{ y[i] = x[i] * n }}
+op two(x: T[N]) -> (y, z) {{ y = x
+z = x }}
+op second(a: T[M], b: T[N]) -> y {{ y = b }}
+fn twice(x) = 2 * x
+op f(x: T[M, N], v: T[K], p: T[*S]) -> y {{
+    {}
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("statement", "marked", "words"),
+    [
+        ("y[m, :] = x[m, :]", ":", "`:` stands only in a call of an op"),
+        ("y[m] = sum(x[m, ...])", "...", "write a pack, as in `x[*i]`"),
+        ("y = x[0, :]", ":", "only in a call of an op"),
+        ("y = exp(x[0, :])", ":", "only in a call of an op"),
+        ("y[m, :] = twice(x[m, :])", ":", "only in a call of an op"),
+        ("y[m, :] = g(x[m, :] * 2)", ":", "a whole argument or result"),
+        ("y[m, :] = g(x[m, 0] ?? v[:])", ":", "only in a call of an op"),
+        ("let y: T[M, N]\n    y[m, :] += x[m, 0]", ":", "only in a call of an op"),
+        ("y[m, :] = g(x[m, :3])", "3", "a slice is a whole axis"),
+        ("y = g(...)", "...", "is a subscript in a call of an op"),
+        ("y = g(p[..., 0, ...])", "...", "only one `...`"),
+        ("y[0, :] = g(x[0, :])", "0", "expected an index"),
+        ("y[m, :] = g(x[m, :, :])", "x[m, :, :]", "`x` has 2 axes, but 3 subscripts"),
+        ("y = g(p[0, 0, 0, ...])", "p[0, 0, 0, ...]", "`p` has 2 axes, but 3 subscripts"),
+        ("y = g(x[...])", "T[N]", "`x` must have 1 axis"),
+        ("y[m] = g(x[m, :])", "y[m]", "the call gives f64[3], but this slice has 0 axes"),
+        ("y[m, :, :, ...] = g(x[m, :])", "y[m, :, :, ...]", "has at least 2 axes"),
+        ("y = g(S[:])", "S", "`S` is a tuple, not a tensor"),
+        ("y[m] = g(v)", "g(v)", "works on whole tensors"),
+        ("y[m, :] = g(x[m + 1, :])", "m", "has no range"),
+        ("y[m, :] = g(x[m, :], n = m)", "m", "the attribute `n` cannot depend on the index `m`"),
+        ("y[m, :] = two(x[m, :])", "two(x[m, :])", "gives 2 tensors, but 1 expected"),
+        ("(y[m, :], z) = two(x[m, :])", "z", "`z` lacks the index `m`"),
+        ("(y[m < 1, :], z[m < 2, :]) = two(x[m, :])", "2", "has two ranges"),
+        ("(y[m], z[m]) = (v[m], v[m])", "(v[m], v[m])", "only a call of an op"),
+        ("y[m, :] = g(x[m, :] ?? v)", "v", "has the shape [4], but `x[m, :]` has the shape [3]"),
+        ("y = f(x, x[0, :], p)", "f", "recursive"),
+        ("scan t < M { y[:] = g(x[t, :]) }", "y[:]", "needs `t` on its left side"),
+        ("scan t < M { y[t, :] = g(y[t - 1, :] ?? 0) }", "y[t - 1, :] ?? 0", "`let y: T[…]`"),
+        ("scan t < M { y[t, :] = g(y[t - 1, :] ?? x) }", "x", "`y[t - 1, :]` has 1 axis"),
+        ("scan t < M { y[t, :] = g(y[t, :] ?? v) }", "y[t, :]", "has not run yet"),
+        ("scan t < M { y[t, :] = g(y[t + 1, :] ?? v) }", "y[t + 1, :]", "has not run yet"),
+        ("let y: T[M, M]\nscan t < M { y[t, :] = g(y[:, 0]) }", "y[:, 0]", "has not run yet"),
+        ("scan t < M { y[t, m, :] = g(y[t - 1, m, :] ?? v) }", "m", "has no range"),
+        (
+            "scan t < M { y[t, :] = second(y[t - 1, :] ?? v, x[t, :]) }",
+            "v",
+            "has the shape [4], but `y[t - 1, :]` has the shape [3]",
+        ),
+    ],
+)
+def test_a_mistake_with_slices_is_marked(statement, marked, words):
+    with pytest.raises(es.Error) as caught:
+        op(SLICED.format(statement)).on("reference")(normal(2, 3), normal(4), normal(2, 2))
+    assert words in str(caught.value)
+    assert caught.value._labels[0][0].text == marked
 
 
 def test_a_negative_subscript_is_explained():

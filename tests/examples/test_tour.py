@@ -27,6 +27,14 @@ def conv(x, w, stride, pad):
     return np.einsum("ncijrs,kcrs->nkij", windows[:, :, ::stride, ::stride], w)
 
 
+def rnn_cell(x, h, w):
+    return np.tanh(x + h @ w)
+
+
+def rnn(x, h, w):
+    return [h := rnn_cell(step, h, w) for step in x]
+
+
 def causal_attention(q, k, v):
     return (
         special.softmax(
@@ -108,6 +116,8 @@ CASES = {
         ctc,
     ),
     "soft_dtw": ((normal(5, 4, 6),), {}, soft_dtw),
+    "rnn_cell": ((*three(2, 5)[:2], normal(5, 5) / 2), {}, rnn_cell),
+    "rnn": ((normal(4, 2, 5), normal(2, 5), normal(5, 5) / 2), {}, rnn),
     "max_plus": ((normal(13, 14), normal(14, 19)), {}, lambda a, b: (a[:, :, None] + b).max(1)),
     "cost_volume": (three(2, 10, 4, 9)[:2], {"radius": 2}, cost_volume),
 }
