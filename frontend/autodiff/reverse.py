@@ -28,6 +28,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from einsmith.dsl.diagnostics import Span
+from einsmith.frontend.autodiff import stepwise_rules
 from einsmith.frontend.autodiff.adjoint import Adjoint, Contribution
 from einsmith.frontend.autodiff.invert import invert
 from einsmith.frontend.autodiff.products import products_as_scans
@@ -181,12 +182,15 @@ class _Sweep:
         gets a scatter of its own, which stands in the reversed scan in the place of that reader.
         """
         stages = {s.tensor: s for s in ir.stages([scan]) if s.tensor in self.active}
+        rules = stepwise_rules.reached(self.rules, stages, self.pending)
         totals = {}
         for tensor, stage in stages.items():
             axes = stage.axes if isinstance(stage, ir.Define) else ir.axes_of(tensor)
             outside = _element(self.cotangent(tensor, stage.span), axes)
             totals[tensor] = ir.Define(_cotangent_for(tensor), axes, outside, stage.span)
         scatters: defaultdict[Tensor, list[ir.Statement]] = defaultdict(list)
+        for rule in rules:
+            self.body += stepwise_rules.apply(rule, totals, scatters)
         # No step owns an element of a scatter, so its cotangent is not stored, but inlined where
         # it is needed. It must be complete by then, which is why scatters come last.
         upwards = list(reversed(stages.values()))
