@@ -10,8 +10,8 @@ out, and only arithmetic on elements is left behind. For an `x` of type `f32[4, 
 Whatever it asks about a size becomes a guard in `Sizes`, so one program serves every call that
 would give the same answers.
 
-    statements    the entry point; `definitions`, `scatters`, `scans` and `gradient_rules` add
-                  statements to a `frame`
+    statements    the entry point; `definitions`, `scatters`, `scans`, `sliced_calls` with its
+                  `slices`, and `gradient_rules` add statements to a `frame`
     signature     binds sizes and type variables to the arguments
     expressions   evaluates to `values` in a `scope`, with `arithmetic`, `integers`, `tuples`,
                   `random`, `reads` and `reducers`
