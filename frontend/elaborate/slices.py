@@ -94,6 +94,9 @@ def _with_slices(node: s.Node, scope: Scope) -> s.Node:
             scope.names.get(name), TensorValue
         ):
             return s.Subscript(node, (s.Slice(True, span=node.span),), span=node.span)
+        case s.Name():
+            # An input that was not given is the mistake to report, not the shape that it lacks.
+            expressions.scalar(node, scope)
     return node
 
 

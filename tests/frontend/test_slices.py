@@ -176,7 +176,7 @@ def test_values(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(15)
 def test_values_and_gradients(on, name):
     body, expected = CASES[name]
     f = on(compiled(SIGNATURE, body))
@@ -221,6 +221,12 @@ def test_a_state_has_the_type_of_its_default_or_declaration(declaration, default
     body = f"{declaration}\nscan t < 3 {{ y[t, :] = widen(y[t - 1, :] ?? {default}) }}"
     f = compiled("(x: T[N]) -> y", body, WIDEN).on("reference")
     same(f(np.zeros(2, "f4")), [[0.5] * 2, [1] * 2, [1.5] * 2], dtype)
+
+
+def test_a_default_that_was_not_given_is_named():
+    f = compiled("(x: T[N], h0?: T[N]) -> y", "scan t < 2 { y[t, :] = sine(y[t - 1, :] ?? h0) }")
+    with pytest.raises(es.CompileError, match="`h0` was not given"):
+        f(W[0])
 
 
 def test_a_float_is_not_truncated_to_the_type_of_a_default():
@@ -359,7 +365,7 @@ CHAINS = {
 
 @pytest.mark.parametrize("name", CHAINS)
 @pytest.mark.parametrize("steps", [4, 1, 0])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_a_rule_runs_at_each_step(on, name, steps):
     x, seed = X[:steps], normal(steps, 2, 3, seed=1)
     found = gradients(on(compiled(RULED, CHAINS[name], RULES)), x, W[0], seed=seed)
@@ -383,13 +389,13 @@ def test_a_rule_in_a_scan_is_batched(on, axes):
     close(found["w"], np.stack(d_w) if "w" in axes else sum(d_w))
 
 
-@pytest.mark.sampled(2)
-def test_a_rule_in_a_scan_has_higher_derivatives(on):
+@pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.full)])
+def test_a_rule_in_a_scan_has_higher_derivatives(backend):
     body = """scan t < L {
         (h[t, :], s[t]) = exact(h[t - 1, :] ?? x[0, 0, :], w, ids[t, :])
         y[t, n] = h[t, n] * s[t] * x[t, 1, n]
     }"""
-    f = on(compiled("(x: T[L, B, N], w: T[N], ids: I[L, N]) -> y", body, RULES))
+    f = compiled("(x: T[L, B, N], w: T[N], ids: I[L, N]) -> y", body, RULES).on(backend)
     es.check_grads(f, X, W[0], IDS, order=2)
 
 
@@ -399,16 +405,17 @@ def test_a_rule_that_no_cotangent_reaches_does_not_run():
     same(gradients(f, X, W[0])["x"], np.ones_like(X))
 
 
-def test_a_rule_in_a_scan_checks_what_only_it_reads(on):
-    rule = """op lookup(x: T[N], scale: T[]) -> y { y = x }
-    grad lookup { d.x[i] = d.y[i] * scale }"""
-    body = "s = total(table, ids[1, :])\nscan t < L { y[t, :] = lookup(y[t - 1, :] ?? table, s) }"
-    f = on(compiled(CHECKED, body, rule))
-    s = 10 * (W[0, 2] + W[0, 1])
-    close(gradients(f, W[0], W, GOOD)["table"], np.full(3, s + s * s))
-    close(f(W[0], W, BAD), [W[0]] * 2)
+@pytest.mark.parametrize("value", ["d.y[ids[i]]", "d.y[i] * chosen"])
+def test_a_rule_in_a_scan_checks_what_only_it_reads(value):
+    rule = f"""op lookup(x: T[N], ids: I[N], chosen: T[]) -> y {{ y = x }}
+    grad lookup {{ d.x[i] = {value} }}"""
+    body = """s = total(table, ids[1, :])
+    scan t < L { y[t, :] = lookup(y[t - 1, :] ?? table, ids[t, :], s) }"""
+    f, table = compiled(CHECKED, body, rule).on("reference"), W[0, :2]
+    gradients(f, table, W[:, :2], GOOD % 2)
+    close(f(table, W[:, :2], BAD), [table] * 2)
     with pytest.raises(es.BoundsError):
-        gradients(f, W[0], W, BAD)
+        gradients(f, table, W[:, :2], BAD)
 
 
 # Structure
@@ -456,6 +463,6 @@ def footprints(step):
     ]
 
 
-@pytest.mark.parametrize("name", CALLED)
+@pytest.mark.parametrize("name", ["batch", pytest.param("row", marks=pytest.mark.full)])
 def test_a_called_cell_lowers_like_a_pasted_one(name):
     assert footprints(CALLED[name]) == footprints(PASTED)

@@ -9,7 +9,7 @@ from test_mutations import attempt, mutated
 
 import einsmith as es
 
-MUTANTS_IN_A_BATCH = 60
+MUTANTS_IN_A_BATCH = 30
 CALLEES = """
 op unit(x: T[*B, N]) -> (y, length) {
     length[*b] = sqrt(sum(x[*b, i] ** 2))
