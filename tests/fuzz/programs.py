@@ -32,6 +32,9 @@ op moments(x: T[~B, K], w: U[~B, K]) -> (product, total) {
     product[*b, k] = x[*b, k] * w[*b, k]
     total[*b] = sum(product[*b, k]) / (size(B) + rank(B) + 1)
 }
+op blended(x: T[*S], h: U[*S]) -> y { y[*s] = T(sin(h[*s]) / 2 + x[*s]) }
+op halved(x: T[K]) -> y: T[K] { y[k // 2] += sin(x[k]) / 2 }
+op halved_rows(x: T[*B, K]) -> y { y[*b, :] = halved(x[*b, :]) }
 """
 
 
@@ -80,7 +83,8 @@ class Program:
         )
         head = f"op f({floats}, ids: N[I], bias?: T[]; scale = 0.5, shift = 1, flag = false)"
         self.source = f"{head} -> ({listed(outputs)}) {{\n" + "\n".join(body) + "\n}"
-        if any(name in self.source for name in ("blend", "folded", "damp", "centred", "moments")):
+        helpers = ("blend", "folded", "damp", "centred", "moments", "halved")
+        if any(name in self.source for name in helpers):
             self.source = HELPERS + self.source
 
     def arguments(self, seed, dtype=np.float64, grown=0):
@@ -291,7 +295,10 @@ class Program:
 
     def statement(self, name):
         form = self.rng.choice(
-            [self.plain] * 6 + [self.scan, self.scatter] * 2 + [self.call, self.packed, self.shaped]
+            [self.plain] * 6
+            + [self.scan, self.scatter] * 2
+            + [self.call, self.packed, self.shaped]
+            + [self.sliced] * 2
         )
         text, self.tensors[name] = form(name, self.indices(3))
         return text
@@ -354,6 +361,34 @@ class Program:
         )
         axis = f", axis = {self.rng.randrange(-len(axes), len(axes))}" * (op != "damp")
         return f"{name} = {op}({source}{axis})", axes
+
+    def sliced(self, name, _):
+        """A call on slices, perhaps in scans, whose earlier steps it then reads."""
+        source, axes = self.rng.choice(list(self.tensors.items()))
+        own = self.rng.sample(axes, self.rng.randrange(len(axes)))
+        steps = {index: self.pick(1, 1, 2, -1) for index in own if self.chance(0.6)}
+        dots = self.chance(0.5)
+
+        def at(**subscripts):
+            text = listed(subscripts.get(i, i) if i in own else ":" for i in axes)
+            return text.replace(":", "...", 1) if dots else text
+
+        argument = f"{source}[{at()}]"
+        if own and self.chance(0.4):
+            moved = at(**{own[0]: self.subscript(own[0], "".join(own))})
+            argument = f"{source}[{moved}] ?? {self.pick(0.5, argument)}"
+        for step, lag in steps.items():
+            earlier = f"{name}[{at(**{step: f'{step} - {lag}'})}] ?? {source}[{at()}]"
+            argument = f"blended({argument}, {earlier})"
+        op = self.pick("std.softmax", "std.flip", "centred", "damp", "halved_rows", "std.cumsum")
+        if op == "std.cumsum" and steps:
+            op, argument = "damp", f"std.cumsum({argument}, axis = 0)"
+        axis = ", axis = -1" * (op not in ("damp", "halved_rows"))
+        left = at(**{i: ranged(i)[0] for i in own if i not in steps})
+        text = f"{name}[{left}] = {op}({argument}{axis})"
+        for step, lag in steps.items():
+            text = f"scan {step} < {step.upper()} {'reversed' * (lag < 0)} {{\n{text}\n}}"
+        return text, axes
 
     def shaped(self, name, _):
         """Calls that permute or broadcast whole tensors."""
