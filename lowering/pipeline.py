@@ -25,6 +25,7 @@ from einsmith.lowering.loop_passes.overwrites import hoist_overwrites
 from einsmith.lowering.loop_passes.reductions import expand_reductions
 from einsmith.lowering.nests.kernels import KernelBuilder
 from einsmith.lowering.passes.assertions import simplify_assertions
+from einsmith.lowering.passes.checkpoints.driver import checkpoint_long_scans
 from einsmith.lowering.passes.factor import factor_sums
 from einsmith.lowering.passes.inline import inline_cheap_stages
 from einsmith.lowering.passes.masks import skip_masked
@@ -81,6 +82,8 @@ def passes(job: Job, target: Cpu | Gpu, schedule: Schedule | None = None) -> lis
         Pass("simplify_assertions_2", simplify_assertions),
         # After inlining, which never removes an output, and which settles who reads a temporary.
         _outputs_in_place(job.adds),
+        # It must know which histories are outputs, and inlining would undo its segments' stages.
+        Pass("checkpoint_long_scans", checkpoint_long_scans),
     ]
 
     # A process imports the lowering of only the targets that it compiles for.
