@@ -32,7 +32,8 @@ from einsmith.frontend.autodiff import stepwise_rules
 from einsmith.frontend.autodiff.adjoint import Adjoint, Contribution
 from einsmith.frontend.autodiff.invert import invert
 from einsmith.frontend.autodiff.products import products_as_scans
-from einsmith.frontend.ir import algebra, build, reducers, rewrite
+from einsmith.frontend.autodiff.rules import Instances, renamed
+from einsmith.frontend.ir import algebra, build, reducers
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.dtypes import I64
 from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Tensor, Var, any_ragged, const, product
@@ -61,7 +62,7 @@ def reverse(program: ir.Program, wrt: Sequence[Tensor], span: Span) -> ir.Progra
     for tensor, gradient in zip(wrt, gradients):
         sweep.body.append(ir.copy(sweep.cotangent(tensor, span), gradient, span))
     inputs, outputs = (*program.inputs, *cotangents), (*program.outputs, *gradients)
-    return ir.Program(inputs, (*body, *sweep.body), outputs, program.rules)
+    return ir.Program(inputs, (*body, *sweep.body), outputs, (*sweep.instances.new, *program.rules))
 
 
 def _active(
@@ -102,6 +103,7 @@ class _Sweep:
     def __init__(self, active: set[Tensor], rules: Sequence[ir.GradientRule]) -> None:
         self.active = active
         self.rules = {output: rule for rule in rules for output in rule.outputs}
+        self.instances = Instances(rules)
         self.pending: defaultdict[Tensor, list[ir.Update]] = defaultdict(list)
         """The contributions to each tensor whose statement the sweep has not reached."""
         self.body: list[ir.Statement] = []
@@ -163,15 +165,8 @@ class _Sweep:
 
     def _rule(self, rule: ir.GradientRule) -> None:
         """Copy in the body of a `grad` block, in place of the derivative of its op."""
-        # Fresh tensors, as a higher derivative applies the same rule again.
-        names = {t: self.cotangent(y, rule.span) for y, t in zip(rule.outputs, rule.cotangents)}
-        names |= {stage.tensor: replace(stage.tensor) for stage in ir.stages(rule.body)}
-
-        def renamed(stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
-            stage = stage.map(lambda e: rewrite.rename_tensors(e, names))
-            return [replace(stage, tensor=names[stage.tensor])]
-
-        self.body += ir.expand(rule.body, renamed)
+        names = self.instances.names(rule, [self.cotangent(y, rule.span) for y in rule.outputs])
+        self.body += renamed(rule.body, names)
         for tensor, gradient in rule.gradients:
             self.add(tensor, names[gradient])
 
@@ -190,7 +185,7 @@ class _Sweep:
             totals[tensor] = ir.Define(_cotangent_for(tensor), axes, outside, stage.span)
         scatters: defaultdict[Tensor, list[ir.Statement]] = defaultdict(list)
         for rule in rules:
-            self.body += stepwise_rules.apply(rule, totals, scatters)
+            self.body += stepwise_rules.apply(rule, self.instances, totals, scatters)
         # No step owns an element of a scatter, so its cotangent is not stored, but inlined where
         # it is needed. It must be complete by then, which is why scatters come last.
         upwards = list(reversed(stages.values()))

@@ -17,9 +17,10 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, MutableMapping
 from dataclasses import replace
 
-from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.autodiff.rules import Instances, renamed
+from einsmith.frontend.ir import build
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import Tensor, Var
+from einsmith.frontend.ir.nodes import Tensor
 from einsmith.frontend.transforms.activity import differentiable_reads
 
 
@@ -46,6 +47,7 @@ def reached(
 
 def apply(
     rule: ir.GradientRule,
+    instances: Instances,
     totals: MutableMapping[Tensor, ir.Define],
     following: MutableMapping[Tensor, list[ir.Statement]],
 ) -> list[ir.Statement]:
@@ -54,19 +56,12 @@ def apply(
     `totals` defines the cotangent of each tensor of the scan, and `following` has the statements
     that come right after each of those.
     """
-    # Fresh tensors, as a higher derivative applies the same rule again.
-    names = {t: totals[y].tensor for y, t in zip(rule.outputs, rule.cotangents)}
-    names |= {stage.tensor: replace(stage.tensor) for stage in ir.stages(rule.body)}
-
-    def renamed(stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
-        stage = stage.map(lambda e: rewrite.rename_tensors(e, names))
-        return [replace(stage, tensor=names[stage.tensor])]
-
+    names = instances.names(rule, [totals[y].tensor for y in rule.outputs])
     # A rule also has the assertions of whatever only it reads, which may stand outside the scan.
     before = [s for s in rule.body if isinstance(s, ir.Assert) and s.sources.isdisjoint(names)]
-    following[rule.outputs[0]] += ir.expand([s for s in rule.body if s not in before], renamed)
+    following[rule.outputs[0]] += renamed([s for s in rule.body if s not in before], names)
     for tensor, gradient in rule.gradients:
         if total := totals.get(tensor):
             term = build.read(names[gradient], (axis.value for axis in total.axes))
             totals[tensor] = replace(total, value=total.value + term)
-    return list(ir.expand(before, renamed))
+    return list(renamed(before, names))

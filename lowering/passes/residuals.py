@@ -49,6 +49,8 @@ def split_at_residuals(primal: ir.Program, joint: ir.Program) -> Passes:
     needed = ir.needed(joint.body, results, available)
     residuals = [t for t in worth_saving if t in needed and t not in primal.outputs]
     kept = (*primal.outputs, *residuals)
+    # A residual that only a `grad` block reads has its assertions in that block.
+    made |= set(ir.assertions_for(joint.body, residuals) if residuals else ()) - backward_only
     forward = ir.Program(primal.inputs, ir.prune(joint.body, [*kept, *made]), kept)
     body = ir.prune(joint.body, results, kept)
     return Passes(forward, ir.Program((*primal.inputs, *kept, *cotangents), body, gradients))

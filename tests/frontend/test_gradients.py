@@ -143,3 +143,28 @@ def test_a_power_of_exponent_zero_is_constant_in_every_base(on):
     a = np.array([0, -0.0, 1e-310, -2, np.inf, np.nan])
     for names in ("a", "aa"):
         same(derivative(on(elementwise("a ** b", "a b")), names, a, np.zeros(6)), np.zeros(6))
+
+
+def test_a_rule_that_a_grad_block_calls_gives_the_second_derivative(on):
+    f = op("""
+        op square(x: T[N]) -> y { y[i] = x[i] * x[i] }
+        grad square { d.x[i] = 2 * x[i] * d.y[i] }
+        op f(x: T[N]) -> y { y[i] = x[i] * x[i] * x[i] }
+        grad f {
+            s = square(x)
+            d.x[i] = 3 * s[i] * d.y[i]
+        }""")
+    x = normal(5)
+    close(on(f).grad("x").grad("x")(x, np.ones(5), np.ones(5)), 6 * x)
+
+
+def test_what_only_a_grad_block_reads_is_checked(on):
+    f = op("""
+        op scaled(x: T[N], scale: T[]) -> y { y[i] = x[i] }
+        grad scaled { d.x[i] = d.y[i] * scale }
+        op f(x: T[N], ids: i64[K]) -> y {
+            s = sum(x[ids[k]])
+            y = scaled(x, s)
+        }""")
+    with pytest.raises(es.BoundsError):
+        on(f).vjp(normal(3), np.arange(20))[1](1.0)
