@@ -1,0 +1,264 @@
+"""Blocked scans: run a long, narrow scan in parallel along its own axis, if its steps compose.
+
+    scan t < 4096 {                  total[c < 64] = sum[s < 64](x[c * 64 + s])
+        y[t] = y[t - 1] + x[t]  ->   scan c < 64 { carry[c] = carry[c - 1] + total[c] }
+    }                                scan s < 64 {
+                                         h[c, s] = select(s >= 1, h[c, s - 1], carry[c - 1])
+                                                   + x[c * 64 + s]
+                                     }
+                                     y[t] = h[t // 64, t % 64]
+
+Each block of steps is summarised, a short scan over the summaries gives the state at the start of
+each, and a second sweep takes the steps from there. The block is an ordinary axis, which the
+scheduler gives to threads and lanes. The short scan is blocked in turn if it is still long. Copies
+on both sides of a sweep transpose its data, so that neighbouring blocks are neighbours in memory.
+
+The scan's other stages move before or after the recurrence, and take all their steps at once. A
+scan stays as it is unless `recurrences.py` recognises every cycle in it. So does one that is read
+only at its last steps, as blocking would take memory for all of them.
+"""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from einsmith.dsl.diagnostics import Span
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir import program as ir
+from einsmith.frontend.ir.dtypes import F32, I64
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Apply, Expr, Read, Tensor, Var, const
+from einsmith.frontend.transforms.speculation import read_ahead
+from einsmith.lowering import cost
+from einsmith.lowering.passes.recurrences import Fold, Law, Linear, Recurrence, recognise
+from einsmith.lowering.target import Cpu, Gpu
+
+_BLOCK_STEPS = 32
+_CPU_STEP_CYCLES, _GPU_STEP_CYCLES = 13, 250
+"""The least that a step of a plain scan takes, as it must load what the last one stored."""
+_CPU_SETUP_STEPS, _GPU_SETUP_STEPS = 4096, 192
+"""How many such steps it costs to start the kernels of a blocked scan."""
+_FOLD_CYCLES, _LINEAR_CYCLES = 4, 9
+"""What a blocked scan takes for an element of four bytes, on one core or multiprocessor."""
+_MEASURED_VECTOR_BYTES = 32
+"""Those are for AVX2. Narrower vectors are taken to be slower, and wider ones no faster."""
+_PAGE_FAULT_CYCLES = 11
+"""What a CPU adds to that if the copy of the states is so large that its pages come anew."""
+_MAX_STAGES = 32
+"""Unwinding a cycle substitutes stages into each other, which takes long if there are many."""
+
+
+def parallelize_scans(program: ir.Program, target: Cpu | Gpu) -> ir.Program:
+    body: list[ir.Statement] = []
+    for statement in program.body:
+        if isinstance(statement, ir.Scan) and _is_candidate(statement, program, target):
+            body += _distributed(statement, target) or [statement]
+        else:
+            body.append(statement)
+    return program.with_body(body)
+
+
+def _pays(steps: int, width: int, laws: Sequence[Law], target: Cpu | Gpu) -> bool:
+    """Whether to block a scan of so many `steps`, each over `width` elements of each recurrence.
+
+    Blocking does more work for each element. So it wins only against a scan that waits for its own
+    results, never against one that is wide enough to keep the processor busy.
+    """
+    cycles = 0.0
+    for law in laws:
+        each = _LINEAR_CYCLES if isinstance(law, Linear) else _FOLD_CYCLES
+        cycles += each * (2 if law.dtype is I64 else 1)
+    if isinstance(target, Gpu):
+        step, setup, workers = _GPU_STEP_CYCLES, _GPU_SETUP_STEPS, target.processors
+    else:
+        step, setup, workers = _CPU_STEP_CYCLES, _CPU_SETUP_STEPS, target.threads
+        cycles *= max(1, _MEASURED_VECTOR_BYTES / target.vector_bytes)
+        if steps * width * F32.size > target.l3_bytes:
+            cycles += _PAGE_FAULT_CYCLES * len(laws)
+    return steps > _BLOCK_STEPS and setup * step + steps * width * cycles / workers < steps * step
+
+
+def _width(scan: ir.Scan) -> int:
+    """The most elements that a stage has in one step."""
+    parts = (part for stage in ir.stages(scan.body) for part in ir.parts(stage))
+    return max((cost.points(a for a in p.axes if a is not scan.index) for p in parts), default=1)
+
+
+def _is_candidate(scan: ir.Scan, program: ir.Program, target: Cpu | Gpu) -> bool:
+    """The tests that are quick. A scan without a recurrence costs nothing to run in parallel."""
+    plain = all(isinstance(statement, ir.Define | ir.Assert) for statement in scan.body)
+    if not plain or len(scan.body) > _MAX_STAGES:
+        return False
+    is_long = _pays(cost.length(scan.index), _width(scan), [], target)
+    return is_long and _is_stored(scan, program) and not read_ahead(scan)
+
+
+def _is_stored(scan: ir.Scan, program: ir.Program) -> bool:
+    """Whether all steps are needed afterwards. If not, the scan must keep to a few in memory."""
+    places = {s.tensor: s.axes.index(scan.index) for s in scan.body if isinstance(s, ir.Define)}
+    reads = (read for other in program.body if other is not scan for read in ir.reads(other))
+    swept = any(r.tensor in places and r.args[places[r.tensor]].free for r in reads)
+    return swept or not places.keys().isdisjoint(program.outputs)
+
+
+def _distributed(scan: ir.Scan, target: Cpu | Gpu) -> list[ir.Statement] | None:
+    """Loop distribution: the stages of `scan` one after the other, with each recurrence blocked."""
+    stages = {s.tensor: s for s in scan.body if isinstance(s, ir.Define)}
+    checks = [s for s in scan.body if isinstance(s, ir.Assert)]
+    if any(not check.sources.isdisjoint(stages) for check in checks):
+        return None
+    _unwind_cycles(stages)
+    recurrences = {t: recognise(stage, scan) for t, stage in stages.items() if t in stage.sources}
+    laws = [recurrence.law for recurrence in recurrences.values() if recurrence]
+    if len(laws) < len(recurrences):
+        return None
+    if not _pays(cost.length(scan.index), _width(scan), laws, target):
+        return None
+    sources = {t: [u for u in stages if u in s.sources and u is not t] for t, s in stages.items()}
+    try:
+        order = list(graphlib.TopologicalSorter(sources).static_order())
+    except graphlib.CycleError:
+        return None
+    body: list[ir.Statement] = [*checks]
+    for tensor in order:
+        recurrence = recurrences.get(tensor)
+        body += _run(recurrence, tensor, scan.span, target) if recurrence else [stages[tensor]]
+    return body
+
+
+def _unwind_cycles(stages: dict[Tensor, ir.Define]) -> None:
+    """Substitute stages into each other, so that a state that passes through some reads itself."""
+    for tensor in stages:
+        stage = stages[tensor]
+        if tensor in stage.sources or stage.value.reduces:
+            continue
+
+        def rule(e: Expr, stage: ir.Define = stage) -> Expr | None:
+            return stage.at(e.args) if isinstance(e, Read) and e.tensor is stage.tensor else None
+
+        upstream = ir.needed(stages.values(), stage.sources)
+        for reader in stages.values():
+            if reader.tensor in upstream and tensor in reader.sources:
+                stages[reader.tensor] = replace(reader, value=rewrite.transform(reader.value, rule))
+
+
+def _run(
+    recurrence: Recurrence, tensor: Tensor, span: Span, target: Cpu | Gpu
+) -> list[ir.Statement]:
+    """The statements that give `tensor` the states of `recurrence`."""
+    blocks = _Blocks(recurrence, tensor.name, span)
+    body, over_blocks = blocks.summaries()
+    index = over_blocks.index
+    carry = Tensor("carry", recurrence.law.dtype, tuple(a.extent for a in over_blocks.axes))
+    before = build.read(carry, _one_step_ago(over_blocks.axes, index, recurrence.reverse))
+    if _pays(cost.length(index), cost.points(blocks.others), [recurrence.law], target):
+        body += _run(over_blocks, carry, span, target)
+    else:
+        stage = ir.Define(carry, over_blocks.axes, over_blocks.step.advance(before), span)
+        body.append(ir.Scan(index, recurrence.reverse, (stage,), span))
+    return body + blocks.sweep(before, tensor)
+
+
+def _one_step_ago(axes: Sequence[Var], index: Var, reverse: bool) -> list[Expr]:
+    return [a + (1 if reverse else -1) if a is index else a.value for a in axes]
+
+
+class _Blocks:
+    """A recurrence cut into blocks. The last of them may reach past its end."""
+
+    def __init__(self, recurrence: Recurrence, name: str, span: Span) -> None:
+        self.recurrence, self.name, self.span = recurrence, name, span
+        self.others = tuple(a for a in recurrence.axes if a is not recurrence.index)
+        self.block = Var("block", algebra.ceildiv(recurrence.index.extent, _BLOCK_STEPS))
+        self.offset = Var("step", const(_BLOCK_STEPS))
+        self.position = self.block * _BLOCK_STEPS + self.offset
+        self.axes = (self.offset, *self.others, self.block)
+
+    def summaries(self) -> tuple[list[ir.Statement], Recurrence]:
+        """The statements that summarise each block, and the recurrence with a step for each."""
+        law, step = self.recurrence.law, self.recurrence.step
+        body: list[ir.Statement]
+        if isinstance(law, Fold) and (kept := self._kept_by_whole_blocks()) is not None:
+            # A reduction needs no transposed copy, as it may take the terms in any order.
+            term = self._placed(step.advance(law.identity))
+            inside = self.position < self.recurrence.index.extent
+            value = build.reduce(law.reducer, [self.offset], term, inside)
+            stage = self._define("total", self.axes[1:], value)
+            body, gains, total = [stage], [kept], stage.element()
+        else:
+            stages = [self._steps("gain", probe, step.scale) for probe in law.probes]
+            stages.append(self._steps("total", law.identity, step.advance))
+            last = ZERO if self.recurrence.reverse else self.offset.extent - 1
+            ends = [rewrite.substitute(s.element(), {self.offset: last}) for s in stages]
+            # These copies let the scan's own tensors shrink to a tile.
+            copies = [self._define("summary", self.axes[1:], end) for end in ends]
+            body = [*self._scan(stages), *copies]
+            *gains, total = (copy.element() for copy in copies)
+        step = law.step(gains, total)
+        return body, replace(self.recurrence, axes=self.axes[1:], index=self.block, step=step)
+
+    def _kept_by_whole_blocks(self) -> Expr | None:
+        """Whether a block keeps the state of a fold, if no step but the very first can drop it."""
+        index, reverse = self.recurrence.index, self.recurrence.reverse
+        kept = self.recurrence.step.scale(TRUE)
+        later = index < index.extent - 1 if reverse else index >= 1
+        if not build.implied(kept, [later]):
+            return None
+        at_first = rewrite.substitute(kept, {index: index.extent - 1 if reverse else ZERO})
+        return at_first | (self.block < self.block.extent - 1 if reverse else self.block >= 1)
+
+    def sweep(self, start: Expr, tensor: Tensor) -> list[ir.Statement]:
+        """The statements that take the steps of each block from `start`, and define `tensor`."""
+        recurrence = self.recurrence
+        states = self._steps(self.name, start, recurrence.step.advance)
+        place = recurrence.axes.index(recurrence.index)
+        axes = (*self.others[:place], self.block, self.offset, *self.others[place:])
+        rows = self._define(self.name, axes, build.cast(states.element(), tensor.dtype))
+        index = recurrence.index
+        split = {self.block: index // _BLOCK_STEPS, self.offset: index % _BLOCK_STEPS}
+        value = rewrite.substitute(rows.element(), split)
+        return [*self._scan([states]), rows, ir.Define(tensor, recurrence.axes, value, self.span)]
+
+    def _placed(self, e: Expr) -> Expr:
+        return rewrite.substitute(e, {self.recurrence.index: self.position})
+
+    def _define(self, name: str, axes: Sequence[Var], value: Expr) -> ir.Define:
+        return ir.define(name, axes, value, self.span)
+
+    def _steps(self, name: str, start: Expr, advance: Callable[[Expr], Expr]) -> ir.Define:
+        """The stage of a scan within each block, whose state is `start` before the first step."""
+        reverse = self.recurrence.reverse
+        tensor = Tensor(name, start.dtype, tuple(axis.extent for axis in self.axes))
+        earlier = build.read(tensor, _one_step_ago(self.axes, self.offset, reverse))
+        started = self.offset < _BLOCK_STEPS - 1 if reverse else self.offset >= 1
+        state = build.select(started, earlier, start)
+        value = self._placed(advance(state))
+        if reverse:
+            # The steps past the end come first. Going forward, nothing reads what they give.
+            value = build.select(self.position < self.recurrence.index.extent, value, state)
+        return ir.Define(tensor, self.axes, value, self.span)
+
+    def _scan(self, stages: Sequence[ir.Define]) -> list[ir.Statement]:
+        """A scan of `stages`, after the transposed copies of its operands."""
+        operands = _operands([s.value for s in stages], {s.tensor for s in stages}, self.offset)
+        copies = {e: self._define("operand", self.axes, e) for e in operands}
+        reads = {e: copy.element() for e, copy in copies.items()}
+        body = tuple(stage.map(lambda e: rewrite.replace(e, reads)) for stage in stages)
+        return [*copies.values(), ir.Scan(self.offset, self.recurrence.reverse, body, self.span)]
+
+
+def _operands(values: Sequence[Expr], states: Collection[Tensor], step: Var) -> list[Expr]:
+    """The largest parts of `values` that read other data at each `step`, and none of `states`."""
+    inner: set[Expr] = set()
+    for e in rewrite.walk(*values):
+        if (isinstance(e, Read) and e.tensor in states) or not inner.isdisjoint(e.args):
+            inner.add(e)
+
+    def enter(e: Expr) -> bool:
+        # A copy is made in the narrower type, which the gains and the total can then share.
+        widens = isinstance(e, Apply) and e.op == "cast" and e.args[0].dtype.size < e.dtype.size
+        return e in inner or widens
+
+    parts = (e for e in rewrite.walk(*values, enter=enter) if not enter(e))
+    return [e for e in parts if e.reads_memory and step in e.free]
