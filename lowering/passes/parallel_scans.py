@@ -31,7 +31,7 @@ from einsmith.frontend.ir.dtypes import F32, I64
 from einsmith.frontend.ir.nodes import TRUE, ZERO, Apply, Expr, Read, Tensor, Var, const
 from einsmith.frontend.transforms.speculation import read_ahead
 from einsmith.lowering import cost
-from einsmith.lowering.passes.recurrences import Fold, Law, Linear, Recurrence, recognise
+from einsmith.lowering.passes.recurrences import Fold, Linear, Recurrence, recognise
 from einsmith.lowering.target import Cpu, Gpu
 
 _BLOCK_STEPS = 32
@@ -39,8 +39,9 @@ _CPU_STEP_CYCLES, _GPU_STEP_CYCLES = 13, 250
 """The least that a step of a plain scan takes, as it must load what the last one stored."""
 _CPU_SETUP_STEPS, _GPU_SETUP_STEPS = 4096, 192
 """How many such steps it costs to start the kernels of a blocked scan."""
-_FOLD_CYCLES, _LINEAR_CYCLES = 4, 9
-"""What a blocked scan takes for an element of four bytes, on one core or multiprocessor."""
+_FAST_CYCLES, _SLOW_CYCLES = 4, 9
+"""What a blocked scan takes for an element on one core or multiprocessor. It is slow if it scales
+the state, or if its steps are not adjacent in memory, which keeps it from transposing squares."""
 _MEASURED_VECTOR_BYTES = 32
 """Those are for AVX2. Narrower vectors are taken to be slower, and wider ones no faster."""
 _PAGE_FAULT_CYCLES = 11
@@ -59,15 +60,17 @@ def parallelize_scans(program: ir.Program, target: Cpu | Gpu) -> ir.Program:
     return program.with_body(body)
 
 
-def _pays(steps: int, width: int, laws: Sequence[Law], target: Cpu | Gpu) -> bool:
+def _pays(steps: int, width: int, recurrences: Sequence[Recurrence], target: Cpu | Gpu) -> bool:
     """Whether to block a scan of so many `steps`, each over `width` elements of each recurrence.
 
     Blocking does more work for each element. So it wins only against a scan that waits for its own
     results, never against one that is wide enough to keep the processor busy.
     """
     cycles = 0.0
-    for law in laws:
-        each = _LINEAR_CYCLES if isinstance(law, Linear) else _FOLD_CYCLES
+    for recurrence in recurrences:
+        law, axes = recurrence.law, recurrence.axes
+        interleaved = cost.points(axes[axes.index(recurrence.index) + 1 :]) > 1
+        each = _SLOW_CYCLES if isinstance(law, Linear) or interleaved else _FAST_CYCLES
         cycles += each * (2 if law.dtype is I64 else 1)
     if isinstance(target, Gpu):
         step, setup, workers = _GPU_STEP_CYCLES, _GPU_SETUP_STEPS, target.processors
@@ -75,7 +78,7 @@ def _pays(steps: int, width: int, laws: Sequence[Law], target: Cpu | Gpu) -> boo
         step, setup, workers = _CPU_STEP_CYCLES, _CPU_SETUP_STEPS, target.threads
         cycles *= max(1, _MEASURED_VECTOR_BYTES / target.vector_bytes)
         if steps * width * F32.size > target.l3_bytes:
-            cycles += _PAGE_FAULT_CYCLES * len(laws)
+            cycles += _PAGE_FAULT_CYCLES * len(recurrences)
     return steps > _BLOCK_STEPS and setup * step + steps * width * cycles / workers < steps * step
 
 
@@ -110,10 +113,10 @@ def _distributed(scan: ir.Scan, target: Cpu | Gpu) -> list[ir.Statement] | None:
         return None
     _unwind_cycles(stages)
     recurrences = {t: recognise(stage, scan) for t, stage in stages.items() if t in stage.sources}
-    laws = [recurrence.law for recurrence in recurrences.values() if recurrence]
-    if len(laws) < len(recurrences):
+    found = [recurrence for recurrence in recurrences.values() if recurrence]
+    if len(found) < len(recurrences):
         return None
-    if not _pays(cost.length(scan.index), _width(scan), laws, target):
+    if not _pays(cost.length(scan.index), _width(scan), found, target):
         return None
     sources = {t: [u for u in stages if u in s.sources and u is not t] for t, s in stages.items()}
     try:
@@ -147,32 +150,35 @@ def _run(
     recurrence: Recurrence, tensor: Tensor, span: Span, target: Cpu | Gpu
 ) -> list[ir.Statement]:
     """The statements that give `tensor` the states of `recurrence`."""
-    blocks = _Blocks(recurrence, tensor.name, span)
-    body, over_blocks = blocks.summaries()
-    index = over_blocks.index
-    carry = Tensor("carry", recurrence.law.dtype, tuple(a.extent for a in over_blocks.axes))
-    before = build.read(carry, _one_step_ago(over_blocks.axes, index, recurrence.reverse))
-    if _pays(cost.length(index), cost.points(blocks.others), [recurrence.law], target):
-        body += _run(over_blocks, carry, span, target)
+    steps, reverse = recurrence.index.extent, recurrence.reverse
+    # No state starts from the summary of a last, short block. Without it these loads need no mask.
+    whole = _Blocks(recurrence, steps // _BLOCK_STEPS, span)
+    body, outer = whole.summaries()
+    carry = Tensor("carry", recurrence.law.dtype, tuple(axis.extent for axis in outer.axes))
+    if _pays(cost.length(outer.index), cost.points(whole.others), [outer], target):
+        body += _run(outer, carry, span, target)
     else:
-        stage = ir.Define(carry, over_blocks.axes, over_blocks.step.advance(before), span)
-        body.append(ir.Scan(index, recurrence.reverse, (stage,), span))
-    return body + blocks.sweep(before, tensor)
+        before = build.read(carry, _one_step_ago(outer.axes, outer.index, reverse))
+        stage = ir.Define(carry, outer.axes, outer.step.advance(before), span)
+        body.append(ir.Scan(outer.index, reverse, (stage,), span))
+    blocks = _Blocks(recurrence, algebra.ceildiv(steps, _BLOCK_STEPS), span)
+    shift = whole.block.extent - blocks.block.extent + 1 if reverse else const(-1)
+    start = build.read(carry, [*(axis.value for axis in blocks.others), blocks.block.value + shift])
+    return body + blocks.sweep(start, tensor)
 
 
 def _one_step_ago(axes: Sequence[Var], index: Var, reverse: bool) -> list[Expr]:
-    return [a + (1 if reverse else -1) if a is index else a.value for a in axes]
+    return [a.value + (1 if reverse else -1) if a is index else a.value for a in axes]
 
 
 class _Blocks:
-    """A recurrence cut into blocks. The last of them may reach past its end."""
+    """Some blocks of a recurrence, from its first step on. They may reach past its last."""
 
-    def __init__(self, recurrence: Recurrence, name: str, span: Span) -> None:
-        self.recurrence, self.name, self.span = recurrence, name, span
+    def __init__(self, recurrence: Recurrence, count: Expr, span: Span) -> None:
+        self.recurrence, self.span = recurrence, span
         self.others = tuple(a for a in recurrence.axes if a is not recurrence.index)
-        self.block = Var("block", algebra.ceildiv(recurrence.index.extent, _BLOCK_STEPS))
-        self.offset = Var("step", const(_BLOCK_STEPS))
-        self.position = self.block * _BLOCK_STEPS + self.offset
+        self.block, self.offset = Var("block", count), Var("step", const(_BLOCK_STEPS))
+        self.origin = recurrence.index.extent - count * _BLOCK_STEPS if recurrence.reverse else ZERO
         self.axes = (self.offset, *self.others, self.block)
 
     def summaries(self) -> tuple[list[ir.Statement], Recurrence]:
@@ -182,8 +188,7 @@ class _Blocks:
         if isinstance(law, Fold) and (kept := self._kept_by_whole_blocks()) is not None:
             # A reduction needs no transposed copy, as it may take the terms in any order.
             term = self._placed(step.advance(law.identity))
-            inside = self.position < self.recurrence.index.extent
-            value = build.reduce(law.reducer, [self.offset], term, inside)
+            value = build.reduce(law.reducer, [self.offset], term)
             stage = self._define("total", self.axes[1:], value)
             body, gains, total = [stage], [kept], stage.element()
         else:
@@ -205,23 +210,25 @@ class _Blocks:
         later = index < index.extent - 1 if reverse else index >= 1
         if not build.implied(kept, [later]):
             return None
+        block = self.block.value
         at_first = rewrite.substitute(kept, {index: index.extent - 1 if reverse else ZERO})
-        return at_first | (self.block < self.block.extent - 1 if reverse else self.block >= 1)
+        return at_first | (block < self.block.extent - 1 if reverse else block >= 1)
 
     def sweep(self, start: Expr, tensor: Tensor) -> list[ir.Statement]:
         """The statements that take the steps of each block from `start`, and define `tensor`."""
         recurrence = self.recurrence
-        states = self._steps(self.name, start, recurrence.step.advance)
+        states = self._steps(tensor.name, start, recurrence.step.advance)
         place = recurrence.axes.index(recurrence.index)
         axes = (*self.others[:place], self.block, self.offset, *self.others[place:])
-        rows = self._define(self.name, axes, build.cast(states.element(), tensor.dtype))
-        index = recurrence.index
+        rows = self._define(tensor.name, axes, build.cast(states.element(), tensor.dtype))
+        index = recurrence.index - self.origin
         split = {self.block: index // _BLOCK_STEPS, self.offset: index % _BLOCK_STEPS}
         value = rewrite.substitute(rows.element(), split)
         return [*self._scan([states]), rows, ir.Define(tensor, recurrence.axes, value, self.span)]
 
     def _placed(self, e: Expr) -> Expr:
-        return rewrite.substitute(e, {self.recurrence.index: self.position})
+        position = self.origin + self.block.value * _BLOCK_STEPS + self.offset
+        return rewrite.substitute(e, {self.recurrence.index: position})
 
     def _define(self, name: str, axes: Sequence[Var], value: Expr) -> ir.Define:
         return ir.define(name, axes, value, self.span)
@@ -232,11 +239,7 @@ class _Blocks:
         tensor = Tensor(name, start.dtype, tuple(axis.extent for axis in self.axes))
         earlier = build.read(tensor, _one_step_ago(self.axes, self.offset, reverse))
         started = self.offset < _BLOCK_STEPS - 1 if reverse else self.offset >= 1
-        state = build.select(started, earlier, start)
-        value = self._placed(advance(state))
-        if reverse:
-            # The steps past the end come first. Going forward, nothing reads what they give.
-            value = build.select(self.position < self.recurrence.index.extent, value, state)
+        value = self._placed(advance(build.select(started, earlier, start)))
         return ir.Define(tensor, self.axes, value, self.span)
 
     def _scan(self, stages: Sequence[ir.Define]) -> list[ir.Statement]:

@@ -58,11 +58,11 @@ def test_a_running_sum_is_summarised_carried_and_swept(eager):
         scan block < 4 {
             carry[block < 4]: f64 = carry[block - 1] + total[block]
         }
-        operand[step < 4, block < 4]: f64 = x[block * 4 + step]
-        scan step < 4 {
-            y.1[step < 4, block < 4]: f64 = select(step >= 1, y.1[step - 1, block], carry[block - 1]) + operand[step, block]
+        operand[step.1 < 4, block.1 < 4]: f64 = x[block.1 * 4 + step.1]
+        scan step.1 < 4 {
+            y.1[step.1 < 4, block.1 < 4]: f64 = select(step.1 >= 1, y.1[step.1 - 1, block.1], carry[block.1 - 1]) + operand[step.1, block.1]
         }
-        y.2[block < 4, step < 4]: f64 = y.1[step, block]
+        y.2[block.1 < 4, step.1 < 4]: f64 = y.1[step.1, block.1]
         y[t < 16]: f64 = y.2[t // 4, t % 4]
         """,
     )
