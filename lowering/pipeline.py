@@ -31,6 +31,7 @@ from einsmith.lowering.passes.inline import inline_cheap_stages
 from einsmith.lowering.passes.masks import skip_masked
 from einsmith.lowering.passes.materialize import materialize_expensive, materialize_reductions
 from einsmith.lowering.passes.outputs import write_outputs_in_place
+from einsmith.lowering.passes.parallel_scans import parallelize_scans
 from einsmith.lowering.passes.phases import split_phases
 from einsmith.lowering.passes.residuals import split_at_residuals
 from einsmith.lowering.passes.stop_gradients import drop_stop_gradients
@@ -84,6 +85,8 @@ def passes(job: Job, target: Cpu | Gpu, schedule: Schedule | None = None) -> lis
         _outputs_in_place(job.adds),
         # It must know which histories are outputs, and inlining would undo its segments' stages.
         Pass("checkpoint_long_scans", checkpoint_long_scans),
+        # After inlining, which gathers a recurrence in one stage, and would undo this one's copies.
+        Pass("parallelize_scans", partial(parallelize_scans, target=target)),
     ]
 
     # A process imports the lowering of only the targets that it compiles for.
