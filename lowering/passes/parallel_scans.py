@@ -89,7 +89,7 @@ def _width(scan: ir.Scan) -> int:
 
 
 def _is_candidate(scan: ir.Scan, program: ir.Program, target: Cpu | Gpu) -> bool:
-    """The tests that are quick. A scan without a recurrence costs nothing to run in parallel."""
+    """What can be told before the recurrences of `scan` are known."""
     plain = all(isinstance(statement, ir.Define | ir.Assert) for statement in scan.body)
     if not plain or len(scan.body) > _MAX_STAGES:
         return False
@@ -114,7 +114,7 @@ def _distributed(scan: ir.Scan, target: Cpu | Gpu) -> list[ir.Statement] | None:
     _unwind_cycles(stages)
     recurrences = {t: recognise(stage, scan) for t, stage in stages.items() if t in stage.sources}
     found = [recurrence for recurrence in recurrences.values() if recurrence]
-    if len(found) < len(recurrences):
+    if not found or len(found) < len(recurrences):
         return None
     if not _pays(cost.length(scan.index), _width(scan), found, target):
         return None

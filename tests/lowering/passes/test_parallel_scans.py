@@ -117,6 +117,7 @@ def test_steps_that_compose(eager, body, reverse):
         "scan t < 23 { y[t] = f32(f16((y[t - 1] ?? 0) + x[t])) }",
         "scan t < 23 { y[t] = f64(a[t]) * (y[t - 1] ?? 0) + x[t] }",
         "scan t < 23 { y[t] = a[t] * (y[t - 1] ?? 1) }",
+        "scan t < 23 { h[t, i] = exp(a[i] * x[t])\n y[t] = sum(h[t, i]) }",
         "scan t < 23 { h[t] = (h[t - 1] ?? 0) + x[t] }\n y = h[22] * 2",
         "scan t < 23 { h[t] = (h[t - 1] ?? 0) + (y[t - 1] ?? 0)\n"
         "y[t] = (y[t - 1] ?? x[t]) + h[t] }",
