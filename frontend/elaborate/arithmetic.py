@@ -8,6 +8,7 @@ integer goes to `integers`.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -23,13 +24,13 @@ from einsmith.frontend.elaborate.values import (
     weak,
 )
 from einsmith.frontend.ir import build, semantics
-from einsmith.frontend.ir.dtypes import BOOL, F32, I64, U64, DType
+from einsmith.frontend.ir.dtypes import BOOL, F32, I64, U32, U64, DType
 from einsmith.frontend.ir.nodes import Const, Expr, const
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv", "%": "mod", "**": "pow"}
 _BITWISE = {"&": "and", "|": "or", "^": "xor", "<<": "shl", ">>": "shr"}
 _COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne"}
-_KEEP_INTEGERS = ("abs", "floor", "ceil", "round", "stop_gradient")
+_KEEP_INTEGERS = ("abs", "floor", "ceil", "round", "trunc", "stop_gradient")
 """The other functions of floats convert an integer first."""
 _WEAK_FLOAT = literal(0.0)
 
@@ -147,6 +148,36 @@ def convert(dtype: DType, a: Scalar) -> Scalar:
     return Scalar(value, dtype, below_one=a.below_one and dtype.is_float).after(a.checks_as(dtype))
 
 
+def bitcast(dtype: DType, span: Span, a: Scalar) -> Scalar:
+    """The `dtype` that has the bits of `a`, once that is rounded to its own type."""
+    source = a.settled
+    if BOOL in (source, dtype):
+        note = "convert with `u8(x)` or `bool(x)`"
+        raise ShapeError("`bitcast` neither takes nor gives a bool", span, note=note)
+    if source.bits != dtype.bits:
+        widths = f"{source} has {source.bits} bits and {dtype} has {dtype.bits}"
+        kind = "f" if source.is_float and dtype.bits > 8 else "i" if source.signed else "u"
+        note = f"convert the value first, as in `bitcast({kind}{dtype.bits}(x), {dtype})`"
+        if source in (I64, U64):
+            note = f"integer arithmetic and literals have 64 bits, so {note}"
+        raise ShapeError(f"`bitcast` needs types of one width, but {widths}", span, note=note)
+    value = build.cast(build.bitcast(a.stored(source), dtype), dtype.computed)
+    return Scalar(value, dtype).after(a.checks_as(source))
+
+
+def _popcount(span: Span, a: Scalar) -> Scalar:
+    if a.dtype.is_float:
+        error = CompileError if a.weak else ShapeError
+        note = f"for the bits of a float, write `popcount(bitcast(x, u{a.settled.bits}))`"
+        raise error("`popcount` needs an integer or a bool, not a float", span, note=note)
+    # A vector holds twice as many short words. The mask drops the copies of a sign bit.
+    word = build.cast(a.expr, U64 if a.dtype.bits > 32 else U32)
+    if a.dtype.signed and a.dtype.bits < 32:
+        word &= (1 << a.dtype.bits) - 1
+    count = build.cast(build.apply("popcount", word), I64)
+    return Scalar(count, I64, a.weak, literal=a.literal).after(a.checks_as(a.dtype))
+
+
 def function(name: str, span: Span, *args: Scalar) -> Scalar:
     """A built-in function of numbers."""
     a = args[0]
@@ -158,6 +189,12 @@ def function(name: str, span: Span, *args: Scalar) -> Scalar:
         return replace(_exact(op, span, kind, *args), below_one=_below_one(*args))
     if name == "isnan":
         return compute(lambda x: x.differs(x), promote(a), a)
+    if name == "isinf":
+        return compute(lambda x: build.apply("abs", x).equals(math.inf), as_float(a), a)
+    if name == "isfinite":
+        return compute(lambda x: build.apply("abs", x) < math.inf, as_float(a), a)
+    if name == "popcount":
+        return _popcount(span, a)
     if name == "sign":
         return compute(_sign, promote(a), a)
     if name in _KEEP_INTEGERS and not a.dtype.is_float:

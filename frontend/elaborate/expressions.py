@@ -210,12 +210,29 @@ def _builtin(node: s.Call, scope: Scope) -> Value:
     if name == "bounded":
         index, extent = (integer(scalar(a, scope), a.span, "this") for a in node.arguments)
         return reads.bounded(index, extent, node.arguments[0].span, scope)
+    if name == "bitcast":
+        return _bitcast(node, scope)
     if name in tuples.FUNCTIONS:
         return tuples.call(node, [evaluate(a, scope) for a in node.arguments], scope)
     if name in builtins.RANDOM_FUNCTIONS or name == "permuted":
         return _random(node, scope)
     function = functools.partial(arithmetic.function, name, span)
+    own = None if name in builtins.RESERVED else scope.names.get(name)
+    if isinstance(own, DType) and len(node.arguments) == 1:
+        # A type variable or attribute is a definition too, and so hides a later built-in.
+        function = functools.partial(arithmetic.convert, own)
     return arithmetic.lift(function, span, *(numbers(a, scope) for a in node.arguments))
+
+
+def _bitcast(node: s.Call, scope: Scope) -> Scalar | Vector:
+    operand, target = node.arguments
+    dtype = evaluate(target, scope)
+    if not isinstance(dtype, DType):
+        note = "write `bitcast(x, u32)`, or `bitcast(x, type(y))` for the type of a number"
+        message = f"expected a type, but this is {describe(dtype)}"
+        raise CompileError(message, target.span, note=note)
+    function = functools.partial(arithmetic.bitcast, dtype, node.span)
+    return arithmetic.lift(function, node.span, numbers(operand, scope))
 
 
 def _call(node: s.Call, scope: Scope) -> Value:

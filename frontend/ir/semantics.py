@@ -2,9 +2,9 @@
 
 `FUNCTIONS` lists the built-in functions of floats. A new one takes a row in each of three files:
 
-    frontend/ir/semantics.py        Function("atan", 1, np.arctan, Cost.SLOW),
-    frontend/autodiff/partials.py   "atan": lambda r, a: [(1 / (1 + a * a),)],
-    backends/llvm/maths.py          its expansion into other operators, or a call of the C library
+    frontend/ir/semantics.py          Function("atan", 1, np.arctan, Cost.POLYNOMIAL),
+    frontend/autodiff/partials.py     "atan": lambda r, a: [(1 / (1 + a * a),)],
+    backends/llvm/maths/__init__.py   its expansion into other operators, or a call of the C library
 
 The first row makes it callable from the language, where it converts integers to floats and yields
 to a file's own definition of its name. It also gives the scheduler its cost.
@@ -21,15 +21,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from einsmith.frontend.ir import special
 from einsmith.frontend.ir.dtypes import BF16, BOOL, F64, DType
 
 Array = NDArray[Any]
 
 THREEFRY_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 THREEFRY_PARITY = 0x1BD11BDA
-DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
-"""B(2k) / 2k, for the asymptotic series, which is accurate to an ULP from `DIGAMMA_SHIFT` on."""
-DIGAMMA_SHIFT = 10
 
 
 def convert(x: Array, dtype: DType) -> Array:
@@ -65,21 +63,9 @@ def compute(op: str, dtype: DType, *args: Array) -> Array:
         return np.asarray(_OPERATORS[op](*args), dtype.numpy)
 
 
-def _lgamma(x: float) -> float:
-    pole = x <= 0 and (math.isinf(x) or x == math.floor(x))
-    return math.inf if pole or x > 2.5e305 else math.lgamma(x)
-
-
-def _digamma(x: Array) -> Array:
-    x = x.astype(np.float64)
-    z = np.where(x < 0, 1 - x, x)
-    shifted = z + DIGAMMA_SHIFT
-    series = sum(c / shifted ** (2 * k + 2) for k, c in enumerate(DIGAMMA_SERIES))
-    value = np.log(shifted) - 0.5 / shifted - series
-    value = value - sum(1 / (z + k) for k in range(DIGAMMA_SHIFT))
-    fraction = x - np.round(x)
-    reflected = np.where(fraction == 0, np.nan, value - np.pi / np.tan(np.pi * fraction))
-    return np.where(x < 0, reflected, value)
+def _polygamma(order: Array, x: Array) -> Array:
+    """The order is a constant, though it may have been broadcast."""
+    return special.polygamma(int(np.max(order, initial=1)), x)
 
 
 def _power(a: Array, b: Array) -> Array:
@@ -138,19 +124,35 @@ FUNCTIONS = {
         Function("floor", 1, np.floor, Cost.CHEAP, piecewise_constant=True),
         Function("ceil", 1, np.ceil, Cost.CHEAP, piecewise_constant=True),
         Function("round", 1, np.rint, Cost.CHEAP, piecewise_constant=True),
+        Function("trunc", 1, np.trunc, Cost.CHEAP, piecewise_constant=True),
         Function("sqrt", 1, np.sqrt, Cost.CHEAP),
         Function("exp", 1, np.exp, Cost.POLYNOMIAL),
+        Function("exp2", 1, np.exp2, Cost.POLYNOMIAL),
         Function("expm1", 1, np.expm1, Cost.POLYNOMIAL),
         Function("log", 1, np.log, Cost.POLYNOMIAL),
+        Function("log2", 1, np.log2, Cost.POLYNOMIAL),
         Function("log1p", 1, np.log1p, Cost.POLYNOMIAL),
         Function("logaddexp", 2, np.logaddexp, Cost.POLYNOMIAL),
         Function("sin", 1, np.sin, Cost.POLYNOMIAL),
         Function("cos", 1, np.cos, Cost.POLYNOMIAL),
+        Function("tan", 1, np.tan, Cost.POLYNOMIAL),
+        Function("asin", 1, np.arcsin, Cost.POLYNOMIAL),
+        Function("acos", 1, np.arccos, Cost.POLYNOMIAL),
+        Function("atan", 1, np.arctan, Cost.POLYNOMIAL),
+        Function("atan2", 2, np.arctan2, Cost.POLYNOMIAL),
+        Function("sinh", 1, np.sinh, Cost.POLYNOMIAL),
+        Function("cosh", 1, np.cosh, Cost.POLYNOMIAL),
         Function("tanh", 1, np.tanh, Cost.POLYNOMIAL),
+        Function("asinh", 1, np.arcsinh, Cost.POLYNOMIAL),
+        Function("acosh", 1, np.arccosh, Cost.POLYNOMIAL),
+        Function("atanh", 1, np.arctanh, Cost.POLYNOMIAL),
         Function("sigmoid", 1, _sigmoid, Cost.POLYNOMIAL),
         Function("erf", 1, np.vectorize(math.erf, otypes=[float]), Cost.POLYNOMIAL),
-        Function("lgamma", 1, np.vectorize(_lgamma, otypes=[float]), Cost.SLOW),
-        Function("digamma", 1, _digamma, Cost.SLOW, derivative_of="lgamma"),
+        Function("erfc", 1, np.vectorize(math.erfc, otypes=[float]), Cost.POLYNOMIAL),
+        Function("erfinv", 1, np.vectorize(special.erfinv, otypes=[float]), Cost.POLYNOMIAL),
+        Function("lgamma", 1, np.vectorize(special.lgamma, otypes=[float]), Cost.SLOW),
+        Function("digamma", 1, lambda x: special.polygamma(0, x), Cost.POLYNOMIAL),
+        Function("polygamma", 2, _polygamma, Cost.SLOW, derivative_of="digamma"),
     )
 }
 
@@ -172,6 +174,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "not": np.logical_not,
     "shl": np.left_shift,
     "shr": np.right_shift,
+    "popcount": np.bitwise_count,
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,

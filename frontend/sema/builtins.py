@@ -18,7 +18,9 @@ RANDOM_FUNCTIONS = ("uniform", "normal", "random_bits")
 
 ARITY: dict[str, int | None] = {
     **{f.name: f.arity for f in semantics.FUNCTIONS.values() if not f.derivative_of},
-    **dict.fromkeys(("rsqrt", "sign", "isnan", "stop_gradient"), 1),
+    **dict.fromkeys(("rsqrt", "sign", "isnan", "isinf", "isfinite", "stop_gradient"), 1),
+    "popcount": 1,
+    "bitcast": 2,
     **dict.fromkeys(("has", "size", "rank", "inverse", "range", "type"), 1),
     **dict.fromkeys(dtypes.BY_NAME, 1),
     **dict.fromkeys(("maximum", "minimum", "ravel", "unravel"), 2),
