@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
 
 from einsmith.onnx._node import Node, Rule
 from einsmith.onnx._values import literal, quotient
-
-# exp(|x|) / 2, which is finite a little further than exp(|x|). From 20 on it is cosh(x) in `f64`.
-_HALF_EXP = f"({math.e / 2} * exp(abs({{0}}) - 1))"
 
 # `{0}` is an element of the first input, and `{alpha}` an attribute.
 _FORMULAS = {
     **{
         name: f"{name.lower()}({{0}})"
         for name in (
-            *("Abs", "Ceil", "Cos", "Erf", "Exp", "Expm1", "Floor", "IsNaN"),
-            *("Log", "Log1p", "Round", "Sigmoid", "Sign", "Sin", "Sqrt", "Tanh"),
+            *("Abs", "Ceil", "Erf", "Exp", "Expm1", "Floor", "IsNaN", "Log", "Log1p", "Round"),
+            *("Sigmoid", "Sign", "Sqrt", "Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh"),
+            *("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh"),
         )
     },
     "Add": "{0} + {1}",
@@ -28,7 +25,6 @@ _FORMULAS = {
     "BitwiseOr": "{0} | {1}",
     "BitwiseXor": "{0} ^ {1}",
     "Celu": "where({0} > 0, {0}, {alpha} * expm1({0} / {alpha}))",
-    "Cosh": "where(abs({0}) < 20, 0.5 * (exp({0}) + exp(-{0})), " + _HALF_EXP + ")",
     "Elu": "where({0} > 0, {0}, {alpha} * expm1({0}))",
     "Equal": "{0} == {1}",
     "Greater": "{0} > {1}",
@@ -50,12 +46,10 @@ _FORMULAS = {
     "Relu": "maximum({0}, 0)",
     "Selu": "{gamma} * where({0} > 0, {0}, {alpha} * expm1({0}))",
     "Shrink": "where({0} < -{lambd}, {0} + {bias}, where({0} > {lambd}, {0} - {bias}, 0))",
-    "Sinh": "where(abs({0}) < 20, 0.5 * (expm1({0}) - expm1(-{0})), sign({0}) * " + _HALF_EXP + ")",
     "Softplus": "logaddexp({0}, 0)",
     "Softsign": "{0} / (1 + abs({0}))",
     "Sub": "{0} - {1}",
     "Swish": "{0} * sigmoid({alpha} * {0})",
-    "Tan": "sin({0}) / cos({0})",
     "ThresholdedRelu": "where({0} > {alpha}, {0}, 0)",
     "Where": "where({0}, {1}, {2})",
     "Xor": "{0} != {1}",
