@@ -18,7 +18,7 @@ from collections.abc import Container, Iterator
 
 from einsmith.dsl.diagnostics import CompileError, Span
 from einsmith.frontend.autodiff.partials import PARTIALS, Factors
-from einsmith.frontend.ir import algebra, build, reducers, rewrite, semantics
+from einsmith.frontend.ir import algebra, build, reducers, rewrite
 from einsmith.frontend.ir.dtypes import BOOL
 from einsmith.frontend.ir.nodes import Apply, Expr, Read, Reduce, Tensor, Var, const
 from einsmith.frontend.ir.program import Update
@@ -48,10 +48,6 @@ def _accumulated(earlier: Expr | None, term: Expr) -> Expr:
 
 
 def _no_derivative(op: str, span: Span) -> CompileError:
-    function = semantics.FUNCTIONS.get(op)
-    if function and function.derivative_of:
-        message = f"`{function.derivative_of}` has only a first derivative"
-        return CompileError(message, span, note=f"that derivative uses `{op}`, which has none")
     note = "put it inside `stop_gradient(…)`, or give the op a `grad` block"
     return CompileError(f"`{op}` has no derivative", span, note=note)
 

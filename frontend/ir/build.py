@@ -203,7 +203,9 @@ def _widens(e: Expr, dtype: DType) -> bool:
 
 
 def bitcast(e: Expr, dtype: DType) -> Expr:
-    return _fold("bitcast", dtype, [e]) if isinstance(e, Const) else node("bitcast", (e,), dtype)
+    folded = _fold("bitcast", dtype, [e]) if isinstance(e, Const) else None
+    # A constant NaN has no sign or payload, so it would lose the bits.
+    return node("bitcast", (e,), dtype) if folded is None or math.isnan(folded.value) else folded
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

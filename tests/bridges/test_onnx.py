@@ -169,9 +169,9 @@ def test_random_operators_follow_their_seeds_and_distributions():
 
 
 def test_unsupported_operators_are_named_before_anything_runs():
-    model = parsed("g (float[2, 2] x) => (float y) { a = Atan(x)\n b = Relu(a)\n y = Det(b) }")
+    model = parsed("g (float[2, 2] x) => (float y) { a = Hardmax(x)\n b = Relu(a)\n y = Det(b) }")
     assert not es.onnx.is_compatible(model) and es.onnx.supports_device("CPU")
-    with pytest.raises(es.onnx.UnsupportedError, match="not supported: Atan, Det"):
+    with pytest.raises(es.onnx.UnsupportedError, match="not supported: Det, Hardmax"):
         es.onnx.prepare(model)
 
 

@@ -20,13 +20,6 @@ def test_functions_to_second_order(on, expression):
     es.check_grads(on(elementwise(expression)), abs(normal(5)) + 0.1, order=2)
 
 
-def test_lgamma_stops_at_its_first_derivative(on):
-    f, x = on(elementwise("lgamma(x)")), np.array([0.3, 4.5, -1.5, 60.0])
-    es.check_grads(f, x)
-    with pytest.raises(es.CompileError, match="only a first derivative"):
-        es.check_grads(f, x, order=2)
-
-
 @pytest.mark.parametrize("copies", [1, 5])
 @pytest.mark.pitfall
 def test_a_tie_goes_to_the_first_maximum(on, copies):
