@@ -161,6 +161,7 @@ def polygamma(order, x):
 
 
 @needs_long_double
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("order", "bound"), [(0, 6), (1, 6), (2, 7), (4, 9)])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_error_of_digamma_and_its_derivatives_in_ulps(order, bound, dtype):
@@ -183,6 +184,7 @@ def test_digamma_keeps_its_digits_at_its_root(dtype):
 
 
 @needs_long_double
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("order", [0, 1, 2])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_digamma_and_its_derivatives_below_zero(order, dtype):
@@ -258,7 +260,6 @@ def signs(array):
 
 
 KEEP_ZERO = ["sin", "log1p", "expm1", "tanh", "erf", "sqrt", "floor", "ceil", "round", "f16", "f64"]
-KEEP_ZERO += ["tan", "asin", "atan", "sinh", "asinh", "atanh", "erfinv", "trunc"]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.float64])

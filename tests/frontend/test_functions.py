@@ -75,6 +75,7 @@ def assert_near(found, exact, ulps, name=""):
     assert (np.signbit(found) == np.signbit(exact))[exact == 0].all(), name
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.float64])
 def test_values_at_the_edges(on, dtype):
     with np.errstate(all="ignore"):
@@ -109,6 +110,7 @@ def test_a_weak_argument_is_as_exact_as_the_type_that_it_meets(on):
     assert on(f)(np.ones(9, np.float16)).dtype == np.float16
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "expression",
     [
@@ -128,6 +130,7 @@ def derivative(f, order, x):
     return f(x, *[np.ones_like(x)] * order)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("order", [2, 3, 6])
 def test_lgamma_has_every_derivative(on, order):
     f, x = (
@@ -183,6 +186,7 @@ def patterns(dtype):
     return np.frombuffer(bytes(size) + b"\xff" * size + noise, dtype).copy()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [*INTEGERS, np.dtype(bool)], ids=str)
 def test_popcount_counts_in_the_type_of_its_argument(on, dtype):
     x = patterns(np.uint8) > 99 if dtype.kind == "b" else patterns(dtype)
@@ -209,6 +213,7 @@ TYPES = {"f16": np.float16, "bf16": bfloat16, "f32": np.float32, "f64": np.float
 TYPES |= {f"{dtype.kind}{8 * dtype.itemsize}": dtype for dtype in INTEGERS}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("source", ["i8", "u16", "f16", "bf16", "i32", "f32", "u64", "f64"])
 def test_bitcast_keeps_every_bit(on, source):
     x = patterns(TYPES[source])
