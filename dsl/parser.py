@@ -245,12 +245,14 @@ class _Builder:
                 return s.Call(callee, arguments, keywords, span=span)
             case _:
                 raise CompileError(f"`{callee.span.text}` cannot be called", callee.span)
-        if len(arguments) != 1 or keywords:
+        takes_rank = kind in s.ORDER_STATISTICS
+        if not 1 <= len(arguments) <= 1 + takes_rank or keywords:
             note = f"a reducer runs over indices, as in `{kind}(x[i, k])`"
             if kind in ("max", "min") and not keywords:
                 note = f"for the {kind}imum of two values, write `{kind}imum(a, b)`"
-            raise CompileError(f"`{kind}` takes one expression", span, note=note)
-        return s.Reducer(kind, binders, arguments[0], span=span)
+            message = f"`{kind}` takes one expression{', and perhaps a rank' * takes_rank}"
+            raise CompileError(message, span, note=note)
+        return s.Reducer(kind, binders, *arguments, span=span)
 
     def elements(self, span: Span, *elements: s.Node | None) -> s.Tuple:
         return s.Tuple(_present(elements), span=span)

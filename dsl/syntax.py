@@ -109,6 +109,8 @@ class Reducer(Node):
     kind: str
     binders: tuple[Binder, ...] | None
     body: Node
+    rank: Node | None = None
+    """Which term in order an order statistic picks: the `r` of `max(body, r)`."""
 
 
 # Types
@@ -283,6 +285,9 @@ class File:
 REDUCERS = frozenset(
     ("sum", "prod", "max", "min", "mean", "logsumexp", "argmax", "argmin", "any", "all", "first")
 )
+
+ORDER_STATISTICS = frozenset(("max", "min", "argmax", "argmin"))
+"""The reducers that may take a rank."""
 
 
 def misplaced(item: Slice) -> CompileError:

@@ -347,4 +347,8 @@ def _reducer(node: s.Reducer, scope: Scope) -> Scalar:
             raise indices.binds_nothing(node)
         return tuples.fold(node, as_vector(items, node.span))
     bound = bind(binders, uses_in([node.body], scope), scope)
-    return reducers.reduce(node.kind, bound.all, scalar(node.body, bound.scope))
+    body = scalar(node.body, bound.scope)
+    if node.rank:
+        rank = integer(scalar(node.rank, scope), node.rank.span, "a rank")
+        return reducers.ranked(node, bound.all, body, rank, scope)
+    return reducers.reduce(node.kind, bound.all, body)

@@ -6,8 +6,11 @@ import functools
 import math
 from dataclasses import replace
 
+from einsmith.dsl import syntax as s
+from einsmith.dsl.diagnostics import CompileError
 from einsmith.frontend.elaborate import arithmetic, checks, integers
 from einsmith.frontend.elaborate.ranges import SourceIndex, checks_over
+from einsmith.frontend.elaborate.scope import Scope
 from einsmith.frontend.elaborate.values import Scalar, promote, truth, unify
 from einsmith.frontend.ir import build, reducers
 from einsmith.frontend.ir.dtypes import BOOL, I64
@@ -23,6 +26,12 @@ def reduce(kind: str, ranges: list[SourceIndex], body: Scalar) -> Scalar:
         return reduce(kind, ranges[:1], reduce(kind, ranges[1:], body))
     result = _reduced(kind, ranges, body)
     return replace(result, checks=checks_over(ranges, result.checks))
+
+
+def ranked(
+    node: s.Reducer, ranges: list[SourceIndex], body: Scalar, rank: Scalar, scope: Scope
+) -> Scalar:
+    raise CompileError(f"`{node.kind}` takes one expression", node.span)
 
 
 def _first(index: SourceIndex, body: Scalar) -> Scalar:

@@ -345,7 +345,9 @@ class _Checker:
             binders = tuple(self._implicit([node.body], scope))
         self.expression(node.body, self._bind(binders, scope))
         self._require_ranges(binders, [node.body], scope)
-        if not binders and self._is_scalar(node.body, scope):
+        if node.rank:
+            self.expression(node.rank, scope)
+        if not binders and (node.rank or self._is_scalar(node.body, scope)):
             raise indices.binds_nothing(node)
         if node.kind in ("argmax", "argmin", "first") and (len(binders) != 1 or binders[0].pack):
             raise CompileError(f"`{node.kind}` binds exactly one index", node.span)

@@ -101,4 +101,6 @@ def no_range(binder: s.Binder) -> CompileError:
 
 def binds_nothing(node: s.Reducer) -> CompileError:
     note = "it binds the indices in its body that nothing outside it has bound"
+    if node.rank and node.kind in ("max", "min"):
+        note = f"for the {node.kind}imum of two values, write `{node.kind}imum(a, b)`"
     return CompileError(f"this `{node.kind}` binds no index", node.span, note=note)
