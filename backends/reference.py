@@ -218,6 +218,9 @@ class _Machine:
         grid, domain = outer, expressions.domain(e.axes, e.guard)
         for axis in e.axes:
             grid = grid.over(axis, range(self._length(axis, domain, grid)))
+        if e.rank is not None:
+            keys, counts = self.value(e.body, grid), self.value(domain, grid)
+            return _ranked(keys, counts, self.value(e.rank, outer), grid.shape)
         guard, neutral = self.value(domain, grid), self.value(e.reducer.neutral(e.body.dtype), grid)
         body = np.where(guard, self.value(e.body, grid), neutral)
         count = len(e.axes)
@@ -252,6 +255,16 @@ class _Machine:
             hits = grid.full(pending & self.value(domain & e.body, grid))
             found = np.where(hits.any(0), start + hits.argmax(0), found)
         return found
+
+
+def _ranked(keys: Array, counts: Array, rank: Array, shape: tuple[int, ...]) -> Array:
+    """Terms run along the first axis of `shape`. Those that `counts` leaves out go last."""
+    if not shape[0]:
+        return np.asarray(0)
+    column = np.empty((shape[0], *[1] * (len(shape) - 1)), np.bool_)
+    keys, counts, _ = np.broadcast_arrays(keys, counts, column)
+    rank = np.broadcast_to(np.clip(rank, 0, shape[0] - 1), (1, *shape[1:]))
+    return np.asarray(np.take_along_axis(np.lexsort((keys, ~counts), axis=0), rank, 0)[0])
 
 
 def _inside(indices: Sequence[Array], shape: Sequence[int]) -> Array:

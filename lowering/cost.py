@@ -24,6 +24,10 @@ _CYCLES = {
     **dict.fromkeys(("mul_no_nan", "maximum", "minimum"), 1.0),
     **dict.fromkeys(("cast", "bitcast", "clamp", "stop_gradient"), 0.0),
 }
+_SORT = 120.0
+"""For as many terms as a vector has, which a sort moves one at a time."""
+_CANDIDATES_PER_RANK = 16
+"""How many terms pass the filter of a partial sort, for each that it keeps."""
 
 
 def is_expensive(e: Expr) -> bool:
@@ -48,6 +52,11 @@ def _node_cycles(e: Expr) -> float:
         return 0.0
     by_constant = e.op in ("floordiv", "mod") and isinstance(e.args[1], Const)
     return 1.0 if by_constant else _CYCLES.get(e.op, OPERATION)
+
+
+def sorting(terms: Iterable[Var], ranks: Iterable[Var]) -> float:
+    """What ordering a row for so many `ranks` costs for each of its `terms`."""
+    return _SORT * min(1.0, _CANDIDATES_PER_RANK * points(ranks) / points(terms))
 
 
 def length(axis: Var) -> int:

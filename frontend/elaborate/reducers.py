@@ -12,9 +12,10 @@ from einsmith.frontend.elaborate import arithmetic, checks, integers
 from einsmith.frontend.elaborate.ranges import SourceIndex, checks_over
 from einsmith.frontend.elaborate.scope import Scope
 from einsmith.frontend.elaborate.values import Scalar, promote, truth, unify
-from einsmith.frontend.ir import build, reducers
+from einsmith.frontend.ir import algebra, build, ordering, reducers, rewrite
 from einsmith.frontend.ir.dtypes import BOOL, I64
-from einsmith.frontend.ir.nodes import ONE, Expr, product
+from einsmith.frontend.ir.nodes import ONE, TRUE, ZERO, Const, Expr, Range, Var, product
+from einsmith.frontend.ir.sites import Site
 
 
 def reduce(kind: str, ranges: list[SourceIndex], body: Scalar) -> Scalar:
@@ -31,7 +32,67 @@ def reduce(kind: str, ranges: list[SourceIndex], body: Scalar) -> Scalar:
 def ranked(
     node: s.Reducer, ranges: list[SourceIndex], body: Scalar, rank: Scalar, scope: Scope
 ) -> Scalar:
-    raise CompileError(f"`{node.kind}` takes one expression", node.span)
+    """An order statistic. A value is the body at the position that the IR finds.
+
+    So values and positions share one ordering, and a gradient is that of a subscript.
+    """
+    assert node.rank
+    dtype = body.dtype if body.single is None else body.settled
+    term = body.to(dtype) if dtype.is_float else body.stored(dtype)
+    key = ordering.sort_key(term, descending=node.kind in ("max", "argmax"))
+    bounds = [_bound(index, ranges, body, node) for index in ranges]
+    if len(ranges) == 1:
+        (only,) = ranges
+        limits = only.axis.range
+        upper = build.minimum(limits.upper, bounds[0]) if limits.bound is None else limits.upper
+        axis, guard = Var(only.axis.name, Range(limits.lower, upper, bounds[0])), only.guard
+    else:
+        axis, guard = Var("term", product(bounds)), build.all_of(r.condition for r in ranges)
+
+    def at(position: Expr, e: Expr) -> Expr:
+        indices = algebra.unravel(position, bounds)
+        return rewrite.substitute(e, dict(zip((r.axis for r in ranges), indices)))
+
+    key, guard = at(axis.value, key), at(axis.value, guard)
+    position = build.reduce(reducers.RANKED, [axis], key, guard, rank.expr)
+    count, in_range = _count(ranges), checks.NONE
+    if not build.implied(build.in_range([rank.expr], [count]), scope.facts):
+        in_range = checks.in_range(rank.expr, count, Site(node.rank.span, node.kind, "rank"))
+    needed = checks.union(checks_over(ranges, body.checks_as(dtype)), rank.checks_as(I64), in_range)
+    if node.kind in ("argmax", "argmin"):
+        return Scalar(ranges[0].origin + position, I64, checks=needed)
+    if dtype.is_float:
+        value = arithmetic.compute(functools.partial(at, position), unify(body), body)
+        return replace(value, checks=needed)
+    return Scalar(build.cast(at(position, term), dtype.computed), dtype, body.weak, checks=needed)
+
+
+def _bound(index: SourceIndex, ranges: list[SourceIndex], body: Scalar, node: s.Reducer) -> Expr:
+    """The most values that `index` can take without an error. A sort needs room for so many.
+
+    In `min[p in lo..hi](x[p], r)` that is the size of `x`, as each value is checked against it.
+    """
+    axis = index.axis
+    if axis.range.bound is not None:
+        return axis.range.bound
+    if not any(axis in other.condition.free for other in ranges if other is not index):
+        for check, condition in body.checks.items():
+            slope, _ = algebra.linear(check.index, axis) or (ZERO, ZERO)
+            always = condition is TRUE and check.guard is TRUE and not check.axes
+            sized = not (check.extent.free or check.extent.reads_memory)
+            if always and sized and isinstance(slope, Const) and slope.value:
+                return check.extent
+    message = f"this `{node.kind}` has a rank, so the range of `{axis.name}` needs a greatest length"
+    note = f"limit it by a size or a number, as in `{axis.name} in lo..lo + minimum(hi - lo, N)`"
+    raise CompileError(message, node.span, note=note)
+
+
+def _count(ranges: list[SourceIndex]) -> Expr:
+    """The number of terms."""
+    axes, lengths = [r.axis for r in ranges], [r.length for r in ranges]
+    if all(length.free.isdisjoint(axes) for length in lengths):
+        return product(lengths)
+    return build.reduce(reducers.SUM, axes, ONE, build.all_of(r.guard for r in ranges))
 
 
 def _first(index: SourceIndex, body: Scalar) -> Scalar:
@@ -68,9 +129,7 @@ def _reduced(kind: str, ranges: list[SourceIndex], body: Scalar) -> Scalar:
             value = build.cast(extreme, body.dtype.computed)
             return Scalar(value, body.dtype, body.weak, checks=body.checks_as(body.dtype))
         case "mean":
-            lengths = [r.length for r in ranges]
-            independent = all(length.free.isdisjoint(axes) for length in lengths)
-            number = product(lengths) if independent else over("sum", ONE)
+            number = _count(ranges)
             return arithmetic.compute(
                 lambda e: over("sum", e) / build.cast(number, e.dtype),
                 arithmetic.as_float(body),

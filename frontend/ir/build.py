@@ -278,8 +278,11 @@ def domain(axes: Iterable[Var], guard: Expr) -> Expr:
     return all_of([*ranges, guard]) if ranges else guard
 
 
-def reduce(reducer: Reducer, axes: Iterable[Var], body: Expr, guard: Expr = TRUE) -> Expr:
+def reduce(
+    reducer: Reducer, axes: Iterable[Var], body: Expr, guard: Expr = TRUE, rank: Expr | None = None
+) -> Expr:
     """A `Reduce`. Its body and guard refer to each axis as `axis.value`."""
+    assert reducer.takes_rank is (rank is not None), reducer
     axes = tuple(axis for axis in axes if axis.bound is not ONE)
     empty = reducer.empty(body.dtype)
     if not reducer.positional:
@@ -289,4 +292,5 @@ def reduce(reducer: Reducer, axes: Iterable[Var], body: Expr, guard: Expr = TRUE
         return empty
     if not axes or (body is empty and not reducer.positional):
         return select(guard, reducer.finish(reducer.lift(body, ZERO)), empty)
-    return intern((reducer, axes, body, guard), lambda: Reduce(reducer, axes, body, guard))
+    key = reducer, axes, body, guard, rank
+    return intern(key, lambda: Reduce(*key))

@@ -306,6 +306,8 @@ class Reducer:
     """Whether the result is a position. Any other is its own state, so results combine too."""
     stops_early: bool = False
     """Whether, as terms come in order, the first state that is not the identity is the last."""
+    takes_rank: bool = False
+    """Whether it picks a term by its place in order. No state can do that, so it has no `combine`."""
 
     def neutral(self, dtype: DType) -> Expr:
         """The value that `operator` leaves its other operand unchanged by."""
@@ -323,19 +325,23 @@ class Reducer:
 class Reduce(Expr):
     """`body` reduced over the values of `axes` that are in their ranges and satisfy `guard`.
 
-    The position of a term is its row-major position in the bounds of `axes`.
+    The position of a term is its row-major position in the bounds of `axes`. Only the reducer
+    `ranked` has a `rank`, which is an operand that does not depend on `axes`.
     """
 
     __match_args__ = ("reducer", "axes", "body", "guard")
 
-    def __init__(self, reducer: Reducer, axes: tuple[Var, ...], body: Expr, guard: Expr) -> None:
-        args = (body, guard, *limits(axes))
+    def __init__(
+        self, reducer: Reducer, axes: tuple[Var, ...], body: Expr, guard: Expr, rank: Expr | None
+    ) -> None:
+        args = (body, guard, *limits(axes), *([] if rank is None else [rank]))
         if reducer.positional:
             last = math.prod(axis.bound.bounds[1] for axis in axes) - 1
             super().__init__(I64, args, (0, max(last, reducer.empty(body.dtype).bounds[1])))
         else:
             super().__init__(body.dtype, args)
         self.reducer, self.axes, self.body, self.guard = reducer, axes, body, guard
+        self.rank = rank
         self.free -= frozenset(axes)
         self.reduces = True
 

@@ -102,7 +102,8 @@ class Printer:
             case Read(tensor, indices):
                 return f"{self.name(tensor, tensor.name)}[{self.listed(indices)}]"
             case Reduce(reducer, axes, body, guard):
-                return f"{reducer}[{self.ranges(axes)}{self.guard(guard)}]({self.text(body)})"
+                operands = [body] if e.rank is None else [body, e.rank]
+                return f"{reducer}[{self.ranges(axes)}{self.guard(guard)}]({self.listed(operands)})"
         raise TypeError(type(e))
 
     def _sum(self, terms: Mapping[Monomial, int]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from einsmith.frontend.ir import build
 from einsmith.frontend.ir.dtypes import DType
-from einsmith.frontend.ir.nodes import Expr, Number, Reducer, State, const
+from einsmith.frontend.ir.nodes import ZERO, Expr, Number, Reducer, State, const
 
 
 def nowhere(dtype: DType) -> Expr:
@@ -77,5 +77,22 @@ FIRST = Reducer(
     stops_early=True,
 )
 """The least position of a true term, or `nowhere`. It has one axis."""
+
+
+def _has_no_union(a: State, b: State) -> State:
+    raise AssertionError("a ranked term cannot be found by combining states")
+
+
+RANKED = Reducer(
+    "ranked",
+    identity=lambda types: (ZERO,),
+    combine=_has_no_union,
+    finish=lambda state: state[0],
+    lift=lambda value, position: (position,),
+    operator=MIN.operator,
+    positional=True,
+    takes_rank=True,
+)
+"""The position of the term that has `rank` others before it. `ordering` has the details."""
 
 BY_NAME = {r.name: r for r in (SUM, PROD, MAX, MIN, ANY, ALL, ARGMAX, ARGMIN, FIRST)}

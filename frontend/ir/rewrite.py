@@ -78,7 +78,8 @@ def _rebuilt(e: Expr, args: tuple[Expr, ...]) -> Expr:
             return build.read(tensor, args)
         case Reduce(reducer, axes):
             axes, renamed = with_limits(axes, args[2:])
-            return build.reduce(reducer, axes, *(substitute(arg, renamed) for arg in args[:2]))
+            body, guard = (substitute(arg, renamed) for arg in args[:2])
+            return build.reduce(reducer, axes, body, guard, None if e.rank is None else args[-1])
     return e.with_args(args)
 
 
@@ -147,7 +148,9 @@ def with_limits(
 def rebind(e: Reduce, values: Mapping[Var, Expr]) -> Expr:
     """Substitute inside a reduction, over fresh axes, so that none is captured."""
     axes, inner = fresh_axes(e.axes, values)
-    return build.reduce(e.reducer, axes, substitute(e.body, inner), substitute(e.guard, inner))
+    body, guard = substitute(e.body, inner), substitute(e.guard, inner)
+    rank = None if e.rank is None else substitute(e.rank, values)
+    return build.reduce(e.reducer, axes, body, guard, rank)
 
 
 def rename_tensors(root: Expr, names: Mapping[Tensor, Tensor]) -> Expr:

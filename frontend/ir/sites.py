@@ -14,9 +14,9 @@ class Site:
 
     span: Span
     subject: str
-    kind: int | Literal["step", "value", "i64", "u64"]
+    kind: int | Literal["step", "value", "rank", "i64", "u64"]
     """The axis of a subscript; or a read of a step that a scan has not run; or just a number; or
-    the type that must hold an integer."""
+    the rank of an order statistic; or the type that must hold an integer."""
 
     def error(self, index: int, extent: int) -> BoundsError:
         if self.kind == "step":
@@ -27,6 +27,10 @@ class Site:
         if self.kind == "u64":
             message = f"`{self.subject}` is negative, which its type u64 cannot hold"
             return BoundsError(message, self.span, note="cast the u64 operand with `i64(…)`")
+        if self.kind == "rank":
+            terms = "1 term" if extent == 1 else f"{extent} terms"
+            message = f"rank {index} is out of range for this `{self.subject}`, which has {terms}"
+            return BoundsError(message, self.span, note="ranks count from 0, and do not wrap")
         if self.kind == "value":
             message = f"`{self.subject}` is {index}, but must be at least 0 and less than {extent}"
             return BoundsError(message, self.span)

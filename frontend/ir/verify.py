@@ -77,6 +77,10 @@ def _check_stage(stage: Stage, steps: set[Var]) -> None:
         for e in rewrite.walk(*part.expressions, enter=lambda e: e.reduces):
             if isinstance(e, Reduce):
                 _check_ranges(e.axes, name)
+                if e.rank is not None:
+                    bounded = len(e.axes) == 1 and e.axes[0].range.bound is not None
+                    expect(bounded, f"a row that {name} orders is not one bounded axis")
+                    expect(e.rank.free.isdisjoint(e.axes), f"a rank in {name} varies with its term")
         expect(all(e.free <= axes for e in part.expressions), f"{name} has an unbound index")
         if isinstance(part, Assert):
             types = part.index.dtype, part.extent.dtype, part.guard.dtype

@@ -14,6 +14,9 @@ skip work. One on data is taken only by a loop that data could make endless:
 No tensor can hold what depends on a ragged index, and a `first` would not stop early if its terms
 were computed beforehand. A reduction in such a place stays there, but gets its guard all the same.
 After this pass, then, evaluating both sides of any choice is harmless.
+
+A `ranked` reduction takes no guard, and never stays in place. If only its rank cannot be moved, it
+reads a table of the row's positions in order. If its row cannot, it becomes loops that count.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from einsmith.frontend.ir import build, reducers, rewrite
+from einsmith.frontend.ir import build, ordering, reducers, rewrite
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.dtypes import narrowest
 from einsmith.frontend.ir.nodes import TRUE, Expr, Read, Reduce, Tensor, Var, any_ragged, limits
@@ -69,8 +72,8 @@ class _Place:
 
     axes: tuple[Var, ...]
     guard: Expr = TRUE
-    in_search: bool = False
-    """Whether that is inside a reduction that stops early."""
+    searched: tuple[Var, ...] = ()
+    """The axes of the reductions around it that stop early."""
 
     def where(self, condition: Expr) -> _Place:
         return replace(self, guard=build.all_of([self.guard, condition]))
@@ -125,7 +128,7 @@ class _Materializer:
         # The same reduction may stand around itself in a gradient; the inner axes shadow.
         kept = (part for part in build.conjuncts(outer.guard) if part.free.isdisjoint(axes))
         around = tuple(axis for axis in outer.axes if axis not in axes)
-        place = _Place((*around, *axes), build.all_of(kept), outer.in_search)
+        place = _Place((*around, *axes), build.all_of(kept), outer.searched)
         done: dict[Expr, Expr] = {}
         for axis in (axis for axis in axes if axis.is_ragged):
             done |= {e: self._visit(e, place) for e in limits([axis]) if e not in done}
@@ -167,10 +170,14 @@ class _Materializer:
         return not condition.reads_memory and condition.free <= e.free
 
     def _is_stored(self, e: Expr, place: _Place) -> bool:
-        return self.wanted(e) and not (place.in_search or any_ragged(e.free))
+        return self.wanted(e) and not (place.searched or any_ragged(e.free))
 
     def _reduction(self, e: Reduce, place: _Place) -> Expr:
         is_stored, guard = self._is_stored(e, place), place.guard
+        if e.rank is not None and self.wanted(e) and not is_stored:
+            row = ordering.row_indices(e)
+            if not any_ragged(row) and row.isdisjoint(place.searched):
+                return self._from_table(e, e.rank, place)
         if is_stored and e in self.data_driven:
             guard = self._projected(place, e)
             shape, indices = rewrite.fingerprint(e, self.steps)
@@ -182,17 +189,31 @@ class _Materializer:
         elif not is_stored:
             parts = build.conjuncts(guard) if e in self.data_driven else []
             guard = build.all_of(part for part in parts if _is_worth_repeating(part, e))
-        in_search = place.in_search or e.reducer.stops_early
-        inside = _Place(place.axes, guard if is_stored else place.guard, in_search)
+        searched = (*place.searched, *e.axes) if e.reducer.stops_early else place.searched
+        inside = _Place(place.axes, guard if is_stored else place.guard, searched)
         new = rewrite.rebuild(e, tuple(map(self._under(e.axes, e.guard, inside), e.args)))
         if not isinstance(new, Reduce):
             return new
+        if not is_stored and new.rank is not None:
+            return ordering.by_counting(new) if self.wanted(e) else new
         if not is_stored:
             return _guarded(new, guard, copy=not guard.free.isdisjoint(new.axes))
         read = self._stored(new, _guarded(new, guard), place)
         if e in self.data_driven:
             earlier.append((indices, guard, read))
         return read
+
+    def _from_table(self, e: Reduce, rank: Expr, place: _Place) -> Expr:
+        column = ordering.rank_index([e])
+        whole = ordering.at_rank(e, column)
+        # The table serves all the steps of a search, so no condition on those may limit it.
+        kept = (p for p in build.conjuncts(place.guard) if p.free.isdisjoint(place.searched))
+        inside = _Place((*place.axes, column), build.all_of(kept))
+        operands = tuple(map(self._under(whole.axes, whole.guard, inside), whole.args))
+        table = rewrite.rebuild(whole, operands)
+        if isinstance(table, Reduce):
+            table = self._stored(table, rewrite.rebind(table, {}), inside)
+        return rewrite.substitute(table, {column: self._visit(rank, place)})
 
     def _projected(self, place: _Place, e: Expr) -> Expr:
         """The guard without the indices that `e` lacks: it is needed if any of their values is."""
@@ -246,6 +267,9 @@ def _guarded(e: Reduce, guard: Expr, copy: bool = True) -> Expr:
     own = rewrite.rebind(e, {}) if copy else e
     if not isinstance(own, Reduce):
         return build.where(guard, own)
+    if own.rank is not None:
+        # It always ends, and a guard on the rank would make each rank a row of its own.
+        return own
     return build.reduce(own.reducer, own.axes, own.body, build.all_of([guard, own.guard]))
 
 

@@ -334,7 +334,8 @@ class _Shrinker:
                 case Reduce(reducer, axes):
                     axes, renamed = rewrite.with_limits(self.axes(axes), args[2:])
                     body, guard = (rewrite.substitute(arg, renamed) for arg in args[:2])
-                    done[e] = build.reduce(reducer, axes, body, guard)
+                    rank = None if e.rank is None else args[-1]
+                    done[e] = build.reduce(reducer, axes, body, guard, rank)
                 case _:
                     done[e] = rewrite.rebuild(e, args)
         return done[root]

@@ -16,12 +16,14 @@ from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
 from einsmith.lowering.cpu.forms import NestForms
 from einsmith.lowering.cpu.prefetch import prefetch_indirect_rows, prefetch_next_tile
+from einsmith.lowering.cpu.sorting import sort_rows
 from einsmith.lowering.cpu.tiling import CpuTiler
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block, Buffer, Kernel
 from einsmith.lowering.nests.assertions import AssertNest
 from einsmith.lowering.nests.kernels import KernelBuilder
 from einsmith.lowering.nests.nest import Nest, flattened, without_reduction
+from einsmith.lowering.nests.sorting import SortNest
 from einsmith.lowering.schedule.binding import misfit
 from einsmith.lowering.schedule.choices import GroupSchedule, NestSchedule
 from einsmith.lowering.target import Cpu
@@ -60,6 +62,9 @@ class _Worker(Core):
 
     def assertion(self, nest: AssertNest) -> Block:
         return assertion(nest, self)
+
+    def sort(self, nest: SortNest) -> Block:
+        return sort_rows(nest, self)
 
     def kernel(
         self,

@@ -15,6 +15,7 @@ from einsmith.lowering.gpu.assertions import assertion
 from einsmith.lowering.gpu.elementwise import across_blocks, elementwise
 from einsmith.lowering.gpu.product import Product
 from einsmith.lowering.gpu.reduction import reduction
+from einsmith.lowering.gpu.sorting import sort_rows
 from einsmith.lowering.gpu.thread_block import ThreadBlock
 from einsmith.lowering.gpu.tiling import BLOCK_SIZES, GpuTiler, runs_alone
 from einsmith.lowering.loop_ir.loops import BARRIER, Block
@@ -22,6 +23,7 @@ from einsmith.lowering.nests.assertions import AssertNest
 from einsmith.lowering.nests.from_stage import Sink, fill, nest_of
 from einsmith.lowering.nests.kernels import GroupCode, KernelBuilder
 from einsmith.lowering.nests.nest import Nest, without_reduction
+from einsmith.lowering.nests.sorting import SortNest
 from einsmith.lowering.schedule.binding import misfit
 from einsmith.lowering.schedule.choices import GroupSchedule, NestSchedule
 from einsmith.lowering.schedule.groups import Group
@@ -82,6 +84,9 @@ class _Worker(ThreadBlock):
 
     def assertion(self, nest: AssertNest) -> Block:
         return [*assertion(nest, self), BARRIER]
+
+    def sort(self, nest: SortNest) -> Block:
+        return [*sort_rows(nest, self), BARRIER]
 
     def nest_schedules(self) -> tuple[NestSchedule, ...]:
         return ()

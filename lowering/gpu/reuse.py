@@ -39,7 +39,7 @@ def find(stage: ir.Statement) -> Reuse | None:
     if len(reductions) != 1 or reductions[0].reducer.stops_early:
         return None
     (e,) = reductions
-    if cost.points(e.axes) < _MIN_TERMS or any_ragged(e.axes):
+    if cost.points(e.axes) < _MIN_TERMS or any_ragged(e.axes) or e.reducer.takes_rank:
         return None
     # A read belongs to an operand whose kept axes include its own. There must be just two.
     kept = {r.free & e.free for r in rewrite.reads(e.body) if not r.free.isdisjoint(e.axes)}

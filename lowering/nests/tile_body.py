@@ -9,13 +9,14 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from einsmith.frontend.ir import ordering
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import ONE, Tensor, Var
 from einsmith.frontend.transforms.speculation import read_ahead
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block
 from einsmith.lowering.mask_analysis import StoredMasks
-from einsmith.lowering.nests import assertions, siblings
+from einsmith.lowering.nests import assertions, siblings, sorting
 from einsmith.lowering.nests.from_stage import Sink, Slice, fill, nest_of
 from einsmith.lowering.nests.nest import Nest
 from einsmith.lowering.nests.storage import View
@@ -59,6 +60,9 @@ class TileBody:
             ranges |= {step: Slice(step.value, ONE) for step in steps}
             if isinstance(part, ir.Assert):
                 yield self.worker.assertion(assertions.nest_of(part, ranges, self.views))
+            elif isinstance(part, ir.Define) and ordering.ranked_value(part):
+                view = self.sinks[stage.tensor].view
+                yield self.worker.sort(sorting.nest_of(part, ranges, self.views, view))
             else:
                 sink = self.sinks[stage.tensor]
                 yield nest_of(stage, part, ranges, self.views, sink, self.masks)

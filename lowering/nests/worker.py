@@ -10,6 +10,7 @@ from einsmith.frontend.ir.nodes import Var
 from einsmith.lowering.loop_ir.loops import Block, Buffer, Kernel
 from einsmith.lowering.nests.assertions import AssertNest
 from einsmith.lowering.nests.nest import Nest
+from einsmith.lowering.nests.sorting import SortNest
 from einsmith.lowering.schedule.choices import NestSchedule
 
 
@@ -22,6 +23,8 @@ class Worker(Protocol):
     def loops(self, nest: Nest) -> Block: ...
 
     def assertion(self, nest: AssertNest) -> Block: ...
+
+    def sort(self, nest: SortNest) -> Block: ...
 
     def scan(self, scan: ir.Scan, written: Collection[Buffer], body: Callable[[], Block]) -> Block:
         """The loop of a scan that changes `written`, around what `body` gives."""

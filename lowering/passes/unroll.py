@@ -35,6 +35,8 @@ def _tree(op: str, terms: list[Expr]) -> Expr:
 def _unrolled(e: Expr) -> Expr | None:
     if not isinstance(e, Reduce) or e.reducer.stops_early or any_ragged(e.axes):
         return None
+    if e.reducer.takes_rank:
+        return None
     count = product(axis.extent for axis in e.axes)
     if not isinstance(count, Const) or count.value > _MAX_TERMS:
         return None

@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from einsmith.frontend.ir import algebra, rewrite
+from einsmith.frontend.ir import algebra, ordering, rewrite
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import Expr, Reduce, Tensor, Var
 from einsmith.frontend.lazy import lazy
@@ -102,15 +102,20 @@ class Footprint:
             written = part.indices if isinstance(part, ir.Update) else [a.value for a in part.axes]
             if isinstance(part.value, Reduce):
                 reduction, roots = part.value, [*part.value.args]
+        ranks, sorting = [], 0.0
+        if isinstance(part, ir.Define) and (ranked := ordering.ranked_value(part)):
+            # A row is ordered once, so its ranks are no more points.
+            reduction, roots, ranks = ranked, [*ranked.args], ordering.rank_axes(part)
+            sorting = cost.sorting(ranked.axes, [axis for axis in ranks if axis not in steps])
         reads = rewrite.reads(*roots)
         self.accesses = [_Access(r.tensor, r.args, strides.get(r.tensor)) for r in reads]
         self.accesses.append(_Access(stage.tensor, written, None))
-        self.kept = [axis for axis in part.axes if axis not in steps]
+        self.kept = [axis for axis in part.axes if axis not in (*steps, *ranks)]
         self.reduced = reduction.axes if reduction is not None else ()
         self.whole = {axis: cost.length(axis) for axis in (*self.kept, *self.reduced)}
         self.steps = cost.points(steps)
         """How many times the scans run it."""
-        self.arithmetic = max(cost.OPERATION, cost.arithmetic(*roots))
+        self.arithmetic = max(cost.OPERATION, cost.arithmetic(*roots)) + sorting
         """The cycles for one point."""
         self._known: dict[tuple[int, ...], Usage] = {}
 

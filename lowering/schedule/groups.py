@@ -14,8 +14,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from einsmith.frontend.ir import ordering, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.nodes import ONE, Expr, Read, Reduce, Tensor, Var, any_ragged
 from einsmith.frontend.lazy import lazy
 
@@ -136,7 +136,11 @@ def _mappings(stage: ir.Stage, steps: set[Var]) -> Iterator[tuple[Expr, AxisMapp
 
     reduced: Sequence[Var] = ()
     if isinstance(stage, ir.Define):
-        yield from ((a.extent, AxisMapping((a,), n)) for n, a in enumerate(stage.axes) if usable(a))
+        # Each tile along the ranks of a row would order that row again.
+        ranks = ordering.rank_axes(stage)
+        for n, axis in enumerate(stage.axes):
+            if usable(axis) and axis not in ranks:
+                yield axis.extent, AxisMapping((axis,), n)
         # The tiles of an argmax could not be combined, as they keep no values to compare.
         if isinstance(stage.value, Reduce) and not stage.value.reducer.positional:
             reduced = stage.value.axes
