@@ -30,6 +30,8 @@ from einsmith.lowering.passes.factor import factor_sums
 from einsmith.lowering.passes.inline import inline_cheap_stages
 from einsmith.lowering.passes.masks import skip_masked
 from einsmith.lowering.passes.materialize import materialize_expensive, materialize_reductions
+from einsmith.lowering.passes.networks import unroll_short_orders
+from einsmith.lowering.passes.orders import share_orders
 from einsmith.lowering.passes.outputs import write_outputs_in_place
 from einsmith.lowering.passes.parallel_scans import parallelize_scans
 from einsmith.lowering.passes.phases import split_phases
@@ -59,6 +61,8 @@ NORMALIZE = (
     # Inlining leaves alone a stage that reduces. This frees the element-wise rest of it.
     Pass("materialize_reductions", materialize_reductions),
     Pass("inline", inline_cheap_stages),
+    # Each rank that is asked for is now a stage, and inlining has made equal rows look alike.
+    Pass("share_orders", share_orders),
     # After inlining, which has put all the factors of a sum's term in one expression.
     Pass("factor_sums", factor_sums),
     # This gives the new sums stages of their own, and shares an `exp` that inlining has copied.
@@ -76,6 +80,7 @@ def passes(job: Job, target: Cpu | Gpu, schedule: Schedule | None = None) -> lis
         # It needs each mask inlined into the sum that it zeroes, and that sum not yet unrolled.
         Pass("skip_masked", skip_masked),
         Pass("unroll_short_reductions", unroll_short_reductions),
+        Pass("unroll_short_orders", unroll_short_orders),
         Pass("split_phases", split_phases),
         # An unrolled reduction is element-wise, so it may now be cheap enough to inline.
         Pass("inline_3", inline_cheap_stages),
