@@ -10,11 +10,12 @@ core that the process may run on, whatever `--threads` says.
 import argparse
 import time
 
-import einsmith as es
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+
+import einsmith as es
 
 OPS = es.compile("""
 op both(x: T[B, N]) -> (values, indices) {

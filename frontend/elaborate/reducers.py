@@ -82,7 +82,7 @@ def _bound(index: SourceIndex, ranges: list[SourceIndex], body: Scalar, node: s.
             sized = not (check.extent.free or check.extent.reads_memory)
             if always and sized and isinstance(slope, Const) and slope.value:
                 return check.extent
-    message = f"this `{node.kind}` has a rank, so the range of `{axis.name}` needs a greatest length"
+    message = f"this `{node.kind}` has a rank, so `{axis.name}` needs a range of limited length"
     note = f"limit it by a size or a number, as in `{axis.name} in lo..lo + minimum(hi - lo, N)`"
     raise CompileError(message, node.span, note=note)
 

@@ -307,7 +307,7 @@ class Reducer:
     stops_early: bool = False
     """Whether, as terms come in order, the first state that is not the identity is the last."""
     takes_rank: bool = False
-    """Whether it picks a term by its place in order. No state can do that, so it has no `combine`."""
+    """Whether it picks a term by its place in order, which no `combine` of states can do."""
 
     def neutral(self, dtype: DType) -> Expr:
         """The value that `operator` leaves its other operand unchanged by."""

@@ -36,7 +36,8 @@ def sort_key(value: Expr, descending: bool) -> Expr:
         # Subtracting before the cast leaves the key with bounds, and a radix sort fewer digits.
         wide = build.cast(value, I64)
         return build.cast(high - wide if descending else wide - low, unsigned)
-    return build.cast(value, unsigned) ^ (high if descending else low)
+    bits, flipped = build.cast(value, unsigned), high if descending else low
+    return bits ^ flipped if flipped else bits
 
 
 def row_indices(e: Reduce) -> frozenset[Var]:

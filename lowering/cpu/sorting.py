@@ -7,17 +7,27 @@ comparison. If all ranks are wanted, every term is a candidate and there is one 
 
 A long list gets a radix sort, least significant byte first. A short one is sorted by counting, for
 a vector of terms at once, how many come before each. Both are stable, and candidates join in order,
-so equal keys stay in the order of their positions.
+so equal keys stay in the order of their positions. A row that fits one chunk needs no list.
 """
 
 from __future__ import annotations
 
 from einsmith.frontend.ir import algebra, build
-from einsmith.frontend.ir.dtypes import BOOL, I32, I64, DType
-from einsmith.frontend.ir.nodes import ONE, TRUE, ZERO, Expr, Var, const
+from einsmith.frontend.ir.dtypes import BOOL, I32, I64
+from einsmith.frontend.ir.nodes import ONE, TRUE, ZERO, Const, Expr, Var, const
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.loop_ir import loops
-from einsmith.lowering.loop_ir.loops import Assign, Block, For, Lane, Local, Store, lane_reduce, load
+from einsmith.lowering.loop_ir.loops import (
+    Assign,
+    Block,
+    Buffer,
+    For,
+    Lane,
+    Local,
+    Store,
+    lane_reduce,
+    load,
+)
 from einsmith.lowering.nests.sorting import SortNest
 
 _DIGIT_BITS = 8
@@ -31,7 +41,10 @@ _GROWTH = 4
 
 
 def sort_rows(nest: SortNest, core: Core) -> Block:
-    return loops.loops(nest.rows, _Sorter(nest, core).row())
+    sorter = _Sorter(nest, core)
+    is_short = isinstance(nest.length, Const) and nest.length.value <= _CHUNK
+    is_plain = nest.start is ZERO and nest.guard is TRUE
+    return loops.loops(nest.rows, sorter.short_row() if is_short and is_plain else sorter.row())
 
 
 def _register(name: str, highest: int) -> Local:
@@ -89,6 +102,23 @@ class _Sorter:
         found = load(self.positions, first + nest.rank, build.in_range([nest.rank], [count]))
         return body + loops.loops(nest.ranks, [Store(nest.buffer, nest.offset, found)])
 
+    def short_row(self) -> Block:
+        """Every term is a candidate, so all the loops have constant lengths."""
+        nest, lane, length = self.nest, self.lane, self.nest.length
+        step, rest = Var("step", length // lane.width), Var("rest", length % lane.width)
+        body: Block = []
+        for index, at in (
+            (step, step.value * lane.width + lane),
+            (rest, step.extent * lane.width + rest.value),
+        ):
+            body += loops.loop(index, [Store(self.keys, at, nest.at(at)[0])])
+        places, counting = self._places(ZERO, length)
+        n = Var("n", length)
+        place = build.cast(load(places, n.value), I64)
+        body += [*counting, *_unrolled(n, [Store(self.positions, place, n.value)])]
+        found = load(self.positions, build.clamp(nest.rank, length))
+        return body + loops.loops(nest.ranks, [Store(nest.buffer, nest.offset, found)])
+
     def _chunk(self, start: Expr, length: Expr) -> Block:
         """Adds the candidates among `length` terms to the list."""
         lane, count, end = self.lane, self.count, self.first + self.count
@@ -103,7 +133,7 @@ class _Sorter:
             Store(self.positions, written + lane, self._position(origin, lane)),
             Assign({count: count + lane.width}),
         ]
-        # Each term is written, and then kept or overwritten. A branch for each would be mispredicted.
+        # Each term is written, and then kept or overwritten, as a branch would be mispredicted.
         one: Block = [
             Store(self.keys, end, load(self.keys, written + n)),
             Store(self.positions, end, origin + n),
@@ -145,8 +175,14 @@ class _Sorter:
         return Assign({self.first: self.half - self.first})
 
     def _by_counting(self) -> Block:
-        lane, first, count = self.lane, self.first, self.count
-        dtype: DType = self.keys.dtype
+        places, counting = self._places(self.first, self.count)
+        n, target = Var("n", self.count), _register("target", self.longest)
+        move = [Assign({target: build.cast(load(places, n), I64)}), *self._move(n, target)]
+        return [*counting, *loops.loop(n, move), self._change_halves()]
+
+    def _places(self, first: Expr, count: Expr) -> tuple[Buffer, Block]:
+        """For each of `count` keys, how many come before it, and the loops that find that."""
+        lane, dtype = self.lane, self.keys.dtype
         places = self.core.scratch("places", dtype, const(_MAX_COUNTED + lane.width))
         step = Var("step", algebra.ceildiv(count, lane.width))
         origin = step.value * lane.width
@@ -169,9 +205,7 @@ class _Sorter:
         for index, condition in precedes.items():
             vector += _unrolled(index, [Assign({place: place + build.cast(condition, dtype)})])
         vector.append(Store(places, origin + lane, place))
-        n, target = Var("n", count), _register("target", self.longest)
-        move = [Assign({target: build.cast(load(places, n), I64)}), *self._move(n, target)]
-        return [*loops.loop(step, vector), *loops.loop(n, move), self._change_halves()]
+        return places, loops.loop(step, vector)
 
     def _by_radix(self) -> Block:
         dtype, first, count = self.positions.dtype, self.first, self.count

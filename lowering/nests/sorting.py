@@ -1,7 +1,7 @@
 """The nest for one tile of a stage that stores ranks. Each target has its own way to sort a row.
 
-    p[i, r] = ranked[j < 100](k[i, j], r + 1)   ->   rows i, length 100, key k[i * 100 + j]
-                                                     ranks r, rank r + 1, stored at p[i * 4 + r]
+p[i, r] = ranked[j < 100](k[i, j], r + 1)   ->   rows i, length 100, key k[i * 100 + j]
+                                                 ranks r, rank r + 1, stored at p[i * 4 + r]
 """
 
 from __future__ import annotations

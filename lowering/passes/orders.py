@@ -89,7 +89,8 @@ def _uses_by_row(program: ir.Program) -> list[list[_Use]]:
 def _is_worth_a_table(uses: Sequence[_Use], rank: Var) -> bool:
     if any(use.scan for use in uses):
         return True
-    if len(uses) == 1 or (len(uses) <= _MAX_NETWORKS and all(fits_a_network(u.stage) for u in uses)):
+    as_networks = len(uses) <= _MAX_NETWORKS and all(fits_a_network(use.stage) for use in uses)
+    if len(uses) == 1 or as_networks:
         return False
     wanted = sum(cost.points(ordering.rank_axes(use.stage)) for use in uses)
     return not uses[0].ranked.axes[0].is_ragged or cost.length(rank) <= _MAX_RAGGED_WASTE * wanted

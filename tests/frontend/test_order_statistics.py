@@ -1,10 +1,13 @@
 """Ranks in `max`, `min`, `argmax` and `argmin`, against Python's stable sort."""
 
-import einsmith as es
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
 from support import afresh, close, gradients, integers, normal, op, same
+
+import einsmith as es
 
 ALL_FOUR = op("""
 op f(x: T[B, N]; k: int) -> (high, low, at_high, at_low) {
@@ -74,7 +77,16 @@ def test_every_type(on, dtype):
 @pytest.mark.sampled(8)
 @pytest.mark.parametrize(
     ("rows", "n", "k"),
-    [(3, 1, 1), (0, 5, 2), (2, 0, 0), (9, 7, 1), (5, 16, 16), (1, 129, 129), (2, 700, 3)],
+    [
+        (3, 1, 1),
+        (0, 5, 2),
+        (2, 0, 0),
+        (9, 7, 1),
+        (5, 16, 16),
+        (3, 37, 2),
+        (1, 129, 129),
+        (2, 700, 3),
+    ],
 )
 def test_nan_ties_and_signed_zeros(on, rows, n, k):
     check_all_four(on(ALL_FOUR), awkward("f4", rows, n), k)
@@ -120,10 +132,10 @@ def test_more_ranks_than_terms(on, n):
 def test_segments(on):
     x, ends = awkward("f4", 300), np.array([3, 5, 12, 200, 300])
     middles, seconds = on(SEGMENTS)(x, ends)
-    pairs = list(zip(ends, ends[1:]))
+    pairs = list(itertools.pairwise(ends))
     same(middles, [x[a + order(x[a:b])[(b - a) // 2]] for a, b in pairs])
     same(seconds, [a + order(x[a:b], True)[1] for a, b in pairs])
-    with pytest.raises(es.BoundsError, match="rank 1 .* has 1 term"):
+    with pytest.raises(es.BoundsError, match=r"rank 1 .* has 1 term"):
         on(SEGMENTS)(x, np.array([3, 4, 12, 200, 300]))
     with pytest.raises(es.BoundsError, match="axis 0 of `x`"):
         on(SEGMENTS)(x, np.array([3, 5, 12, 200, 320]))
@@ -184,7 +196,7 @@ def test_gradients(on, expression):
 
 def test_the_gradient_goes_to_the_term_that_a_tie_picks(on):
     f = op("op f(x: T[N]) -> y { y = max[j](x[j], 2) }")
-    same(gradients(on(f), np.array([1.0, 5, 1, 5, 5, 5]))[0], [0, 0, 0, 0, 1, 0])
+    same(gradients(on(f), np.array([1.0, 5, 1, 5, 5, 5]))["x"], [0, 0, 0, 0, 1, 0])
 
 
 def test_a_beam_search(on):
@@ -212,7 +224,9 @@ def test_random_keys_give_a_permutation(on):
 
 def test_a_range_that_nothing_limits_is_refused():
     f = op("op f(x: T[N], n: i64[]) -> y { y = max[p in 0..n](x[p] ?? 0, 1) }")
-    with pytest.raises(es.CompileError, match="the range of `p` needs a greatest length"):
+    with pytest.raises(es.CompileError, match="`p` needs a range of limited length"):
         f(normal(4), np.array(3))
-    limited = op("op f(x: T[N], n: i64[]) -> y { y = min[p in n..n + minimum(n, 9)](x[p] ?? 0, 0) }")
+    limited = op(
+        "op f(x: T[N], n: i64[]) -> y { y = min[p in n..n + minimum(n, 9)](x[p] ?? 0, 0) }"
+    )
     same(limited(np.arange(4.0), np.array(3)), 0)

@@ -1,9 +1,10 @@
 """`sort`, `argsort` and `top_k`, against NumPy and PyTorch."""
 
-import einsmith as es
 import numpy as np
 import pytest
 from support import close, integers, normal, same
+
+import einsmith as es
 
 
 def with_ties(*shape):
@@ -27,7 +28,10 @@ def test_sort_and_argsort(on, shape, axis, descending):
     x = with_ties(*shape)
     expected = stable_order(x, axis, descending)
     same(on(es.std.argsort)(x, axis=axis, descending=descending), expected, np.int64)
-    found, taken = on(es.std.sort)(x, axis=axis, descending=descending), np.take_along_axis(x, expected, axis)
+    found, taken = (
+        on(es.std.sort)(x, axis=axis, descending=descending),
+        np.take_along_axis(x, expected, axis),
+    )
     same(found, taken)
     same(np.signbit(found), np.signbit(taken))
 
