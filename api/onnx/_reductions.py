@@ -73,6 +73,19 @@ def _position(reducer: str, node: Node) -> str:
     return f"{end} - {reduced(reducer, bound, backwards)}"
 
 
+def _top_k(node: Node) -> None:
+    """The result is sorted even where it need not be. NaN counts as the greatest."""
+    node.get("sorted")
+    x, axis, largest = node.x, node.axis(), literal(bool(node.get("largest", 1)))
+    (k,) = node.numbers(1) or [node.get("k")]
+    values = node.local("values", replaced(x.shape, axis, k), x.dtype)
+    positions = Value(node.values.beside(values, "indices"), I64, values.shape)
+    call = f"std.top_k({x.name}, k = {k}, axis = {axis}, largest = {largest})"
+    values.lines.append(f"({values.name}, {positions.name}) = {call}")
+    for n, result in enumerate((values, positions)):
+        node.give(n, result.at(indices(x.rank)))
+
+
 def _running_sum(node: Node) -> str:
     x, axis = node.x, node.numbers(1)[0] % node.x.rank
     step, order = ("+ 1", " reversed") if node.get("reverse") else ("- 1", "")
@@ -218,4 +231,5 @@ RULES: dict[str, Rule] = {
     "ReduceLogSumExp": functools.partial(_reduce_as_floats, "logsumexp"),
     "ReduceMean": _reduce_mean,
     "Softmax": functools.partial(_along_rows, _softmax),
+    "TopK": _top_k,
 }
