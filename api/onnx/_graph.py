@@ -39,6 +39,7 @@ _NEWEST_SET = 29
 _SHAPE_INPUTS = {
     **dict.fromkeys(["ConstantOfShape", "Range"], 0),
     **dict.fromkeys(["Expand", "OneHot", "Pad", "Reshape", "Slice", "Split", "Tile"], 1),
+    "TopK": 1,
     **dict.fromkeys(["Squeeze", "Unsqueeze", *(n for n in RULES if n.startswith("Reduce"))], 1),
 }
 """The first input whose values may decide the shape of the output."""
