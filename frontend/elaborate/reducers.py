@@ -14,8 +14,11 @@ from einsmith.frontend.elaborate.scope import Scope
 from einsmith.frontend.elaborate.values import Scalar, promote, truth, unify
 from einsmith.frontend.ir import algebra, build, ordering, reducers, rewrite
 from einsmith.frontend.ir.dtypes import BOOL, I64
-from einsmith.frontend.ir.nodes import ONE, TRUE, ZERO, Const, Expr, Range, Var, product
+from einsmith.frontend.ir.nodes import ONE, TRUE, ZERO, Const, Expr, Range, Var, const, product
 from einsmith.frontend.ir.sites import Site
+
+_MAX_TERMS = 2**30
+"""A range that may be longer is taken to be limited only by the type of its limits."""
 
 
 def reduce(kind: str, ranges: list[SourceIndex], body: Scalar) -> Scalar:
@@ -75,6 +78,11 @@ def _bound(index: SourceIndex, ranges: list[SourceIndex], body: Scalar, node: s.
     axis = index.axis
     if axis.range.bound is not None:
         return axis.range.bound
+    # A range may also lack a bound because that would be below 2, or as no data limits it.
+    longest = algebra.extremes(axis.range.upper, axis.range.upper.free)[1]
+    longest = const(longest.bounds[1]) if longest.reads_memory else longest
+    if rewrite.hint(longest) < _MAX_TERMS:
+        return build.maximum(longest, 2)
     if not any(axis in other.condition.free for other in ranges if other is not index):
         for check, condition in body.checks.items():
             slope, _ = algebra.linear(check.index, axis) or (ZERO, ZERO)

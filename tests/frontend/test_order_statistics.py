@@ -163,6 +163,9 @@ FORMS = {
     "sum[p in 0..n[i]](min[j < 3](x[p + j], 1))": lambda x, n, i: sum(
         kth(x[p : p + 3], 1) for p in range(n[i])
     ),
+    "sum[p in 0..n[i]](min[j in p..p + 3](x[j] ?? 0, 1))": lambda x, n, i: sum(
+        kth(x[p : p + 3], 1) for p in range(n[i])
+    ),
     "x[i] * first[r < N](min[j](x[j], r) > x[i] + 0.01)": lambda x, n, i: (
         x[i] * (x <= x[i] + 0.01).sum()
     ),
@@ -220,6 +223,14 @@ def test_random_keys_give_a_permutation(on):
     f = op("op f(; n: int) -> y { y[r < n] = argmin[j < n](uniform(7, j), r) }")
     draws = op("op f(; n: int) -> y { y[j < n] = uniform(7, j) }")
     same(on(f)(n=70), order(draws.on("reference")(n=70)))
+
+
+@pytest.mark.parametrize("size", [0, 1, 2])
+def test_a_range_that_a_tiny_size_limits(size):
+    f = op("""op f(x: T[N], n: i64[]) -> y {
+        y = where(N > 0, max[j in 0..minimum(n, N)](x[j] ?? 0, 0), -1)
+    }""")
+    same(f(np.arange(size) + 5.0, np.array(3)), size + 4 if size else -1)
 
 
 def test_a_range_that_nothing_limits_is_refused():
