@@ -66,7 +66,7 @@ def check_all_four(f, x, k):
         same(values[taken == taken], taken[taken == taken])
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize(
     "dtype", ["f8", "f2", ml_dtypes.bfloat16, "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?"]
 )
@@ -74,7 +74,7 @@ def test_every_type(on, dtype):
     check_all_four(on(ALL_FOUR), awkward(dtype, 2, 150), 150)
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize(
     ("rows", "n", "k"),
     [
@@ -191,7 +191,7 @@ def test_ranges_and_places(on, expression, size):
     close(on(form(expression))(x, n), expected, scale=10)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("expression", FORMS)
 def test_gradients(on, expression):
     es.check_grads(on(form(expression)), normal(12), integers(8, 12), order=2)
