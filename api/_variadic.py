@@ -66,6 +66,11 @@ class Variadic(Op):
         op, given = self._for_call(inputs, attributes)
         return op(*given, out=out, **attributes)
 
+    def map(self, /, *inputs: Any, out: Any = None, **attributes: Any) -> Any:
+        # Here a lone list holds the items, and not the tensors of one call.
+        items = [x[0] if isinstance(x, list) and x else x for x in inputs]
+        return self._for_call(items, attributes)[0].map(*inputs, out=out, **attributes)
+
     def vjp(
         self, /, *inputs: Any, wrt: str | Sequence[str] | None = None, **attributes: Any
     ) -> tuple[Any, Callable[..., dict[str, Any]]]:

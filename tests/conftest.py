@@ -14,6 +14,8 @@ from einsmith.backends.cpu import backend
 from einsmith.backends.cuda import emulator, nvvm
 from einsmith.lowering import hooks, mask_analysis
 from einsmith.lowering.cpu import outer_loop, prepack, summation
+from einsmith.lowering.passes import parallel_scans, residuals
+from einsmith.lowering.passes.checkpoints import driver
 from einsmith.lowering.schedule import tiling
 from einsmith.lowering.target import Cpu
 
@@ -26,6 +28,9 @@ LIMITS = [
 LIMITS += [(summation, "_MAX_CHAIN_LENGTH"), (prepack, "_MIN_REUSE")]
 LIMITS += [(mask_analysis, "_MIN_EXTENT")]
 """The lengths from which reductions are cut, packed and masked."""
+SEGMENTS = [(driver, name) for name in ("_MIN_STEPS", "_MIN_BYTES", "_MIN_RATIO", "_MIN_GAIN")]
+SEGMENTS += [(driver, "_LARGE_RATIO"), (residuals, "_SMALL_BYTES"), (residuals, "_MIN_RATIO")]
+"""The sizes from which scans run in segments, and up to which their histories are saved."""
 
 
 def pytest_addoption(parser):
@@ -120,6 +125,12 @@ def scramble(patch, seed):
         patch.setattr(module, limit, rng.choice([2, 5, getattr(module, limit)]))
     if rng.random() < 0.5:
         poison.separate_temporaries(patch)
+    if rng.random() < 0.25:
+        for module, limit in SEGMENTS:
+            patch.setattr(module, limit, 0)
+    if rng.random() < 0.25:
+        patch.setattr(parallel_scans, "_BLOCK_STEPS", 2)
+        patch.setattr(parallel_scans, "_pays", lambda steps, *_: steps > 2)
 
 
 @pytest.fixture

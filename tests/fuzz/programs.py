@@ -5,6 +5,7 @@ computed float could go either way with the rounding, and then no two backends n
 """
 
 import math
+import re
 
 import numpy as np
 
@@ -191,6 +192,7 @@ class Program:
             own, x = self.ranges(inner[-1], bound)[0], self.read(inner, self.inputs)
             return self.pick(
                 *(f"{kind}[{own}]({x})" for kind in ("argmax", "argmin")),
+                lambda: self.ranked(self.pick("argmax", "argmin"), [own], x, bound),
                 lambda: (
                     f"i64({self.pick('first', 'any', 'all', 'sum')}[{own}]({self.condition(inner)}))"
                 ),
@@ -213,7 +215,7 @@ class Program:
         """A function of an input that has jumps."""
         x = self.read(bound, self.inputs)
         return self.pick(
-            *(f"{name}(4 * {x})" for name in ("floor", "ceil", "round", "sign")),
+            *(f"{name}(4 * {x})" for name in ("floor", "ceil", "round", "trunc", "sign")),
             *(f"({x} % 0.75)", f"({x} // -0.5)", f"stop_gradient(floor({x}))"),
         )
 
@@ -231,6 +233,9 @@ class Program:
                 f"{name}(1.5 + sin({a}))"
                 for name in ("log", "log1p", "sqrt", "rsqrt", "exp", "expm1", "lgamma")
             ),
+            f"{self.pick('atan', 'asinh', 'erfc')}({a})",
+            f"{self.pick('tan', 'asin', 'acos', 'atanh', 'erfinv')}(0.8 * sin({a}))",
+            f"{self.pick('sinh', 'cosh', 'acosh', 'exp2', 'log2', 'digamma')}(2.5 + sin({a}))",
             *(f"maximum({a}, 0.123)", f"(-{a})", f"({a}) ** 2", f"scale * {a}", f"T({a})"),
             f"({a} + where(has(bias), bias, 1))",
             f"({a} + normal(1, {listed(bound)}))",
@@ -240,6 +245,8 @@ class Program:
             *[lambda: f"({a} {self.pick(*'+-**')} {other()})"] * 5,
             lambda: f"{a} / (2 + sigmoid({other()}))",
             lambda: f"{self.pick('logaddexp', 'blend')}({a}, {other()})",
+            lambda: f"atan2({a}, 1.5 + cos({other()}))",
+            lambda: f"({a} + popcount({self.integer(bound, 1)}) / 64)",
             lambda: f"folded({a}, {self.condition(bound)})",
             lambda: f"(1.5 + sin({a})) ** cos({other()})",
             lambda: f"{a} * ({self.integer(bound, 2)} % 3)",
@@ -282,12 +289,24 @@ class Program:
             lambda: f"{self.read(inner)} * tanh({self.reduction(inner)})",
             lambda: f"folded({self.reduction(inner)}, {self.condition(inner)})",
         )
+        if self.chance(0.15):
+            return self.ranked(self.pick("max", "min"), ranges, body, bound)
         kind = rng.choice(["sum"] * 6 + ["max", "min", "mean", "logsumexp", "prod"])
         text = f"{kind}[{listed(ranges)}]({f'1 + sin({body}) / 16' if kind == 'prod' else body})"
         # An empty one is not finite.
         some = f"any[{listed(ranges)}](true)"
         finite = {"max": f"maximum({text}, -7.7)", "min": f"minimum({text}, 7.7)"}
         return text if kind in ("sum", "prod") else finite.get(kind, f"where({some}, {text}, 0)")
+
+    def ranked(self, kind, ranges, body, bound):
+        """An order statistic, or 0 where its rank is out of range."""
+        # A range that may start anywhere has no greatest length.
+        ranges = listed(
+            re.sub(r" in (.*?)\.\.", r" in maximum(\1, 0)..", r, count=1) for r in ranges
+        )
+        count = f"sum[{ranges}](1)"
+        rank = self.pick("0", "1", "2", f"{count} // 2", *bound, *["ids[i]"] * ("i" in bound))
+        return f"where({rank} >= 0 and {rank} < {count}, {kind}[{ranges}]({body}, {rank}), 0)"
 
     def expression(self, axes):
         value = self.reduction(axes) if self.chance(0.6) else self.value(axes, 2)
@@ -326,6 +345,18 @@ class Program:
             return f"sin({tensor}[{listed(i + shifts[i] for i in axes)}] ?? 1) / 2"
 
         text = f"{name}[{left}] = {self.expression(axes)} + {earlier(name)}"
+        if len(steps) == 1 and self.chance(0.5):
+            # Steps that compose, so that the scan may run in blocks.
+            ((step, lag),) = steps.items()
+            at = listed(f"{i} - {1 if lag > 0 else -1}" if i == step else i for i in axes)
+            state, term = f"({name}[{at}] ?? {self.pick(0, 1)})", self.expression(axes)
+            value = self.pick(
+                f"{term} + {state}",
+                f"tanh({self.value(axes, 1)}) * {state} + {term}",
+                f"where({step} % 3 == 1, 0, {state} / 2) + {term}",
+            )
+            header = f"scan {step} < {step.upper()} {'reversed' * (lag < 0)}"
+            return f"{header} {{\n{name}[{left}] = {value}\n}}", axes
         if self.chance(0.4):
             step, lag = self.rng.choice(list(steps.items()))
             past = f"0..{step}" if lag > 0 else f"{step} + 1..{step.upper()}"

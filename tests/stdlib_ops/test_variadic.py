@@ -113,3 +113,9 @@ def test_in_jax():
     found = jax.jit(jax.grad(energy, (0, 1, 2)))(*(x.astype("f4") for x in (A, B, C)))
     for ours, wanted in zip(found, [0 * A, 2 * B, C]):
         close(np.asarray(ours), wanted)
+
+
+def test_map_joins_the_items_of_any_number_of_lists():
+    lists = [[np.full(n, float(k)) for n in (1, 3)] for k in range(3)]
+    joined = es.std.concat.map(*lists)
+    assert [y.tolist() for y in joined] == [[0, 1, 2], [0, 0, 0, 1, 1, 1, 2, 2, 2]]
