@@ -108,9 +108,11 @@ def check_derivatives(expected, has_forward_mode):
 
 
 def unoptimized(text):
-    """In a tenth of the time. The emulator's speed is no matter, but a GPU's optimiser would
-    exploit undefined behaviour in the same text, so one program in four is still optimised."""
-    return codegen.new_target_machine(host(), 0).emit_object(codegen.parsed(text, host())), False
+    """The emulator's speed is no matter, but a GPU's optimiser would exploit undefined behaviour
+    in the same text, so one program in four is still optimised.
+
+    At level 0, LLVM folds the load of an `f64` into a 16-byte blend, which can hit a guard page."""
+    return codegen.new_target_machine(host(), 1).emit_object(codegen.parsed(text, host())), False
 
 
 def check_results(program, seed, gpu):
