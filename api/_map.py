@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from einsmith import _frameworks
-from einsmith._dispatch import batch, destinations
+from einsmith._dispatch import destinations
 from einsmith._dispatch.arguments import float_names
 from einsmith._dispatch.lists import Lists
 from einsmith._dispatch.outputs import Names, result
+from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import Error
 
 
@@ -30,6 +31,9 @@ def _together(lists: Lists) -> Any:
     # If another framework's array comes later in a list, the batch declines.
     if bridge := _frameworks.find(*(c[0] if isinstance(c, list) else c for c in columns)):
         return bridge.call_on_lists(lists)
+    with STATE.lock:
+        # It brings in LLVM, which `import einsmith` must not wait for.
+        from einsmith._dispatch import batch
     return batch.run(lists, batch.Library())
 
 

@@ -10,7 +10,6 @@ from einsmith._dispatch.arguments import Attribute
 from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._dispatch.plan import Plan
 from einsmith._dispatch.variants import Variant, Variants, attribute_numbers
-from einsmith.backends.cpu import in_place
 from einsmith.backends.cpu.executable import Executable
 from einsmith.backends.cuda.arrays import AnyArray
 from einsmith.frontend.ir import rewrite
@@ -70,6 +69,9 @@ class ItemKernels:
             return None
         if (program, parameters) not in self._flat:
             job = Job(program, (self._flattener.length, *parameters))
+            # Late, as it imports the scheduler, which a process with a warm cache never needs.
+            from einsmith.backends.cpu import in_place
+
             self._flat[program, parameters] = Flat(program, *in_place.build(job))
         return self._flat[program, parameters]
 
