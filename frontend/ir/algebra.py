@@ -296,8 +296,8 @@ def _search(e: Expr, budget: Iterator[int]) -> bool:
         return False
 
     def holds_at(bound: Expr) -> bool:
-        worst = rest + slope * bound
-        return exact(bound) and exact(worst) and _search(worst, budget)
+        worst = _multiply_add(slope, bound, rest)
+        return worst is not None and exact(bound) and exact(worst) and _search(worst, budget)
 
     match atom:
         case Var() if not increasing:
@@ -307,8 +307,9 @@ def _search(e: Expr, budget: Iterator[int]) -> bool:
                 return True
         case Apply("floordiv", (x, n)) if n.bounds[0] >= 1 and exact(x):
             # n * (x // n) lies within n - 1 below x, and n * e > -n implies e >= 0.
-            multiple = n * rest + slope * (x - n + 1 if increasing else x) + n - 1
-            if exact(multiple) and _search(multiple, budget):
+            scaled_rest = _multiply_add(n, rest, n - 1)
+            multiple = scaled_rest and _multiply_add(slope, x - n + 1 if increasing else x, scaled_rest)
+            if multiple is not None and exact(multiple) and _search(multiple, budget):
                 return True
         case Apply("minimum" | "maximum" as op, sides):
             # `minimum(a, b) >= x` needs both sides, and `maximum(a, b) >= x` needs one.
@@ -318,6 +319,12 @@ def _search(e: Expr, budget: Iterator[int]) -> bool:
         case Apply("select", (_, *sides)):
             return all(map(holds_at, sides))
     return holds_at(const(atom.bounds[0 if increasing else 1]))
+
+
+def _multiply_add(a: Expr, b: Expr, c: Expr) -> Expr | None:
+    """`a * b + c`, unless a coefficient could wrap, which would make a false bound look true."""
+    weights = [sum(map(abs, terms(e).values())) for e in (a, b, c)]
+    return a * b + c if weights[0] * weights[1] + weights[2] < 2**63 else None
 
 
 def extremes(e: Expr, indices: Collection[Var]) -> tuple[Expr, Expr]:
@@ -336,8 +343,9 @@ def extremes(e: Expr, indices: Collection[Var]) -> tuple[Expr, Expr]:
             increasing = proves(slope)
             if atom not in _atoms(slope) and (increasing or proves(-slope)):
                 ends = extremes(atom, indices)
-                low, high = (rest + slope * end for end in (ends if increasing else ends[::-1]))
-                return extremes(low, indices)[0], extremes(high, indices)[1]
+                low, high = (_multiply_add(slope, end, rest) for end in ends[:: 1 if increasing else -1])
+                if low is not None and high is not None:
+                    return extremes(low, indices)[0], extremes(high, indices)[1]
         case Apply("floordiv", (x, n)) if n.bounds[0] >= 1 and n.free.isdisjoint(indices):
             low, high = extremes(x, indices)
             return low // n, high // n

@@ -90,3 +90,13 @@ def test_what_may_have_wrapped_is_left_alone():
 
 def test_extremes_keep_the_other_indices():
     assert algebra.extremes(2 * ROW + COLUMN, [COLUMN]) == (2 * ROW, 2 * ROW + 3)
+
+
+@pytest.mark.parametrize("greatest", [10**3, 32 * 10**9, 2**40])
+def test_a_proof_does_not_wrap_where_sizes_are_huge(greatest):
+    """Its worst case has the square of `greatest` as a coefficient."""
+    n = Param("n", I64, 64, (1, greatest))
+    tiles = algebra.ceildiv(n, 4)
+    tasks = build.minimum(tiles, 6)
+    start = (Var("task", tasks) * tiles // tasks + Var("tile", tiles)) * 4
+    assert not algebra.proves(start + 4 - n)
