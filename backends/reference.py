@@ -93,30 +93,74 @@ class _Grid:
 
 class _Machine:
     def __init__(self, values: Mapping[Param, Number], arrays: dict[Tensor, Array]) -> None:
-        self.values = values
+        self.values = dict(values)
         self.arrays = arrays
+        self.origins: dict[Tensor, list[int]] = {}
+        """For a tensor of a scan that may stop, whose array grows with the steps: its first place."""
 
     def size(self, e: Expr) -> int:
         return int(rewrite.evaluate(e, self.values))
 
     def run(self, body: Sequence[ir.Statement]) -> None:
-        for stage in ir.stages(body):
-            reducer = stage.reducer if isinstance(stage, ir.Scatter) else reducers.SUM
-            tensor = stage.tensor
-            start = self.value(reducer.neutral(tensor.dtype), _Grid({}))
-            shape = [self.size(extent) for extent in tensor.shape]
-            self.arrays[tensor] = np.full(shape, start, tensor.dtype.numpy)
-        self._block(body, {})
+        for statement in body:
+            for stage, scans in ir.stages_in_scans([statement]):
+                self._allocate(stage, [scan for scan in scans if scan.stop])
+            self._block([statement], {})
+            if isinstance(statement, ir.Measure):
+                self.values[statement.size] = int(self.arrays[statement.tensor])
+
+    def _start(self, stage: ir.Stage) -> Array:
+        reducer = stage.reducer if isinstance(stage, ir.Scatter) else reducers.SUM
+        return self.value(reducer.neutral(stage.tensor.dtype), _Grid({}))
+
+    def _allocate(self, stage: ir.Stage, stopping: Iterable[ir.Scan]) -> None:
+        tensor = stage.tensor
+        shape = [self.size(extent) for extent in tensor.shape]
+        for scan in stopping:
+            if (n := ir.dimension_along(stage, scan.index)) is not None and shape[n]:
+                origin = self.origins.setdefault(tensor, [0] * len(shape))
+                origin[n], shape[n] = shape[n] - 1 if scan.reverse else 0, 1
+        self.arrays[tensor] = np.full(shape, self._start(stage), tensor.dtype.numpy)
+
+    def _make_room(self, scan: ir.Scan, step: int) -> None:
+        """Doubles the arrays that lack `step`."""
+        for stage in ir.stages([scan]):
+            if (n := ir.dimension_along(stage, scan.index)) is None:
+                continue
+            array, origin = self.arrays[stage.tensor], self.origins.get(stage.tensor)
+            if origin and not 0 <= step - origin[n] < array.shape[n]:
+                start, stop = origin[n], origin[n] + array.shape[n]
+                before = min(start, max(array.shape[n], start - step)) if step < start else 0
+                after = min(self.size(stage.tensor.shape[n]) - stop, array.shape[n]) * (step >= stop)
+                widths = [(before, after) if k == n else (0, 0) for k in range(array.ndim)]
+                self.arrays[stage.tensor] = np.pad(array, widths, constant_values=self._start(stage))
+                origin[n] -= before
+
+    def _places(self, tensor: Tensor, subscripts: Iterable[Array]) -> list[Array]:
+        """Where elements of `tensor` are in its array."""
+        origin = self.origins.get(tensor)
+        return [at - first for at, first in zip(subscripts, origin)] if origin else list(subscripts)
+
+    def _scan(self, scan: ir.Scan, steps: Mapping[Var, Array]) -> None:
+        order, stop = range(self.size(scan.index.extent)), scan.stop
+        for step in reversed(order) if scan.reverse else order:
+            inner = {**steps, scan.index: np.asarray(step)}
+            if stop:
+                self._make_room(scan, step)
+            self._block(scan.body, inner)
+            if stop:
+                goes_on = stop.last < scan.index if scan.reverse else stop.last > scan.index
+                if not any(self.value(goes_on, g).any() for g in self._grids(stop.update, inner)):
+                    break
 
     def _block(self, body: Iterable[ir.Statement], steps: Mapping[Var, Array]) -> None:
         for statement in body:
             if isinstance(statement, ir.Scan):
-                order = range(self.size(statement.index.extent))
-                for step in reversed(order) if statement.reverse else order:
-                    self._block(statement.body, {**steps, statement.index: np.asarray(step)})
+                self._scan(statement, steps)
             elif isinstance(statement, ir.Define):
                 for grid in self._grids(statement, steps):
-                    at = tuple(grid.full(grid.indices[axis]) for axis in statement.axes)
+                    indices = (grid.full(grid.indices[axis]) for axis in statement.axes)
+                    at = tuple(self._places(statement.tensor, indices))
                     self.arrays[statement.tensor][at] = self.value(statement.value, grid)
             elif isinstance(statement, ir.Assert):
                 for grid in self._grids(statement, steps):
@@ -168,7 +212,7 @@ class _Machine:
     def _scatter(self, scatter: ir.Scatter, update: ir.Update, grid: _Grid) -> None:
         guard = self.value(expressions.domain(update.axes, update.guard), grid)
         array = self.arrays[scatter.tensor]
-        at = [grid.full(self.value(index, grid)) for index in update.indices]
+        at = self._places(scatter.tensor, (grid.full(self.value(e, grid)) for e in update.indices))
         taken = grid.full(guard & _inside(at, array.shape))
         values = grid.full(self.value(update.value, grid))[taken]
         flat = np.ravel_multi_index([index[taken] for index in at], array.shape) if at else 0
@@ -204,7 +248,7 @@ class _Machine:
             case Apply(op):
                 return semantics.compute(op, e.dtype, *args)
             case Read(tensor):
-                array = self.arrays[tensor]
+                array, args = self.arrays[tensor], self._places(tensor, args)
                 inside = _inside(args, array.shape)
                 found = array[tuple(np.where(inside, index, 0) for index in args)]
                 return np.where(inside, found, np.zeros((), array.dtype))

@@ -81,7 +81,7 @@ def _syntax_error(source: Source, error: Any) -> CompileError:
         closers = expected & {"RPAR", "RSQB", "LBRACE", "COMMA", "_NL"}
         wanted = ["an operator", *sorted(map(_describe, closers))]
     else:
-        keywords = {"LET", "CONST", "SCAN"} if "NAME" in expected else set()
+        keywords = {"LET", "CONST", "SCAN", "STOP"} if "NAME" in expected else set()
         wanted = sorted(map(_describe, expected - keywords))
     start = min(start, len(source.text))
     span = Span(source, start, start + len(text))

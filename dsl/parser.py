@@ -154,6 +154,9 @@ class _Builder:
     def scan(self, span: Span, index: s.Name, stop: s.Node, reverse: Any, body: Any) -> s.Scan:
         return s.Scan(index, stop, reverse is not None, body, span=span)
 
+    def stop(self, span: Span, condition: s.Node) -> s.Stop:
+        return s.Stop(condition, span=span)
+
     # Expressions
 
     def name(self, span: Span, token: str) -> s.Name:

@@ -219,6 +219,13 @@ class Scan(Node):
     body: tuple[Node, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Stop(Node):
+    """`stop if condition`, which is the last statement of a scan."""
+
+    condition: Node
+
+
 # Definitions
 
 

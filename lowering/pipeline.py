@@ -26,6 +26,7 @@ from einsmith.lowering.loop_passes.reductions import expand_reductions
 from einsmith.lowering.nests.kernels import KernelBuilder
 from einsmith.lowering.passes.assertions import simplify_assertions
 from einsmith.lowering.passes.checkpoints.driver import checkpoint_long_scans
+from einsmith.lowering.passes.early_exits import simplify_early_exits
 from einsmith.lowering.passes.factor import factor_sums
 from einsmith.lowering.passes.inline import inline_cheap_stages
 from einsmith.lowering.passes.masks import skip_masked
@@ -56,6 +57,8 @@ class Pass(NamedTuple):
 NORMALIZE = (
     # Differentiation is over, and its markers would hide patterns from every later pass.
     Pass("drop_stop_gradients", drop_stop_gradients),
+    # It recognises masks and reads as elaboration wrote them.
+    Pass("simplify_early_exits", simplify_early_exits),
     # An assertion that goes now keeps no stage alive, and counts as no reader when inlining.
     Pass("simplify_assertions", simplify_assertions),
     # Inlining leaves alone a stage that reduces. This frees the element-wise rest of it.

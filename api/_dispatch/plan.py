@@ -184,7 +184,11 @@ class Plan:
     ) -> Compiled:
         def make() -> Compiled:
             job = self.job(program(), bool(adds))
-            tensors = {stage.tensor.shape: stage.tensor for stage in ir.stages(job.program.body)}
+            tensors = {
+                stage.tensor.shape: stage.tensor
+                for stage in ir.stages(job.program.body)
+                if not stage.tensor.size.measures
+            }
             for tensor in tensors.values():
                 self.shape(tensor)
             executable = backends.find(self.backend).build(job)

@@ -4,12 +4,14 @@
     taskN(context, task, thread)                        finds the buffers for one task of kernel N
     kernelN(task, parameters, failure, buffers...)      is the body of kernel N
 
+If a kernel measures a size, `run` goes on in another such function, for the module's `rest`.
 Only `run` is exported. Its threads and its memory come from the `Caller`, and no symbol carries a
 user's name.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -67,9 +69,12 @@ class LlvmModule:
         self, loop_module: Module, machine: Machine, overlapping: Collection[Buffer] = ()
     ) -> None:
         self.sites = Sites()
-        self._loops, self._machine, self._overlapping = loop_module, machine, overlapping
+        self._machine, self._overlapping = machine, overlapping
         self._module = ir.Module("einsmith")
-        self._run([self._task(n, kernel) for n, kernel in enumerate(loop_module.kernels)])
+        numbers, rest = itertools.count(), None
+        for depth, self._loops in reversed(list(enumerate(loop_module.chain()))):
+            tasks = [self._task(next(numbers), kernel) for kernel in self._loops.kernels]
+            rest = self._run(f"run{depth or ''}", tasks, rest)
         self.text = str(self._module)
 
     def _function(self, name: str, result: Any, *arguments: Any) -> Any:
@@ -134,9 +139,9 @@ class LlvmModule:
         b.ret_void()
         return function
 
-    def _run(self, tasks: Sequence[Any]) -> None:
+    def _run(self, name: str, tasks: Sequence[Any], rest: Any) -> Any:
         loop_module = self._loops
-        function = self._function("run", I64, _BYTES.as_pointer(), _WORDS, _WORDS, _BYTES, I64)
+        function = self._function(name, I64, _BYTES.as_pointer(), _WORDS, _WORDS, _BYTES, I64)
         arrays, parameters, failure, caller, threads = function.args
         code = Code(function)
         b, emit = code.b, self._emitter(code, parameters, failure, {})
@@ -147,10 +152,21 @@ class LlvmModule:
             field = b.gep(caller, [I64(service.offset)])
             return b.call(b.load(b.bitcast(field, signature.as_pointer().as_pointer())), arguments)
 
-        def finish(status: int) -> None:
+        def finish(status: Value) -> None:
             if loop_module.offsets:
                 ask(Caller.free, ir.VoidType(), allocation)
-            b.ret(I64(status))
+            b.ret(status)
+
+        def address(buffer: Buffer) -> Value:
+            if buffer in loop_module.arguments:
+                return b.load(b.gep(arrays, [I64(loop_module.arguments.index(buffer))]))
+            return b.gep(temporaries, [emit(loop_module.offsets[buffer])])
+
+        def table(element: Any, values: Sequence[Value]) -> Value:
+            start = b.bitcast(code.variable(ir.ArrayType(element, len(values))), element.as_pointer())
+            for n, value in enumerate(values):
+                b.store(value, b.gep(start, [I64(n)]))
+            return start
 
         temporaries = _BYTES(None)
         if loop_module.offsets:
@@ -172,5 +188,13 @@ class LlvmModule:
             ask(Caller.parallel, ir.VoidType(), caller, task, context, count, threads)
             if loops.asserts(kernel.body):
                 with b.if_then(b.icmp_unsigned("!=", b.load(failure), I64(0))):
-                    finish(OUT_OF_RANGE)
-        finish(DONE)
+                    finish(I64(OUT_OF_RANGE))
+        status = I64(DONE)
+        if loop_module.rest and (measured := loop_module.kernels[-1].measures):
+            words = [b.gep(parameters, [I64(n)]) for n in range(len(loop_module.parameters))]
+            words.append(b.bitcast(address(measured[1]), _WORDS))
+            handed = table(_BYTES, [address(buffer) for buffer in loop_module.rest.arguments])
+            known = table(I64, [b.load(word) for word in words])
+            status = b.call(rest, [handed, known, failure, caller, threads])
+        finish(status)
+        return function

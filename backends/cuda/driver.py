@@ -118,7 +118,7 @@ class _Driver:
         loaded = self._cuda.module_from_buffer(text.encode())
 
         def function(entry: Entry) -> Function:
-            count = len(entry.buffers) + 1 + len(module.loop_module.parameters)
+            count = len(entry.buffers) + 1 + len(entry.owner.parameters)
             call = loaded.get_function(entry.name).prepare("q" * count).prepared_call
             block, shared = (entry.threads, 1, 1), entry.kernel.on_chip_bytes
 

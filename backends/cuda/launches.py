@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.job import Job
 from einsmith.frontend.ir.nodes import Expr, Number
 from einsmith.lowering import pipeline
-from einsmith.lowering.loop_ir.loops import Buffer, Kernel
+from einsmith.lowering.loop_ir.loops import Buffer, Module
 from einsmith.lowering.loop_ir.memory import ALIGNMENT
 from einsmith.lowering.schedule.choices import Schedule
 
@@ -64,12 +65,13 @@ class _Launches:
     """The launches for some values of the parameters.
 
     A call makes one allocation. It holds the record of a failed assertion, then the shared
-    temporaries, and then the private buffers of each block.
+    temporaries, and then the private buffers of each block. If a kernel measures a size, the host
+    waits for it, and the rest of the module then makes an allocation of its own.
     """
 
-    def __init__(self, code: _Code, values: Sequence[Number]) -> None:
+    def __init__(self, code: _Code, values: Sequence[Number], loop_module: Module) -> None:
         module, functions = code
-        loop_module, self.sites = module.loop_module, module.sites
+        self._code, self._values, self._rest, self.sites = code, values, loop_module.rest, module.sites
         known = dict(zip(loop_module.parameters, values))
 
         def size(e: Expr) -> int:
@@ -80,21 +82,27 @@ class _Launches:
         shared_start = ALIGNMENT if self.sites else 0
         self.size = private_start = shared_start + size(loop_module.shared_bytes)
 
-        def place(buffer: Buffer, kernel: Kernel) -> tuple[int, int]:
+        def place(buffer: Buffer, private: Container[Buffer] = ()) -> tuple[int, int]:
             if buffer in loop_module.arguments:
                 return loop_module.arguments.index(buffer), 0
-            start = private_start if buffer in kernel.private else shared_start
+            start = private_start if buffer in private else shared_start
             return _TEMPORARIES, start + size(loop_module.offsets[buffer])
 
         self.kernels = []
         for entry, function in zip(module.entries, functions):
+            if entry.owner is not loop_module:
+                continue
             blocks = min(size(entry.kernel.task.extent), entry.max_blocks)
-            places = [place(buffer, entry.kernel) for buffer in entry.buffers]
+            places = [place(buffer, entry.kernel.private) for buffer in entry.buffers]
             if entry.kernel.private:
                 self.size = max(self.size, private_start + blocks * size(loop_module.private_bytes))
             if blocks > 0:
                 failure_record = _TEMPORARIES, 0
                 self.kernels.append(_Kernel(function, blocks, [*places, failure_record]))
+        self._handed: list[tuple[int, int]] = []
+        """The places of the size, and of the arguments of the rest."""
+        if self._rest and (measured := loop_module.kernels[-1].measures):
+            self._handed = [place(buffer) for buffer in (measured[1], *self._rest.arguments)]
 
     def run(self, device: Device, addresses: list[int]) -> None:
         memory = device.allocate(self.size) if self.size else 0
@@ -108,6 +116,10 @@ class _Launches:
             device.download(failure, int(memory))
             if failure[0]:
                 raise self.sites.error(*failure)
+        if self._rest:
+            source, *handed = (addresses[n] + offset for n, offset in self._handed)
+            device.download(size := ctypes.c_int64(), source)
+            _Launches(self._code, [*self._values, size.value], self._rest).run(device, handed)
 
 
 class _Launch:
@@ -132,7 +144,8 @@ class _Launch:
         aligned = not any(address % device.target.vector_bytes for address in addresses)
         key = device, aligned
         if key not in self._launches:
-            self._launches[key] = _Launches(self._executable.code(*key), self._values)
+            code = self._executable.code(*key)
+            self._launches[key] = _Launches(code, self._values, code[0].loop_module)
         with device.active():
             self._launches[key].run(device, addresses)
             for array, copy in zip(given[self._first_output :], placed[self._first_output :]):

@@ -43,6 +43,8 @@ class Entry:
 
     name: str
     kernel: Kernel
+    owner: Module
+    """The module that has it, whose parameters it takes."""
     buffers: list[Buffer]
     """The buffers that it takes pointers to, in order."""
     threads: int
@@ -58,18 +60,18 @@ class LlvmModule:
         self._module = module = ir.Module("einsmith")
         module.triple, module.data_layout = TRIPLE, LAYOUT
         module.add_named_metadata("nvvmir.version", [I32(2), I32(0)])
-        self.entries = [
-            self._entry(f"kernel{n}", kernel) for n, kernel in enumerate(loop_module.kernels)
-        ]
+        kernels = [(kernel, owner) for owner in loop_module.chain() for kernel in owner.kernels]
+        self._asserts = any(loops.asserts(kernel.body) for kernel, _ in kernels)
+        self.entries = [self._entry(f"kernel{n}", *each) for n, each in enumerate(kernels)]
         self.text = str(module)
 
-    def _entry(self, name: str, kernel: Kernel) -> Entry:
+    def _entry(self, name: str, kernel: Kernel, owner: Module) -> Entry:
         assert kernel.thread is not None
         buffers = [buffer for buffer in loops.buffers(kernel.body) if buffer not in kernel.on_chip]
         max_blocks = _BLOCKS_PER_PROCESSOR * self._gpu.processors if kernel.private else MAX_BLOCKS
-        entry = Entry(name, kernel, buffers, kernel.thread.extent.bounds[1], max_blocks)
+        entry = Entry(name, kernel, owner, buffers, kernel.thread.extent.bounds[1], max_blocks)
         types = [memory_type(buffer.dtype).as_pointer() for buffer in buffers]
-        types += [I64.as_pointer(), *[I64] * len(self.loop_module.parameters)]
+        types += [I64.as_pointer(), *[I64] * len(owner.parameters)]
         function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), types), name)
         max_resident = 1 if kernel.all_registers else _RESIDENT_BLOCKS
         resident = min(_RESIDENT_THREADS // entry.threads, max_resident)
@@ -85,9 +87,8 @@ class LlvmModule:
         for buffer in pointers.keys() - loops.written(kernel.body):
             pointers[buffer].add_attribute("noalias")
         failure, *words = function.args[len(pointers) :]
-        asserts = any(loops.asserts(other.body) for other in self.loop_module.kernels)
-        emit = GpuExpressions(code, pointers, failure, self.sites, self._gpu, asserts)
-        emit.bind(self.loop_module.parameters, words)
+        emit = GpuExpressions(code, pointers, failure, self.sites, self._gpu, self._asserts)
+        emit.bind(entry.owner.parameters, words)
         block = Param("block", thread.dtype, 0, (0, entry.max_blocks - 1))
         # The emulator measures the frame at `gpu_thread`, so no effect may come before it.
         for index, name in ((thread, "gpu_thread"), (block, "gpu_block")):
@@ -96,7 +97,7 @@ class LlvmModule:
             start = b.gep(code.call("gpu_shared", I8.as_pointer()), [I64(offset)])
             pointers[buffer] = b.bitcast(start, memory_type(buffer.dtype).as_pointer())
         for buffer in (buffer for buffer in kernel.private if buffer in pointers):
-            start = emit(block * self.loop_module.private_bytes // buffer.dtype.size)
+            start = emit(block * entry.owner.private_bytes // buffer.dtype.size)
             pointers[buffer] = b.gep(pointers[buffer], [start])
         with contextlib.ExitStack() as loop:
             task = emit(block)

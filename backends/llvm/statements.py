@@ -63,10 +63,14 @@ def _for(emit: Expressions, loop: For) -> None:
         return
     last = emit(index.extent - 1) if loop.reverse else None
     with (
-        emit.counting(ZERO, index.extent) as (count, _),
+        emit.counting(ZERO, index.extent) as (count, after),
         emit.at(index, code.b.sub(last, count) if loop.reverse else count),
     ):
         emit_block(emit, loop.body)
+        if loop.until is not None:
+            emit.forget()
+            with code.b.if_then(emit(loop.until)):
+                code.b.branch(after)
         latch = code.b.block
     if loop.unroll_factor > 1:
         code.unroll(latch, loop.unroll_factor)

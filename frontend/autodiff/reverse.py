@@ -32,6 +32,7 @@ from einsmith.frontend.autodiff import stepwise_rules
 from einsmith.frontend.autodiff.adjoint import Adjoint, Contribution
 from einsmith.frontend.autodiff.invert import invert
 from einsmith.frontend.autodiff.products import products_as_scans
+from einsmith.frontend.autodiff.replay import Replay
 from einsmith.frontend.autodiff.rules import Instances, renamed
 from einsmith.frontend.ir import algebra, build, reducers
 from einsmith.frontend.ir import program as ir
@@ -141,7 +142,7 @@ class _Sweep:
         if not any(tensor in self.pending for tensor in ir.written(statement)):
             return
         if isinstance(statement, ir.Scan):
-            self._scan(statement)
+            self._scan(self._without_stops(statement))
         elif rule := self.rules.get(statement.tensor):
             self._rule(rule)
         else:
@@ -169,6 +170,21 @@ class _Sweep:
         self.body += renamed(rule.body, names)
         for tensor, gradient in rule.gradients:
             self.add(tensor, names[gradient])
+
+    def _without_stops(self, nest: ir.Scan) -> ir.Scan:
+        """A replay of `nest` in which no active scan stops early. It takes the contributions."""
+        for scan, _ in ir.stopping_scans([nest]):
+            if not self.active.isdisjoint(ir.written(scan)):
+                replay = Replay(nest, scan, dict.fromkeys(self.rules.values()))
+                self.body += [replay.measure, replay.scan]
+                self.instances.add(replay.rules)
+                self.rules |= {output: rule for rule in replay.rules for output in rule.outputs}
+                self.active |= {new for old, new in replay.names.items() if old in self.active}
+                for old in [tensor for tensor in ir.written(nest) if tensor in self.pending]:
+                    updates = [replay.contribution(old, u) for u in self.pending.pop(old)]
+                    self.pending[replay.names[old]] = updates
+                return self._without_stops(replay.scan)
+        return nest
 
     def _scan(self, scan: ir.Scan) -> None:
         """Each cotangent starts from what the statements below the scan have contributed.

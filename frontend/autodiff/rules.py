@@ -19,8 +19,13 @@ class Instances:
     """Makes the copies for one program. `new` collects the rules of the calls in them."""
 
     def __init__(self, rules: Sequence[ir.GradientRule]) -> None:
-        self._rules = rules
+        self._rules = list(rules)
         self.new: list[ir.GradientRule] = []
+
+    def add(self, rules: Sequence[ir.GradientRule]) -> None:
+        """Those of calls that were copied by other means."""
+        self._rules += rules
+        self.new += rules
 
     def names(self, rule: ir.GradientRule, cotangents: Iterable[Tensor]) -> dict[Tensor, Tensor]:
         """What the tensors of `rule` are called in a copy that takes these `cotangents`."""

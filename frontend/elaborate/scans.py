@@ -17,7 +17,7 @@ from dataclasses import replace
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError
-from einsmith.frontend.elaborate import expressions
+from einsmith.frontend.elaborate import early_exits, expressions
 from einsmith.frontend.elaborate.frame import ElaborateBlock, Frame
 from einsmith.frontend.elaborate.scope import Recurrent, Step
 from einsmith.frontend.elaborate.slices import UnknownShapeError
@@ -35,7 +35,10 @@ def scan(frame: Frame, statement: s.Scan, block: ElaborateBlock) -> None:
         _one_pass(frame, statement, block)
         return
     outside = frame.scope
-    recurrent = {name.text: Recurrent() for name in indices.assigned_names(statement.body)}
+    stops = any(isinstance(node, s.Stop) for node in s.walk(statement))
+    # A reader of a step that never ran would make that step's checks, so none is left to readers.
+    names = indices.assigned_names(statement.body)
+    recurrent = {name.text: Recurrent(read_early=stops) for name in names}
     frame.scope = replace(outside, recurrent=recurrent)
     length, assigned, scatters = len(frame.body), frame.assigned, frame.scatters
     rules = len(frame.rules)
@@ -60,6 +63,8 @@ def scan(frame: Frame, statement: s.Scan, block: ElaborateBlock) -> None:
     if frame.without_range:
         raise indices.no_range(frame.without_range[0])
     frame.body[length:length] = frame.hoisted
+    if stops:
+        early_exits.redirect_reads(frame)
     frame.scope = outside
 
 
@@ -73,6 +78,9 @@ def _one_pass(frame: Frame, statement: s.Scan, block: ElaborateBlock) -> None:
     if extent is ZERO:
         inside = inside.assuming([FALSE])
     frame.scope, frame.body = replace(inside, steps=(*outside.steps, step)), []
-    block(frame, statement.body)
+    first_rule = len(frame.rules)
+    block(frame, (node for node in statement.body if not isinstance(node, s.Stop)))
+    if statement.body and isinstance(stop := statement.body[-1], s.Stop):
+        early_exits.stop(frame, stop, first_rule)
     body.append(ir.Scan(step.index, step.reverse, tuple(frame.body), statement.span))
     frame.scope, frame.body = outside, body

@@ -14,6 +14,7 @@ from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, Error, ShapeError, add_note
 from einsmith.frontend.elaborate import (
     definitions,
+    early_exits,
     expressions,
     gradient_rules,
     scans,
@@ -49,7 +50,7 @@ def elaborate(
         dtype = F32 if value.weak and value.dtype.is_float else value.dtype
         outputs.append(frame.store(output.name.text, value, dtype, output.span, final=True).tensor)
     program = ir.Program(inputs, tuple(frame.body), tuple(outputs), tuple(frame.rules))
-    return frame.assertions.only_needed(program)
+    return early_exits.keep_last_steps(frame.assertions.only_needed(program))
 
 
 def _operator(frame: Frame, op: s.Operator) -> list[TensorValue]:

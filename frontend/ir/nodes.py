@@ -50,8 +50,10 @@ class Expr:
 
     `free` holds the indices that it depends on, and `bounds` the least and greatest value of an
     integer. `reads_memory` says whether it depends on data, and `reduces` whether it holds a
-    `Reduce`. `serial` orders nodes by age.
+    `Reduce`. `measures` has the tensors of its `DataSize`s. `serial` orders nodes by age.
     """
+
+    measures: frozenset[Tensor] = frozenset()
 
     apply: ClassVar[staticmethod[..., Expr]]
     """What Python's operators call: `build.apply`, which the package supplies."""
@@ -67,6 +69,8 @@ class Expr:
             free = arg.free if free <= arg.free else free | arg.free
             reads_memory |= arg.reads_memory
             reduces |= arg.reduces
+            if arg.measures:
+                self.measures |= arg.measures
             depth = arg.depth if arg.depth > depth else depth
         self.free: frozenset[Var] = free
         self.reads_memory: bool = reads_memory
@@ -143,6 +147,15 @@ class Param(Expr):
         self.hint = hint
 
 
+class DataSize(Param):
+    """A size that is known only once the `Measure` that defines `tensor` has run."""
+
+    def __init__(self, name: str, hint: int, bounds: Interval) -> None:
+        super().__init__(name, I64, hint, bounds)
+        self.tensor = Tensor(name, I64, ())
+        self.measures = frozenset((self.tensor,))
+
+
 MAX_RAGGED_EXTENT = 2**48
 """A longer range is cut here, so that the algebra on its index cannot wrap. No loop gets so far."""
 
@@ -189,6 +202,7 @@ class Var(Expr):
         super().__init__(I64, (), (0, max(0, self.bound.bounds[1] - 1)))
         self.name = name
         self.free = frozenset((self,))
+        self.measures = self.bound.measures
 
     def __hash__(self) -> int:
         """So that a set of indices has the same order in every run."""
@@ -343,6 +357,7 @@ class Reduce(Expr):
         self.reducer, self.axes, self.body, self.guard = reducer, axes, body, guard
         self.rank = rank
         self.free -= frozenset(axes)
+        self.measures = self.measures.union(*(axis.measures for axis in axes))
         self.reduces = True
 
 

@@ -26,7 +26,7 @@ from einsmith.frontend.ir.nodes import (
     Tensor,
     Var,
 )
-from einsmith.frontend.ir.program import Assert, Define, Program, Scan, Statement, Update
+from einsmith.frontend.ir.program import Assert, Define, Measure, Program, Scan, Statement, Stop, Update
 
 _INFIX = {
     "add": "+",
@@ -171,12 +171,17 @@ def _lines(printer: Printer, body: Iterable[Statement], indent: str) -> Iterator
             check = functools.partial(_assertion, printer)
             yield indent + printer.line(statement.expressions, check, statement)
             continue
+        if isinstance(statement, Measure):
+            size = printer.text(statement.size)
+            yield f"{indent}size {size} = {printer.expression(statement.value)}"
+            continue
         name = printer.name(statement.tensor, statement.tensor.name)
         if isinstance(statement, Define):
             left = f"{name}[{printer.ranges(statement.axes)}]: {statement.tensor.dtype}"
             yield f"{indent}{left} = {printer.expression(statement.value)}"
             continue
-        yield f"{indent}let {printer.declaration(statement.tensor)}"
+        keyword = "stop at" if isinstance(statement, Stop) else "let"
+        yield f"{indent}{keyword} {printer.declaration(statement.tensor)}"
         operator = "+" if statement.reducer.operator == "add" else statement.reducer.name
         show = functools.partial(_update, printer, f"{indent}{name}", operator)
         yield from (printer.line(update.expressions, show, update) for update in statement.updates)

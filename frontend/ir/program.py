@@ -17,6 +17,7 @@ from einsmith.frontend.ir.nodes import (
     FALSE,
     TRUE,
     ZERO,
+    DataSize,
     Expr,
     Read,
     Reducer,
@@ -34,13 +35,17 @@ Rewrite = Callable[[Expr], Expr]
 class _Part:
     """One loop nest."""
 
+    axes: tuple[Var, ...]
+
     @property
     def expressions(self) -> list[Expr]:
         raise NotImplementedError
 
     @lazy
     def sources(self) -> frozenset[Tensor]:
-        return frozenset(read.tensor for read in rewrite.reads(*self.expressions))
+        """The tensors that it reads, and those that its sizes come from."""
+        read = frozenset(read.tensor for read in rewrite.reads(*self.expressions))
+        return read.union(*(e.measures for e in (*self.axes, *self.expressions)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +72,13 @@ class Define(_Part):
         """What a read at `indices` gives."""
         inside = build.in_range(indices, self.tensor.shape)
         return build.where(inside, rewrite.substitute(self.value, dict(zip(self.axes, indices))))
+
+
+@dataclass(frozen=True, eq=False)
+class Measure(Define):
+    """Defines `size.tensor`, and so gives `size` its value. It stands outside every scan."""
+
+    size: DataSize
 
 
 def _mapped(axes: Sequence[Var], change: Rewrite) -> tuple[tuple[Var, ...], Rewrite]:
@@ -118,6 +130,28 @@ class Scatter:
 
     def map(self, change: Rewrite) -> Scatter:
         return replace(self, updates=tuple(update.map(change) for update in self.updates))
+
+
+@dataclass(frozen=True, eq=False)
+class Stop(Scatter):
+    """The early exit of the scan around it: a scatter that finds the last step to run.
+
+        last[] min= t for t < L if (converged | t == L - 1)
+
+    Its tensor has an axis for each outer scan, and one for each batch of examples that stop by
+    themselves. The scan ends after the step at which all of its examples have stopped. Whether a
+    step is past `last` may be asked at any time, since no update changes the answer.
+    """
+
+    @property
+    def update(self) -> Update:
+        (update,) = self.updates
+        return update
+
+    @property
+    def last(self) -> Expr:
+        """Its result, in terms of the axes of `update`."""
+        return build.read(self.tensor, self.update.indices)
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +207,10 @@ class Scan:
     @property
     def expressions(self) -> list[Expr]:
         return [e for statement in self.body for e in statement.expressions]
+
+    @property
+    def stop(self) -> Stop | None:
+        return next((s for s in self.body if isinstance(s, Stop)), None)
 
     def map(self, change: Rewrite) -> Scan:
         return replace(self, body=tuple(statement.map(change) for statement in self.body))
@@ -254,6 +292,23 @@ def stages_in_scans(
             yield statement, scans
 
 
+def stopping_scans(body: Iterable[Statement]) -> Iterator[tuple[Scan, Stop]]:
+    """The scans that may end early, each before those inside it."""
+    for scan in (statement for statement in body if isinstance(statement, Scan)):
+        if stop := scan.stop:
+            yield scan, stop
+        yield from stopping_scans(scan.body)
+
+
+def dimension_along(stage: Stage, index: Var) -> int | None:
+    """The dimension of the stage's tensor that has an element for each value of `index`."""
+    if isinstance(stage, Define):
+        return stage.axes.index(index) if index in stage.axes else None
+    updates = stage.updates if isinstance(stage, Scatter) else ()
+    dimensions = range(len(stage.tensor.shape) if updates else 0)
+    return next((n for n in dimensions if all(u.indices[n] is index for u in updates)), None)
+
+
 def expand(
     body: Iterable[Statement],
     rule: Callable[[Stage, tuple[Var, ...]], Iterable[Statement]],
@@ -288,7 +343,12 @@ def reads(statement: Statement) -> list[Read]:
 
 
 def sources(statement: Statement) -> set[Tensor]:
-    return {t for stage in stages([statement]) for part in parts(stage) for t in part.sources}
+    found: set[Tensor] = set()
+    for stage in stages([statement]):
+        found.update(*(part.sources for part in parts(stage)))
+        if isinstance(stage, Scatter):
+            found.update(*(extent.measures for extent in stage.tensor.shape))
+    return found
 
 
 def readers(body: Iterable[Statement]) -> defaultdict[Tensor, dict[Tensor, Stage]]:
@@ -304,7 +364,11 @@ def needed(
     body: Iterable[Statement], roots: Iterable[Tensor], given: Iterable[Tensor] = ()
 ) -> set[Tensor]:
     """The tensors that `roots` depend on, themselves included. It does not look behind `given`."""
-    leaves = set(given)
+    body, leaves = tuple(body), set(given)
+    stops: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
+    for scan, stop in stopping_scans(body):
+        for tensor in written(scan):
+            stops[tensor].append(stop.tensor)
     producers = {stage.tensor: stage for stage in stages(body) if stage.tensor not in leaves}
     found: set[Tensor] = set()
     pending = list(roots)
@@ -313,7 +377,7 @@ def needed(
         if tensor not in found:
             found.add(tensor)
             if tensor in producers:
-                pending += sources(producers[tensor])
+                pending += (*sources(producers[tensor]), *stops.get(tensor, ()))
     return found
 
 

@@ -17,6 +17,7 @@ from einsmith.frontend.ir.program import (
     Stage,
     parts,
     reads,
+    sources,
     stages,
     stages_in_scans,
     written,
@@ -52,6 +53,7 @@ def _check_order(program: Program) -> None:
             for read in reads(stage):
                 expect(read.tensor in visible, f"`{read.tensor.name}` is read but not defined")
                 expect(all(i.dtype is I64 for i in read.args), "a subscript is not i64")
+            expect(sources(stage) <= visible, "a size is used before it is measured")
         known.update(own)
     for output in program.outputs:
         expect(output in known - set(program.inputs), f"`{output.name}` is not defined")

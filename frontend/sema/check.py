@@ -184,8 +184,24 @@ class _Checker:
                 for name in indices.assigned_names(body):
                     self.names.setdefault(name.text, self.locals[name.text])
                 self.steps[index.text] = "an index"
-                self._block(body, written)
+                stops = bool(body) and isinstance(body[-1], s.Stop)
+                self._block(body[:-1] if stops else body, written)
+                if stops:
+                    self._stop_condition(*body[-1].children())
                 del self.steps[index.text]
+            case s.Stop():
+                note = "to stop only sometimes, write `stop if flag and …`" if self.steps else None
+                message = "`stop if` must be the last statement of a scan"
+                raise CompileError(message, statement.span, note=note)
+
+    def _stop_condition(self, condition: s.Node) -> None:
+        scope = ChainMap(self.steps, self.names)
+        for binder in self._implicit([condition], scope):
+            if not suggest(binder.name, scope) or len(binder.name) == 1:
+                message = f"a whole scan stops at once, so this cannot depend on `{binder.name}`"
+                note = "put the condition inside `all(…)` or `any(…)`, or call the op on slices"
+                raise CompileError(message, binder.span, note=note)
+        self.expression(condition, scope)
 
     def _sliced_call(self, statement: s.SlicedCall, scope: Kinds, written: dict[str, str]) -> None:
         call, targets = statement.call, statement.targets

@@ -56,7 +56,8 @@ def _batched_tensors(program: ir.Program, inputs: Mapping[Tensor, object]) -> se
     dependents: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
     for body in (program.body, *(rule.body for rule in program.rules)):
         for tensor, stages in ir.readers(body).items():
-            dependents[tensor] += stages
+            # A size is the same for all examples.
+            dependents[tensor] += (t for t, s in stages.items() if not isinstance(s, ir.Measure))
     pending = list(inputs)
     for rule in program.rules:
         # A rule runs once for each example if anything that it touches is batched.
@@ -128,6 +129,11 @@ class _Batcher:
         return rewrite.transform(root, rule)
 
     def stage(self, stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
+        if isinstance(stage, ir.Measure):
+            example = self.example.fresh()
+            each = self.expression(stage.value, example)
+            most = each if each is stage.value else build.reduce(reducers.MAX, [example], each)
+            return [replace(stage, value=build.maximum(most, 1))]
         if stage.tensor not in self.places:
             return [stage]
         _check_rank(stage.tensor, stage.span)

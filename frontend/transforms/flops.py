@@ -10,8 +10,8 @@ line does not, and PyTorch would compute it with an element-wise product and a p
 The count is that of the rectangle around a sum, whatever its guard leaves out. That is PyTorch's
 count for causal attention and for padding. The gradient of a convolution by its input, though,
 counts a window for each position of the input, where PyTorch counts one for each of the output.
-A sum of a single term has simplified to a product, and a range from data has no known length, so
-neither counts.
+A sum of a single term has simplified to a product, and neither a range from data nor a scan that
+stops early has a known length, so none of them counts.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ from einsmith.frontend.ir.nodes import ZERO, Apply, Expr, Poly, Reduce, Var, any
 
 def contraction_flops(program: ir.Program) -> Expr:
     """The count for the statements that the outputs need, in terms of the program's sizes."""
-    total = ZERO
+    total, stopping = ZERO, {scan.index for scan, _ in ir.stopping_scans(program.body)}
     for term, indices, summed in _sums(program):
-        if not any_ragged(indices):
+        if not any_ragged(indices) and not any(i.measures or i in stopping for i in indices):
             contractions = sum(_is_contraction(factors, summed) for factors in _products(term))
             total = total + 2 * contractions * product(index.extent for index in indices)
     return total

@@ -56,10 +56,16 @@ def materialize(
     for scan in (statement for statement in body if isinstance(statement, ir.Scan)):
         unfinished |= dict.fromkeys(ir.written(scan), read_ahead(scan))
 
+    # Two copies of a scan may share an index and yet stop at different steps.
+    apart: dict[Tensor, _Known] = {}
+    for scan, _ in ir.stopping_scans(body):
+        apart |= dict.fromkeys(ir.written(scan), _Known())
+
     def rule(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
         # The guard of an assertion is seldom evaluated, so only its reductions are worth storing.
         own = (lambda e: is_reduction(e) and wanted(e)) if isinstance(stage, ir.Assert) else wanted
-        materializer = _Materializer(stage, steps, own, known, unfinished.get(stage.tensor, ()))
+        shared = apart.get(stage.tensor, known)
+        materializer = _Materializer(stage, steps, own, shared, unfinished.get(stage.tensor, ()))
         stage = materializer.rewritten()
         return [*materializer.new, stage]
 

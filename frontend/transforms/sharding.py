@@ -345,7 +345,7 @@ class _Shrinker:
         tensor, stage = self.tensor(stage.tensor), stage.map(self.expression)
         if isinstance(stage, ir.Define):
             value = const(0, tensor.dtype) if ZERO in tensor.shape else stage.value
-            return [ir.Define(tensor, self.axes(stage.axes), value, stage.span)]
+            return [replace(stage, tensor=tensor, axes=self.axes(stage.axes), value=value)]
         if isinstance(stage, ir.Assert):
             stage = replace(stage, axes=self.axes(stage.axes))
             return [] if stage.empty else [stage]

@@ -15,7 +15,7 @@ from einsmith.frontend.ir.nodes import Expr, Var, const
 from einsmith.frontend.ir.program import Scan
 from einsmith.lowering.gpu.barriers import eliminate_barriers
 from einsmith.lowering.loop_ir import loops
-from einsmith.lowering.loop_ir.loops import Block, Buffer, Kernel, Lane
+from einsmith.lowering.loop_ir.loops import BARRIER, Block, Buffer, Kernel, Lane
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.target import Gpu
 
@@ -37,7 +37,8 @@ class ThreadBlock:
         return self.private[-1]
 
     def scan(self, scan: Scan, written: Collection[Buffer], body: Callable[[], Block]) -> Block:
-        return loops.loop(scan.index, body(), scan.reverse)
+        # Every thread must have read whether to stop before any goes on to change that.
+        return loops.loop(scan.index, body() + [BARRIER] * bool(scan.stop), scan.reverse)
 
     def kernel(
         self,

@@ -247,6 +247,8 @@ class For:
     """Whether the body is repeated in place of a loop. The extent is then a constant."""
     unroll_factor: int = 1
     """How many iterations to run between two branches."""
+    until: Local | None = None
+    """A scalar register that the body sets. The loop ends after an iteration in which it holds."""
 
     @property
     def expressions(self) -> list[Expr]:
@@ -339,7 +341,7 @@ Block = list[Statement]
 class Kernel:
     """Runs `body` once for each value of `task`, in any order, each on a core or a GPU's block.
 
-    The fields from `thread` on are for a GPU.
+    The fields from `thread` to `all_registers` are for a GPU.
     """
 
     task: Var
@@ -353,6 +355,8 @@ class Kernel:
     on_chip_bytes: int = 0
     all_registers: bool = False
     """Whether a block may take the registers of a whole multiprocessor, rather than spill."""
+    measures: tuple[Param, Buffer] | None = None
+    """A size that later kernels have, and the buffer of one element that this kernel puts it in."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -372,11 +376,20 @@ class Module:
     """In bytes: of a temporary within the shared part, or of a private buffer within its part."""
     shared_bytes: Expr
     private_bytes: Expr
+    rest: Module | None = None
+    """What runs next, if the last kernel `measures` a size. It has that size as one more parameter,
+    and an allocation of its own. Its arguments are some of this module's buffers."""
+
+    def chain(self) -> Iterator[Module]:
+        """This module, its `rest`, the `rest` of that, and so on."""
+        yield self
+        if self.rest:
+            yield from self.rest.chain()
 
     def map(self, change: Callable[[Sequence[Statement]], Block]) -> Module:
         """The module with a `change` to the body of each kernel."""
         kernels = (replace(kernel, body=tuple(change(kernel.body))) for kernel in self.kernels)
-        return replace(self, kernels=tuple(kernels))
+        return replace(self, kernels=tuple(kernels), rest=self.rest and self.rest.map(change))
 
 
 def loop(

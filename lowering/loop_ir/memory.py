@@ -9,6 +9,9 @@ together may share a slot, which is as large as the largest of them:
 
 Private buffers live for one kernel, so those of each kernel start again at offset 0 of the private
 part. Sizes and offsets may depend on parameters, and all are multiples of `ALIGNMENT`.
+
+The kernels after one that measures a size become a module of their own, which allocates once that
+size is known.
 """
 
 from __future__ import annotations
@@ -27,14 +30,23 @@ ALIGNMENT = 64
 def assign_buffers(
     parameters: Iterable[Param], arguments: Sequence[Buffer], kernels: Sequence[Kernel]
 ) -> Module:
+    parameters, rest = tuple(parameters), None
+    end = next((n + 1 for n, kernel in enumerate(kernels) if kernel.measures), len(kernels))
+    kernels, later = kernels[:end], kernels[end:]
+    used = [loops.buffers(kernel.body) for kernel in kernels]
+    if later and (measured := kernels[-1].measures):
+        known = {*arguments, *(buffer for buffers in used for buffer in buffers)}
+        handed = [b for b in loops.buffers(s for k in later for s in k.body) if b in known]
+        rest = assign_buffers((*parameters, measured[0]), handed, later)
+        used.append(handed)
     placed = {*arguments, *(b for kernel in kernels for b in (*kernel.private, *kernel.on_chip))}
-    slots = _slots([[b for b in loops.buffers(k.body) if b not in placed] for k in kernels])
+    slots = _slots([[b for b in buffers if b not in placed] for buffers in used])
     offsets: dict[Buffer, Expr] = {}
     shared = _place(slots, offsets)
     private: Expr = ZERO
     for kernel in kernels:
         private = build.maximum(private, _place([[b] for b in kernel.private], offsets))
-    return Module(tuple(parameters), tuple(arguments), tuple(kernels), offsets, shared, private)
+    return Module(parameters, tuple(arguments), tuple(kernels), offsets, shared, private, rest)
 
 
 def _slots(used: Sequence[Sequence[Buffer]]) -> list[list[Buffer]]:

@@ -96,11 +96,16 @@ class _Printer(Printer):
         unrolled = (
             f" unrolled by {s.unroll_factor}" if s.unroll_factor > 1 else " unrolled" * s.unrolled
         )
-        return f"for {self.ranges([s.index])}{' reversed' * s.reverse}{unrolled}"
+        until = "" if s.until is None else f" until {self.text(s.until)}"
+        return f"for {self.ranges([s.index])}{' reversed' * s.reverse}{unrolled}{until}"
 
 
 def format_module(module: Module) -> str:
     printer = _Printer()
+    return "".join(_format(each, printer) for each in module.chain())
+
+
+def _format(module: Module, printer: _Printer) -> str:
     private = {buffer for kernel in module.kernels for buffer in kernel.private}
     lines = [
         f"module({', '.join(map(printer.buffer, module.arguments))})",
@@ -114,4 +119,7 @@ def format_module(module: Module) -> str:
         lines += [f"  on chip {printer.buffer(buffer)}" for buffer in kernel.on_chip]
         lines += [f"  private {printer.buffer(buffer)}" for buffer in kernel.private]
         lines += [*printer.lines(kernel.body, "  "), "}"]
+        if kernel.measures:
+            size, buffer = kernel.measures
+            lines.append(f"size {printer.text(size)} = {printer.name(buffer, buffer.name)}[0]")
     return "\n".join(lines) + "\n"

@@ -31,9 +31,9 @@ from einsmith.lowering.loop_ir.printer import format_module
 def verify(module: Module, expanded: bool = False) -> None:
     """`expanded` is for a module after `expand_reductions`, which may hold no `Reduce`."""
     try:
-        for kernel in module.kernels:
+        for own, kernel in ((m, k) for m in module.chain() for k in m.kernels):
             for buffer in loops.buffers(kernel.body):
-                places = module.arguments, module.offsets, kernel.on_chip
+                places = own.arguments, own.offsets, kernel.on_chip
                 expect(any(buffer in place for place in places), "a buffer has no place")
                 expect(not buffer.size.free, f"the size of `{buffer.name}` varies")
             _check(kernel.body, {kernel.task, kernel.thread or kernel.task}, set())

@@ -126,6 +126,8 @@ class KernelBuilder(abc.ABC, Generic[_Target]):
         counters = [axis.counter for axis in axes]
         written = [sink.view.buffer for sink in sinks.values()]
         kernel = worker.kernel(task, counters, written, lambda: body.block(group.statements))
+        for stage in (s for s in group.statements if isinstance(s, ir.Measure)):
+            kernel = replace(kernel, measures=(stage.size, sinks[stage.tensor].view.buffer))
         return GroupCode([kernel], worker.nest_schedules(), combiners)
 
     def _combiner(

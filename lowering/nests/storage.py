@@ -13,6 +13,7 @@ An argument has the strides that its caller gave. A temporary is row-major, with
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -70,11 +71,13 @@ class Layouts:
         located = list(ir.stages_in_scans(program.body))
         reads = [(read, scans) for stage, scans in located for read in ir.reads(stage)]
         for stage, scans in located:
-            if scans and isinstance(stage, ir.Define):
-                dimensions = [stage.axes.index(scan.index) for scan in scans]
+            # A scatter may lack the axes of the inner scans, or of all.
+            along = (ir.dimension_along(stage, scan.index) for scan in scans)
+            if dimensions := [n for n in itertools.takewhile(lambda n: n is not None, along) if n is not None]:
                 own = [(read, around) for read, around in reads if read.tensor is stage.tensor]
-                self._scan_dimensions[stage.tensor] = dimensions
-                self._ring_sizes[stage.tensor] = _ring_sizes(scans, dimensions, own)
+                self._ring_sizes[stage.tensor] = rings = _ring_sizes(scans, dimensions, own)
+                if rings or isinstance(stage, ir.Define):
+                    self._scan_dimensions[stage.tensor] = dimensions
 
     def temporary(
         self, tensor: Tensor, tile: Mapping[int, tuple[Expr, int]], padding: int = 0
@@ -109,6 +112,8 @@ def _ring_sizes(
     """
     ring_sizes = {}
     for scan, n in zip(scans, dimensions):
+        if scan.stop and any(scan not in around for _, around in reads):
+            break
         last = ZERO if scan.reverse else scan.index.extent - 1
         lags = []
         for read, around in reads:

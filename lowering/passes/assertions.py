@@ -39,11 +39,13 @@ def simplify_assertions(program: ir.Program) -> ir.Program:
 def _hoisted(scan: ir.Scan) -> list[ir.Statement]:
     """The assertions that read nothing of `scan`, and then the rest of it."""
     own, outside = ir.written(scan), []
+    # A step that never runs raises nothing.
+    may_not_run = {t for inner, _ in ir.stopping_scans([scan]) for t in ir.written(inner)}
 
     def rule(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
         if not isinstance(stage, ir.Assert):
             return [stage]
-        if stage.sources.isdisjoint(own):
+        if stage.sources.isdisjoint(own) and stage.tensor not in may_not_run:
             outside.append(stage)
             return []
         return [] if stage.empty else [_without_loops(stage, steps)]

@@ -5,7 +5,7 @@
 
 A stage goes into all its readers or into none. The cost is the arithmetic that is repeated, so this
 `t` would stay for a reader such as `t[i] * w[j]`, which would compute `exp` again for each `j`.
-Outputs, reductions and stages that read themselves always stay. So do scatters, except that one
+Outputs, sizes, reductions and stages that read themselves always stay. So do scatters, except that one
 whose updates change nothing is a constant. The result has no dead stages.
 """
 
@@ -38,6 +38,8 @@ def inline_cheap_stages(program: ir.Program) -> ir.Program:
             stage = ir.Define(tensor, ir.axes_of(tensor), neutral, stage.span)
         is_recurrent = tensor in readers[tensor]
         if tensor in program.outputs or is_recurrent or not isinstance(stage, ir.Define):
+            continue
+        if isinstance(stage, ir.Measure):
             continue
         users = [current[user] for user in readers[tensor] if user in current]
         if _is_profitable(stage, users):

@@ -33,10 +33,13 @@ def split_at_residuals(primal: ir.Program, joint: ir.Program) -> Passes:
     gradients = joint.outputs[len(primal.outputs) :]
     backward_only = _dependents(joint, {*cotangents, *gradients})
     largest = max(map(cost.size_in_bytes, (*primal.inputs, *primal.outputs)))
+    # The memory for residuals is allocated before the forward pass runs.
+    sized_by_data = _dependents(joint, {s.tensor for s in joint.body if isinstance(s, ir.Measure)})
     worth_saving = [
         stage.tensor
         for stage, scans in ir.stages_in_scans(joint.body)
         if stage.tensor not in backward_only
+        and stage.tensor not in sized_by_data
         and not isinstance(stage, ir.Assert)
         and _is_worth_saving(stage, bool(scans), largest)
     ]
@@ -47,6 +50,15 @@ def split_at_residuals(primal: ir.Program, joint: ir.Program) -> Passes:
     checks = ir.assertions_for(joint.body, gradients, available)
     results = [*gradients, *(check for check in checks if may_not_run or check not in made)]
     needed = ir.needed(joint.body, results, available)
+    # A scan that runs again must find its own exit again.
+    while stops := {
+        stop.tensor
+        for scan, stop in ir.stopping_scans(joint.body)
+        if stop.tensor in worth_saving and needed.intersection(ir.written(scan)) - {*available}
+    }:
+        worth_saving = [tensor for tensor in worth_saving if tensor not in stops]
+        available = [*primal.outputs, *worth_saving]
+        needed = ir.needed(joint.body, results, available)
     residuals = [t for t in worth_saving if t in needed and t not in primal.outputs]
     kept = (*primal.outputs, *residuals)
     # A residual that only a `grad` block reads has its assertions in that block.

@@ -74,7 +74,8 @@ class Group:
         nodes = rewrite.walk(*(e for p in parts for e in p.expressions), enter=lambda e: e.reduces)
         loops = [e for e in nodes if isinstance(e, Reduce)]
         ragged = any(any_ragged(binder.axes) for binder in (*parts, *loops))
-        return ragged or any(loop.reducer.stops_early for loop in loops)
+        stops = any(isinstance(stage, ir.Stop) for stage in self.stages.values())
+        return ragged or stops or any(loop.reducer.stops_early for loop in loops)
 
     @property
     def waits_for_assertions(self) -> bool:

@@ -73,14 +73,15 @@ def poison_results(patch):
 def separate_temporaries(patch):
     """One that reuses the place of another would find that one's numbers instead of the poison."""
 
-    def assign_buffers(parameters, arguments, kernels):
-        module, offsets = memory.assign_buffers(parameters, arguments, kernels), {}
-        private = dict.fromkeys(buffer for kernel in kernels for buffer in kernel.private)
+    def separated(module):
+        offsets = {}
+        private = dict.fromkeys(buffer for kernel in module.kernels for buffer in kernel.private)
         return dataclasses.replace(
             module,
             shared_bytes=memory._place([[b] for b in module.offsets if b not in private], offsets),
             private_bytes=memory._place([[b] for b in private], offsets),
             offsets=offsets,
+            rest=module.rest and separated(module.rest),
         )
 
-    patch.setattr(pipeline, "assign_buffers", assign_buffers)
+    patch.setattr(pipeline, "assign_buffers", lambda *all: separated(memory.assign_buffers(*all)))
