@@ -96,7 +96,7 @@ class _Machine:
         self.values = dict(values)
         self.arrays = arrays
         self.origins: dict[Tensor, list[int]] = {}
-        """For a tensor of a scan that may stop, whose array grows with the steps: its first place."""
+        """The array of a scan that may stop grows with its steps. This is where it starts."""
 
     def size(self, e: Expr) -> int:
         return int(rewrite.evaluate(e, self.values))
@@ -131,9 +131,13 @@ class _Machine:
             if origin and not 0 <= step - origin[n] < array.shape[n]:
                 start, stop = origin[n], origin[n] + array.shape[n]
                 before = min(start, max(array.shape[n], start - step)) if step < start else 0
-                after = min(self.size(stage.tensor.shape[n]) - stop, array.shape[n]) * (step >= stop)
+                after = min(self.size(stage.tensor.shape[n]) - stop, array.shape[n]) * (
+                    step >= stop
+                )
                 widths = [(before, after) if k == n else (0, 0) for k in range(array.ndim)]
-                self.arrays[stage.tensor] = np.pad(array, widths, constant_values=self._start(stage))
+                self.arrays[stage.tensor] = np.pad(
+                    array, widths, constant_values=self._start(stage)
+                )
                 origin[n] -= before
 
     def _places(self, tensor: Tensor, subscripts: Iterable[Array]) -> list[Array]:

@@ -163,7 +163,9 @@ class LlvmModule:
             return b.gep(temporaries, [emit(loop_module.offsets[buffer])])
 
         def table(element: Any, values: Sequence[Value]) -> Value:
-            start = b.bitcast(code.variable(ir.ArrayType(element, len(values))), element.as_pointer())
+            start = b.bitcast(
+                code.variable(ir.ArrayType(element, len(values))), element.as_pointer()
+            )
             for n, value in enumerate(values):
                 b.store(value, b.gep(start, [I64(n)]))
             return start

@@ -71,7 +71,12 @@ class _Launches:
 
     def __init__(self, code: _Code, values: Sequence[Number], loop_module: Module) -> None:
         module, functions = code
-        self._code, self._values, self._rest, self.sites = code, values, loop_module.rest, module.sites
+        self._code, self._values, self._rest, self.sites = (
+            code,
+            values,
+            loop_module.rest,
+            module.sites,
+        )
         known = dict(zip(loop_module.parameters, values))
 
         def size(e: Expr) -> int:

@@ -42,7 +42,9 @@ class Replay:
         stages = list(ir.stages([*body, *(s for rule in called for s in rule.body)]))
         self._dimensions = {s.tensor: ir.dimension_along(s, self._old) for s in stages}
         for rule in called:
-            self._dimensions |= {d: self._dimensions[y] for y, d in zip(rule.outputs, rule.cotangents)}
+            self._dimensions |= {
+                d: self._dimensions[y] for y, d in zip(rule.outputs, rule.cotangents)
+            }
         self.names = {
             t: replace(t, shape=tuple(size if k == n else e for k, e in enumerate(t.shape)))
             for t, n in self._dimensions.items()
@@ -66,7 +68,9 @@ class Replay:
                 return build.read(self.names[e.tensor], self._shifted(e.tensor, e.args))
             return None
 
-        return rewrite.substitute(rewrite.transform(root, rule), {self._old: self._new + self._shift})
+        return rewrite.substitute(
+            rewrite.transform(root, rule), {self._old: self._new + self._shift}
+        )
 
     def _axes(self, axes: Iterable[Var]) -> tuple[Var, ...]:
         return tuple(self._new if axis is self._old else axis for axis in axes)
@@ -81,7 +85,9 @@ class Replay:
         old, stage = statement.tensor, statement.map(self._expression)
         if not isinstance(stage, ir.Scatter):
             return replace(stage, tensor=self.names[old], axes=self._axes(stage.axes))
-        updates = (replace(self.contribution(old, u), axes=self._axes(u.axes)) for u in stage.updates)
+        updates = (
+            replace(self.contribution(old, u), axes=self._axes(u.axes)) for u in stage.updates
+        )
         return replace(stage, tensor=self.names[old], updates=tuple(updates))
 
     def _rule(self, rule: ir.GradientRule) -> ir.GradientRule:

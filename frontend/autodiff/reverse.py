@@ -192,8 +192,9 @@ class _Sweep:
         Readers inside the scan add terms to its definition. A contribution that does not invert
         gets a scatter of its own, which stands in the reversed scan in the place of that reader.
         """
-        stages = {s.tensor: s for s in ir.stages([scan]) if s.tensor in self.active}
-        rules = stepwise_rules.reached(self.rules, stages, self.pending)
+        active = {s.tensor: s for s in ir.stages([scan]) if s.tensor in self.active}
+        stages = stepwise_rules.reached(self.rules, active, self.pending)
+        rules = dict.fromkeys(self.rules[tensor] for tensor in stages if tensor in self.rules)
         totals = {}
         for tensor, stage in stages.items():
             axes = stage.axes if isinstance(stage, ir.Define) else ir.axes_of(tensor)

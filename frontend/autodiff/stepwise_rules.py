@@ -28,21 +28,20 @@ def reached(
     rules: Mapping[Tensor, ir.GradientRule],
     stages: Mapping[Tensor, ir.Stage],
     seeded: Container[Tensor],
-) -> list[ir.GradientRule]:
-    """Those of `rules`, which are by output, that a cotangent reaches among a scan's `stages`.
+) -> dict[Tensor, ir.Stage]:
+    """Those of a scan's `stages` that a cotangent reaches. `rules` are by output.
 
-    The others must not run, as a rule need not give zero for a cotangent of zero.
+    The rules of the others must not run, as a rule need not give zero for a cotangent of zero.
     """
-    if rules.keys().isdisjoint(stages):
-        return []
     found: set[Tensor] = set()
     pending = [tensor for tensor in stages if tensor in seeded]
     while pending:
         if (tensor := pending.pop()) in stages and tensor not in found:
             found.add(tensor)
             pending += differentiable_reads(*stages[tensor].expressions)
-            pending += [x for x, _ in rules[tensor].gradients] if tensor in rules else []
-    return list(dict.fromkeys(rules[t] for t in stages if t in found and t in rules))
+            if rule := rules.get(tensor):
+                pending += (*rule.outputs, *(x for x, _ in rule.gradients))
+    return {tensor: stage for tensor, stage in stages.items() if tensor in found}
 
 
 def apply(

@@ -48,7 +48,10 @@ def stop(frame: Frame, statement: s.Stop, first_rule: int) -> None:
     frame.body += frame.assertions.before(last, condition.checks, axes)
     running = is_running(step.index, step.reverse, build.read(last, at))
     update = ir.Update(axes, at, step.index, running & ends)
-    frame.body[:] = *_only_where(running, frame.body), ir.Stop(last, reducer, (update,), statement.span)
+    frame.body[:] = (
+        *_only_where(running, frame.body),
+        ir.Stop(last, reducer, (update,), statement.span),
+    )
     frame.rules[first_rule:] = [
         replace(rule, body=_only_where(running, rule.body)) for rule in frame.rules[first_rule:]
     ]
@@ -113,8 +116,12 @@ def _after_stops(subscripts: Sequence[Expr], place: _Place, steps: Collection[Va
             outer.append(ZERO)
             continue
         if n is None:
-            message = f"the scatters into `{stage.tensor.name}` have `{index.name}` in different places"
-            raise CompileError(message, stage.span, note="a scan that stops needs one axis of steps")
+            message = (
+                f"the scatters into `{stage.tensor.name}` have `{index.name}` in different places"
+            )
+            raise CompileError(
+                message, stage.span, note="a scan that stops needs one axis of steps"
+            )
         still_runs = still_runs if index in steps else FALSE
         if stop := scan.stop:
             last, final = build.read(stop.tensor, outer), final_step(index, scan.reverse)

@@ -41,7 +41,7 @@ class Recurrent:
     unknown: frozenset[int] = frozenset()
     """Those of `guessed` for which no other statement had a range either."""
     read_early: bool = False
-    """Whether a read may come too early to learn of its checks, as one in its own definition does."""
+    """Whether a read may come too early to learn of its checks, as in its own definition."""
     default: tuple[DType, Span] | None = None
     """The type of the `??` default that it is passed to a call with, and where that stands."""
 

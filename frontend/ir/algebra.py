@@ -308,7 +308,9 @@ def _search(e: Expr, budget: Iterator[int]) -> bool:
         case Apply("floordiv", (x, n)) if n.bounds[0] >= 1 and exact(x):
             # n * (x // n) lies within n - 1 below x, and n * e > -n implies e >= 0.
             scaled_rest = _multiply_add(n, rest, n - 1)
-            multiple = scaled_rest and _multiply_add(slope, x - n + 1 if increasing else x, scaled_rest)
+            multiple = scaled_rest and _multiply_add(
+                slope, x - n + 1 if increasing else x, scaled_rest
+            )
             if multiple is not None and exact(multiple) and _search(multiple, budget):
                 return True
         case Apply("minimum" | "maximum" as op, sides):
@@ -343,7 +345,9 @@ def extremes(e: Expr, indices: Collection[Var]) -> tuple[Expr, Expr]:
             increasing = proves(slope)
             if atom not in _atoms(slope) and (increasing or proves(-slope)):
                 ends = extremes(atom, indices)
-                low, high = (_multiply_add(slope, end, rest) for end in ends[:: 1 if increasing else -1])
+                low, high = (
+                    _multiply_add(slope, end, rest) for end in ends[:: 1 if increasing else -1]
+                )
                 if low is not None and high is not None:
                     return extremes(low, indices)[0], extremes(high, indices)[1]
         case Apply("floordiv", (x, n)) if n.bounds[0] >= 1 and n.free.isdisjoint(indices):

@@ -26,7 +26,16 @@ from einsmith.frontend.ir.nodes import (
     Tensor,
     Var,
 )
-from einsmith.frontend.ir.program import Assert, Define, Measure, Program, Scan, Statement, Stop, Update
+from einsmith.frontend.ir.program import (
+    Assert,
+    Define,
+    Measure,
+    Program,
+    Scan,
+    Statement,
+    Stop,
+    Update,
+)
 
 _INFIX = {
     "add": "+",

@@ -131,9 +131,9 @@ class _Batcher:
     def stage(self, stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
         if isinstance(stage, ir.Measure):
             example = self.example.fresh()
-            each = self.expression(stage.value, example)
-            most = each if each is stage.value else build.reduce(reducers.MAX, [example], each)
-            return [replace(stage, value=build.maximum(most, 1))]
+            if (each := self.expression(stage.value, example)) is not stage.value:
+                most = build.reduce(reducers.MAX, [example], each)
+                return [replace(stage, value=build.maximum(most, 1))]
         if stage.tensor not in self.places:
             return [stage]
         _check_rank(stage.tensor, stage.span)

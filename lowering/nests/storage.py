@@ -9,11 +9,12 @@ An argument has the strides that its caller gave. A temporary is row-major, with
 
       scan t < 100 { h[i < 3, t] = h[i, t - 1] + x[i, t] }      h[i, t] is at i + (t % 2) * 3
       y[i] = h[i, 99] * 2
+
+  A scatter into a ring clears its slot at the start of each step.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -71,9 +72,7 @@ class Layouts:
         located = list(ir.stages_in_scans(program.body))
         reads = [(read, scans) for stage, scans in located for read in ir.reads(stage)]
         for stage, scans in located:
-            # A scatter may lack the axes of the inner scans, or of all.
-            along = (ir.dimension_along(stage, scan.index) for scan in scans)
-            if dimensions := [n for n in itertools.takewhile(lambda n: n is not None, along) if n is not None]:
+            if dimensions := _step_dimensions(stage, scans):
                 own = [(read, around) for read, around in reads if read.tensor is stage.tensor]
                 self._ring_sizes[stage.tensor] = rings = _ring_sizes(scans, dimensions, own)
                 if rings or isinstance(stage, ir.Define):
@@ -98,6 +97,16 @@ class Layouts:
         base = sum((-origin * strides[n] for n, (origin, _) in tile.items()), start=ZERO)
         buffer = Buffer(tensor.name, tensor.dtype, product(shape), tensor.bounds)
         return View(buffer, strides, base, ring_sizes)
+
+
+def _step_dimensions(stage: ir.Stage, scans: Sequence[ir.Scan]) -> list[int]:
+    """Along each of `scans` in turn. A scatter may lack those of the inner scans, or of all."""
+    dimensions = []
+    for scan in scans:
+        if (n := ir.dimension_along(stage, scan.index)) is None:
+            break
+        dimensions.append(n)
+    return dimensions
 
 
 def _ring_sizes(

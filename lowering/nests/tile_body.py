@@ -13,8 +13,8 @@ from einsmith.frontend.ir import build, ordering, reducers, rewrite
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.dtypes import BOOL
 from einsmith.frontend.ir.nodes import ONE, ZERO, Expr, Tensor, Var
-from einsmith.frontend.transforms.stopping import is_running
 from einsmith.frontend.transforms.speculation import read_ahead
+from einsmith.frontend.transforms.stopping import is_running
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block
 from einsmith.lowering.mask_analysis import StoredMasks
@@ -40,7 +40,11 @@ class TileBody:
         """`steps` has the indices of the scans around the statements."""
         items: list[Nest | Block] = []
         if steps:
-            items += (self._fill(s, steps) for s in ir.stages(statements) if self._starts_anew(s, steps[-1]))
+            items += (
+                self._fill(s, steps)
+                for s in ir.stages(statements)
+                if self._starts_anew(s, steps[-1])
+            )
         for statement in statements:
             if not steps:
                 whole = (s for s in _needing_a_fill(statement) if not self._is_folded(s))

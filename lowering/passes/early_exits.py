@@ -22,7 +22,7 @@ from dataclasses import replace
 
 from einsmith.frontend.ir import build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import FALSE, ONE, TRUE, ZERO, Apply, Expr, Read, Tensor, Var
+from einsmith.frontend.ir.nodes import FALSE, ONE, TRUE, Apply, Const, Expr, Read, Tensor, Var
 from einsmith.frontend.transforms.stopping import is_running
 
 
@@ -53,7 +53,9 @@ def _with_captures(body: tuple[ir.Statement, ...], last: Tensor) -> tuple[ir.Sta
         if e.args[n] is not build.read(last, _subscripts_of_last(e, shared, stop)):
             return None
         # Of an inner scan, only a step that is read need be kept.
-        fixed = [None if k in shared or at.free or at.reads_memory else at for k, at in enumerate(e.args)]
+        fixed = [
+            None if k in shared or at.free or at.reads_memory else at for k, at in enumerate(e.args)
+        ]
         fixed[n] = scan.index
         if (key := (e.tensor, *fixed)) not in captures:
             captures[key] = _capture(e.tensor, fixed, shared, scan.index, stop)
@@ -87,12 +89,18 @@ def _subscripts_of_last(read: Read, shared: Mapping[int, Var], stop: ir.Stop) ->
 
 
 def _capture(
-    tensor: Tensor, fixed: Iterable[Expr | None], shared: Mapping[int, Var], step: Var, stop: ir.Stop
+    tensor: Tensor,
+    fixed: Iterable[Expr | None],
+    shared: Mapping[int, Var],
+    step: Var,
+    stop: ir.Stop,
 ) -> ir.Scatter:
     """A copy of `tensor` at the last step, along the dimensions that are not `fixed`."""
     axes = [shared.get(n, axis) for n, axis in enumerate(ir.axes_of(tensor))]
     kept = [axis for axis, at in zip(axes, fixed) if at is None]
-    element = build.read(tensor, (axis.value if at is None else at for axis, at in zip(axes, fixed)))
+    element = build.read(
+        tensor, (axis.value if at is None else at for axis, at in zip(axes, fixed))
+    )
     dtype = tensor.dtype.computed if tensor.dtype.is_float else tensor.dtype
     copy = Tensor(f"{tensor.name}.last", dtype, tuple(axis.extent for axis in kept))
     update = ir.Update(
@@ -127,15 +135,19 @@ def _without_replay_masks(body: Iterable[ir.Statement]) -> tuple[ir.Statement, .
     def rule(stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
         for size in ir.sources(stage).intersection(values):
             stage = stage.map(functools.partial(rewrite.replace, replacements=values[size]))
-        match stage:
-            case ir.Measure(value=Apply("maximum", (a, b))) if ONE in (a, b):
-                steps = b if a is ONE else a
-                match rewrite.reads(steps):
-                    case [last] if not steps.reduces:
-                        # `steps` is `last + 1`, or `L - last` for a reversed scan.
-                        rest = rewrite.replace(steps, {last: ZERO})
-                        forward = steps - rest is last
-                        values[stage.tensor] = {last: stage.size - rest if forward else rest - stage.size}
+        if isinstance(stage, ir.Measure):
+            values[stage.tensor] = _solved(stage)
         return [stage]
 
     return ir.expand(body, rule)
+
+
+def _solved(measure: ir.Measure) -> dict[Expr, Expr]:
+    """`last` in terms of a size that is `last + 1`, or `L - last` for a reversed scan."""
+    match measure.value, rewrite.reads(measure.value):
+        case Apply("maximum", (steps, Const(1))), [last] if not steps.reduces:
+            if steps is last + 1:
+                return {last: measure.size - 1}
+            if not (length := steps + last).reads_memory:
+                return {last: length - measure.size}
+    return {}

@@ -5,8 +5,8 @@
 
 A stage goes into all its readers or into none. The cost is the arithmetic that is repeated, so this
 `t` would stay for a reader such as `t[i] * w[j]`, which would compute `exp` again for each `j`.
-Outputs, sizes, reductions and stages that read themselves always stay. So do scatters, except that one
-whose updates change nothing is a constant. The result has no dead stages.
+Outputs, sizes, reductions and stages that read themselves always stay. So do scatters, except
+that one whose updates change nothing is a constant. The result has no dead stages.
 """
 
 from __future__ import annotations

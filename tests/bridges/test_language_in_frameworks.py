@@ -1,4 +1,4 @@
-"""Ranks, calls on slices, the rarer functions and rewritten scans, batched in each framework."""
+"""Ranks, calls on slices, rarer functions, early exits and rewritten scans, batched in each framework."""
 
 import numpy as np
 import pytest
@@ -13,6 +13,14 @@ SOURCES = {
             let h: T[9, 3]
             scan t < 9 { h[t, :] = cell(x[t], h[t - 1, :] ?? 0) }
             y = h
+        }""",
+    "an early exit": """
+        op f(x: T[L]) -> y {
+            scan t < 2000000000 {
+                h[t, i < 7] = sin(h[t - 1, i] ?? x[i]) / 2
+                stop if abs(h[t, 0]) < 0.05
+            }
+            y[i] = h[1999999999, i] * 100
         }""",
     "a scan in blocks": "op f(x: T[L]) -> y { scan t < L { y[t] = 0.5 * (y[t - 1] ?? 0) + x[t] } }",
     "a scan in segments": """

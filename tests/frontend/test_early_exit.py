@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import close, gradients, lower, jobs, kernel, normal, op, passes, same, shaped
+from support import close, gradients, jobs, kernel, lower, normal, op, passes, same, shaped
 
 import einsmith as es
 from einsmith.frontend.ir import rewrite
@@ -55,6 +55,11 @@ def test_a_batch_of_gradients_and_of_batches(on):
     close(on(heron.grad("a").vmap())(ROWS, np.ones_like(ROWS), tolerance=0.5), slopes)
     twice = on(heron.vmap().vmap())
     close(twice(ROWS.reshape(2, 2, 3), tolerance=0.5), roots.reshape(2, 2, 3))
+
+
+def test_a_batch_of_cotangents(on):
+    jacobian = on(heron.grad("a").vmap((None, 0)))(ROWS[0], np.eye(3), tolerance=0.5)
+    close(jacobian, np.diag(heron_steps(ROWS[0], 0.5)[1]))
 
 
 def test_a_batch_has_every_derivative():

@@ -334,6 +334,15 @@ class Program:
             lambda: f"let {name}: T[{listed(axes.upper())}]\n{text()}",
         ), axes
 
+    def in_scans(self, text, steps):
+        """`steps` has the innermost first. A scan stops on inputs alone, which do not round."""
+        for n, (step, lag) in enumerate(steps.items()):
+            if self.chance(0.35):
+                condition = self.condition("".join(list(steps)[n:]))
+                text += f"\nstop if ({condition}) and {step} % {self.pick(1, 2, 3)} == 0"
+            text = f"scan {step} < {step.upper()} {'reversed' * (lag < 0)} {{\n{text}\n}}"
+        return text
+
     def scan(self, name, axes):
         steps = {index: self.pick(1, 1, 2, -1) for index in self.indices(self.pick(1, 1, 2), axes)}
         left = listed(index if index in steps else ranged(index)[0] for index in axes)
@@ -367,8 +376,7 @@ class Program:
             # With a factor above 1, each step would magnify the rounding of the one before.
             factor = f"tanh({self.value(axes, 1)})"
             text = f"{name}u[{left}] = {factor} * {earlier(name)}\n{text} + {name}u[{listed(axes)}]"
-        for step, lag in steps.items():
-            text = f"scan {step} < {step.upper()} {'reversed' * (lag < 0)} {{\n{text}\n}}"
+        text = self.in_scans(text, steps)
         return text, axes
 
     def scatter(self, name, axes):
@@ -417,8 +425,7 @@ class Program:
         axis = ", axis = -1" * (op not in ("damp", "halved_rows"))
         left = at(**{i: ranged(i)[0] for i in own if i not in steps})
         text = f"{name}[{left}] = {op}({argument}{axis})"
-        for step, lag in steps.items():
-            text = f"scan {step} < {step.upper()} {'reversed' * (lag < 0)} {{\n{text}\n}}"
+        text = self.in_scans(text, steps)
         return text, axes
 
     def shaped(self, name, _):

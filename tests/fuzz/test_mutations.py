@@ -21,7 +21,21 @@ MUTANTS_IN_A_BATCH = 100
 TOKEN = re.compile(r'"[^"\n]*"|\d+\.?\d*(?:e-?\d+)?|\w+|\*\*|//|\?\?|\.\.|->|[<>=!+]=|\n|\S')
 NUMBERS = [*map(str, (0, 1, 2, -1, 0.5, 1e308, 1e-320, 64, 2**32, 2**63 - 1, 2**64 - 1))]
 OPERATORS = [*"+-*/%<>&|^", "**", "//", "??", "==", "<=", "<<", "and", "or", "in"]
-KEYWORDS = {"op", "fn", "grad", "if", "else", "let", "const", "require", "scan", "for", "in", "not"}
+KEYWORDS = {
+    "op",
+    "fn",
+    "grad",
+    "if",
+    "else",
+    "let",
+    "const",
+    "require",
+    "scan",
+    "stop",
+    "for",
+    "in",
+    "not",
+}
 KEYWORDS |= {"and", "or", "reversed"}
 WORDS = sorted(FUNCTION_NAMES | VALUE_NAMES)
 OTHERS = [*"()[]{},;:=@~?.\n\"'#\\\0é", "..", "+=", "max=", "()", "[]", '"a"', "std."]
