@@ -2,7 +2,8 @@
 
 The outputs are projected on random cotangents, and one input at a time is moved along a random
 direction. The slope of the projection is then known twice: from the gradient, and from a central
-difference. Agreement counts only where the difference could have shown a mistake.
+difference. Agreement counts only where the difference could have shown a mistake. A
+complex element counts as its two parts, each with a gradient and a direction of its own.
 """
 
 from __future__ import annotations
@@ -54,8 +55,8 @@ def check_grads(
 ) -> None:
     """Raise `GradientError` unless the gradients of `op`, up to `order`, fit finite differences.
 
-    Inputs whose type the op leaves open are widened to `f64` first. Inputs that leave nothing to
-    compare, such as empty ones or those that make an output NaN throughout, raise it too.
+    Inputs whose type the op leaves open are widened to `f64` or `c128` first. Inputs that leave
+    nothing to compare, such as empty ones or those that make an output NaN throughout, raise too.
     """
     if order < 1:
         raise ValueError(f"the order must be at least 1, not {order}")
@@ -77,13 +78,7 @@ def check_bound(
         isinstance(array, DeviceArray) for array in given.values()
     ):
         op = op.on("cuda")
-    fixed = {*dtypes.BY_NAME, *op._dispatcher.binder.attributes}
-    arrays = {
-        name: np.asarray(array, np.float64)
-        if element_type(array).is_float and op._dispatcher.binder.elements.get(name) not in fixed
-        else np.asarray(array)
-        for name, array in given.items()
-    }
+    arrays = {name: _widened(op, name, array) for name, array in given.items()}
     keywords = {k: v.name if isinstance(v, DType) else v for k, v in attributes.items()}
     random = np.random.default_rng(0)
     for level in range(1, order + 1):
@@ -100,6 +95,13 @@ def check_bound(
         extra = cotangent_names(op._dispatcher.definition, plan.floats)
         op, wrt = op.grad(names), None
         arrays = {**arrays, **{k: c for k, c in zip(extra, check.cotangents) if c is not None}}
+
+
+def _widened(op: Op, name: str, array: AnyArray) -> Array:
+    binder, dtype = op._dispatcher.binder, element_type(array)
+    fixed = {*(dtypes.BY_NAME if dtype.is_complex else dtypes.RESERVED), *binder.attributes}
+    is_open = dtype.is_float and binder.elements.get(name) not in fixed
+    return np.asarray(array, (dtypes.wider_float(dtype, F64) if is_open else dtype).numpy)
 
 
 @dataclass(frozen=True)
@@ -151,20 +153,21 @@ class _Check:
         self.outputs = _listed(result)
         # Where an output is not finite, differences say nothing about the others.
         self.cotangents = [
-            np.where(np.isfinite(y), random.standard_normal(y.shape), 0).astype(y.dtype)
-            if element_type(y).is_float
-            else None
+            _joined(self._direction(_parts(y)), y) if element_type(y).is_float else None
             for y in self.outputs
         ]
-        self.gradients = pull(*self.cotangents)
+        self.gradients = {name: _parts(x) for name, x in pull(*self.cotangents).items()}
         floats = [t for a in (*arrays.values(), *self.outputs) if (t := element_type(a)).is_float]
-        self.precision = max([F64, *floats], key=lambda t: _TOLERANCES[t.name]).name
-        self.float_outputs = [y for y in self.outputs if element_type(y).is_float]
+        self.precision = max([F64, *(t.real for t in floats)], key=lambda t: _TOLERANCES[t.name]).name
+        self.float_outputs = [_parts(y) for y in self.outputs if element_type(y).is_float]
         self.spacing = max(
             _EPSILONS[element_type(y).name] * float(_magnitudes(y).max(initial=0))
             for y in self.float_outputs
         )
         """The least change that the coarsest element of the outputs can show."""
+
+    def _direction(self, x: Array) -> Array:
+        return np.where(np.isfinite(x), self.random.standard_normal(x.shape), 0)
 
     def require_elements(self, output_names: Sequence[str]) -> None:
         """Refuses tensors that leave nothing to compare."""
@@ -179,8 +182,8 @@ class _Check:
 
     def along(self, name: str) -> None:
         """Checks the gradient by one input, along a new random direction."""
-        x, tolerance = self.arrays[name], _TOLERANCES[self.precision]
-        direction = np.where(np.isfinite(x), self.random.standard_normal(x.shape), 0)
+        x, tolerance = _parts(self.arrays[name]), _TOLERANCES[self.precision]
+        direction = self._direction(x)
         trials = []
         for step, weights in self._steps(x):
             trials.append(self._trial(name, step, weights * direction))
@@ -229,7 +232,7 @@ class _Check:
         yield from ((needed / n, 1.0) for n in (1000, 100, 10, 1) if needed / n > max(steps))
 
     def _trial(self, name: str, step: float, direction: Array) -> _Trial:
-        x = self.arrays[name]
+        x = _parts(self.arrays[name])
         with np.errstate(all="ignore"):
             # Each element moves by at least its last digit, so that none escapes the check.
             least = _EPSILONS[element_type(x).name] * _magnitudes(x)
@@ -252,8 +255,9 @@ class _Check:
 
     def _projection(self, name: str, value: Array) -> Array:
         """The terms of the outputs' inner product with the cotangents."""
-        outputs = _listed(self.op(**{**self.arrays, name: value}, **self.keywords))
-        pairs = [(y, c) for y, c in zip(outputs, self.cotangents) if c is not None]
+        moved = {**self.arrays, name: _joined(value, self.arrays[name])}
+        outputs = _listed(self.op(**moved, **self.keywords))
+        pairs = [(_parts(y), _parts(c)) for y, c in zip(outputs, self.cotangents) if c is not None]
         return np.concatenate(
             [(np.where(c != 0, y, 0) * c.astype(float)).ravel() for y, c in pairs]
         )
@@ -269,6 +273,18 @@ class _Check:
         which = "gradient" if self.level == 1 else f"gradient of order {self.level}"
         source = self.op._dispatcher.definition.source
         return GradientError(f"the {which} of `{source.name}` {verdict}", source.span, note=note)
+
+
+def _parts(array: Array) -> Array:
+    """A complex array as a real one with a last axis of two. Any other stays as it is."""
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+
+
+def _joined(parts: Array, like: Array) -> Array:
+    """The inverse of `_parts`, in the type of `like`."""
+    if like.dtype.kind != "c":
+        return parts.astype(like.dtype)
+    return parts.astype(like.real.dtype, order="C").view(like.dtype)[..., 0]
 
 
 def _magnitudes(array: Array) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
-_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 
 
 class DLTensor(ctypes.Structure):

@@ -13,6 +13,7 @@ from einsmith.backends import Executable, Launch
 from einsmith.frontend.ir import build as expressions
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir import reducers, rewrite, semantics
+from einsmith.frontend.ir.dtypes import F64, wider_float
 from einsmith.frontend.ir.job import Job, Passes, recomputing
 from einsmith.frontend.ir.nodes import (
     Apply,
@@ -281,7 +282,7 @@ class _Machine:
 
         terms, combine = flat(body), _UFUNCS[e.reducer.operator]
         if not e.reducer.positional:
-            wide = np.float64 if e.dtype.is_float else e.dtype.numpy
+            wide = (wider_float(e.dtype, F64) if e.dtype.is_float else e.dtype).numpy
             return np.asarray(combine.reduce(terms.astype(wide), 0, initial=neutral.item()))
         best = combine.reduce(terms, 0, initial=neutral.item())
         wins = flat(guard) & ((terms == best) | (terms != terms))

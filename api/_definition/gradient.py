@@ -92,6 +92,9 @@ def _seeds(
         ):
             wanted, found = ([sizes.peek(n) for n in t.shape] for t in (seed, given))
             raise ShapeError(f"`{name}` must have the shape {wanted}, not {found}", span)
+        if given.dtype.is_complex and not seed.dtype.is_complex:
+            message = f"`{name}` must be {seed.dtype}, which cannot hold complex numbers"
+            raise ShapeError(message, span)
         statements.append(ir.copy(given, seed, span))
     return statements
 

@@ -12,13 +12,14 @@ from einsmith._definition import Definition
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray, borrowed
 from einsmith.dsl.diagnostics import ShapeError, Span, count, suggest
 from einsmith.frontend.elaborate.signature import attribute_kind
+from einsmith.frontend.elaborate.values import settled
 from einsmith.frontend.ir import dtypes
-from einsmith.frontend.ir.dtypes import BOOL, F32, F64, I64, DType
+from einsmith.frontend.ir.dtypes import BOOL, F64, I64, DType
 from einsmith.frontend.ir.semantics import Array
 
 Attribute = bool | int | float | str | DType | None | tuple[bool | int | float, ...]
 
-_PLAIN = (list, tuple, range, bool, int, float)
+_PLAIN = (list, tuple, range, bool, int, float, complex)
 
 
 def element_type(array: AnyArray) -> DType:
@@ -49,11 +50,17 @@ def as_array(name: str, value: Any, span: Span | None) -> AnyArray:
 def adopt(name: str, value: Any, dtype: DType, span: Span) -> Array:
     """A list or a Python number as an array of `dtype`, which must hold its values."""
     array = np.asarray(as_array(name, value, span))
+    _check_not_complex(f"`{name}`", array, dtype, span)
     with np.errstate(all="ignore"):
         converted = array.astype(dtype.numpy)
     if not dtype.is_float and not np.array_equal(converted, array):
         raise ShapeError(f"`{name}` must be {dtype}, which cannot hold its values", span)
     return converted
+
+
+def _check_not_complex(name: str, array: AnyArray, dtype: DType, span: Span) -> None:
+    if array.dtype.kind == "c" and not dtype.is_complex:
+        raise ShapeError(f"{name} must be {dtype}, which cannot hold complex numbers", span)
 
 
 def like(name: str, value: Any, shape: tuple[int, ...], dtype: DType, span: Span) -> AnyArray:
@@ -62,7 +69,8 @@ def like(name: str, value: Any, shape: tuple[int, ...], dtype: DType, span: Span
         if value.dtype == dtype.numpy and value.shape == shape:
             return value
     array = as_array(name, value, span)
-    if type(value) in (int, float):
+    _check_not_complex(name, array, dtype, span)
+    if type(value) in (int, float, complex):
         array = np.broadcast_to(array, shape)
     if array.shape != shape:
         raise ShapeError(f"{name} must have the shape {list(shape)}, not {list(array.shape)}", span)
@@ -125,17 +133,19 @@ class Binder:
     ) -> dict[str, AnyArray]:
         arrays = {name: as_array(name, value, self.span) for name, value in given.items()}
         plain = [name for name, value in given.items() if type(value) in _PLAIN]
-        types = {k: v for k, v in attributes.items() if isinstance(v, DType)} | dtypes.BY_NAME
+        types = {k: v for k, v in attributes.items() if isinstance(v, DType)} | dtypes.RESERVED
         for name in arrays:
             if name not in plain and name in self.elements:
                 types.setdefault(self.elements[name], element_type(arrays[name]))
-        # Of lists that share a type variable, one of floats decides, else one of integers.
-        for name in sorted(plain, key=lambda n: "fuib".index(arrays[n].dtype.kind)):
+        # Of lists that share a type variable, a complex one decides, else one of floats, and so on.
+        for name in sorted(plain, key=lambda n: "cfuib".index(arrays[n].dtype.kind)):
             own = element_type(arrays[name])
             if name in self.elements:
-                dtype = types.setdefault(self.elements[name], F32 if own.is_float else own)
+                element, default = self.elements[name], settled(own, is_weak=True)
+                default = dtypes.COMPLEX.get(element, default) if own.is_complex else default
+                dtype = types.setdefault(element, default)
             else:
-                dtype = F64
+                dtype = dtypes.wider_float(F64, own)
             if dtype is I64 and own.is_integer:
                 dtype = own
             arrays[name] = adopt(name, given[name], dtype, self.span)

@@ -53,7 +53,7 @@ def _mapped(change: Callable[[Any], Any], tree: Any) -> Any:
 def unread(shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int] = ()) -> Array:
     """An array without memory, to plan with. `strides` count elements; the default is row-major."""
     steps = [n * dtype.itemsize for n in strides] or row_major(tuple(shape), dtype.itemsize)
-    one = np.empty(1, f"u{dtype.itemsize}")
+    one = np.empty(1, dtype if dtype.kind == "c" else f"u{dtype.itemsize}")
     return np.lib.stride_tricks.as_strided(one, shape, steps).view(dtype)
 
 

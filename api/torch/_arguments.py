@@ -19,8 +19,8 @@ from einsmith.frontend.ir import dtypes
 from einsmith.torch import _tensors
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
-_LITERALS = (*_NUMBERS, list, tuple, range)
-_KINDS = {"bool": False, "int": 0, "uint": 2**63, "float": 0.0}
+_LITERALS = (*_NUMBERS, complex, list, tuple, range)
+_KINDS = {"bool": False, "int": 0, "uint": 2**63, "float": 0.0, "complex": 0j}
 """A Python number of each kind. A list is of the last kind that any of its numbers has."""
 
 
@@ -92,7 +92,7 @@ def kind_of(value: Any) -> Any:
         return "bool"
     if isinstance(value, int | np.integer | torch.SymInt):
         return "uint" if not isinstance(value, torch.SymInt) and value >= 2**63 else "int"
-    return "float"
+    return "complex" if isinstance(value, complex | np.complexfloating) else "float"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -128,7 +128,7 @@ def as_tensor(dispatcher: Dispatcher, name: str, value: Any, dtype: torch.dtype)
         )
         return tensor
     kind = kind_of(value)
-    if not dtype.is_floating_point and (
+    if not _tensors.is_float(dtype) and (
         kind == "float" or (kind != "bool" and dtype is torch.bool)
     ):
         raise ShapeError(f"`{name}` must be {dtype}, which cannot hold its values")

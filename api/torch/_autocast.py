@@ -32,7 +32,7 @@ def conflicts(call: Call, tensors: Sequence[Tensor]) -> dict[str, set[torch.dtyp
         if name in elements and tensor.is_floating_point():
             found[elements[name]].add(tensor.dtype)
     for element, types in found.items():
-        if (fixed := dtypes.BY_NAME.get(element)) is not None:
+        if (fixed := dtypes.RESERVED.get(element)) is not None:
             types.add(torch_type(fixed.numpy) if fixed.is_float else torch.float64)
     return {k: types for k, types in found.items() if len(types) > 1 and torch.float64 not in types}
 
@@ -42,7 +42,7 @@ def reconciled(call: Call, tensors: Sequence[Tensor], lower: torch.dtype) -> lis
 
     def cast(variable: torch.dtype) -> list[Tensor]:
         types = {
-            k: torch_type(dtypes.BY_NAME[k].numpy) if k in dtypes.BY_NAME else variable
+            k: torch_type(dtypes.RESERVED[k].numpy) if k in dtypes.RESERVED else variable
             for k in found
         }
         wanted = [types.get(elements.get(name, "")) for name in call.names]

@@ -28,6 +28,7 @@ from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._dispatch.outputs import Names
 from einsmith.frontend.lazy import lazy
 from einsmith.torch._shield import shielded
+from einsmith.torch._tensors import is_float
 
 _MAX_TEXTS = 4096
 _DISPATCHERS: dict[str, Dispatcher] = {}
@@ -59,7 +60,7 @@ class Call:
         return {name: t for name, t in zip(self.names, tensors) if name not in attributes}
 
     def floats(self, tensors: Iterable[Tensor]) -> list[str]:
-        return [name for name, t in self.inputs(tensors).items() if t.is_floating_point()]
+        return [name for name, t in self.inputs(tensors).items() if is_float(t.dtype)]
 
     def derive(self, *step: Any) -> Call:
         return replace(self, dispatcher=self.dispatcher.derive(*step))

@@ -33,7 +33,7 @@ def call_on_lists(lists: Lists) -> Any:
 
 @functools.cache
 def _library(with_gradients: bool) -> batch.Library:
-    objections: tuple[Callable[[Any], bool], ...] = (Tensor.is_neg,)
+    objections: tuple[Callable[[Any], bool], ...] = (Tensor.is_neg, Tensor.is_conj)
     if with_gradients:
         objections += (operator.attrgetter("requires_grad"),)
     tensors = Tensors(_modes.PLAIN_TYPES, native().describe, objections)

@@ -36,6 +36,11 @@ def torch_type(dtype: np.dtype[Any]) -> torch.dtype:
     return found
 
 
+def is_float(dtype: torch.dtype) -> bool:
+    """Whether it is floating-point, real or complex, and so has gradients."""
+    return dtype.is_floating_point or dtype.is_complex
+
+
 def check_dense(tensor: Tensor) -> None:
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout
@@ -86,9 +91,9 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Whether its memory holds its values. A lazy negation or a lazy zero is not readable."""
+    """Whether its memory holds its values. A lazy negation, conjugate or zero does not."""
     address = tensor.data_ptr()
-    lazy = tensor.is_neg() or (not address and tensor.numel())
+    lazy = tensor.is_neg() or tensor.is_conj() or (not address and tensor.numel())
     return not lazy and address % tensor.element_size() == 0
 
 

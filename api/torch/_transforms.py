@@ -11,6 +11,7 @@ from torch import Tensor
 
 from einsmith._definition import Batched, Gradient, Tangent
 from einsmith.torch._call import Call
+from einsmith.torch._tensors import is_float
 
 
 class _Transformable(torch.autograd.Function):
@@ -21,8 +22,8 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
         ctx.call, *tensors = inputs
-        ctx.floats = [y.is_floating_point() for y in output]
-        ctx.mark_non_differentiable(*(y for y in output if not y.is_floating_point()))
+        ctx.floats = [is_float(y.dtype) for y in output]
+        ctx.mark_non_differentiable(*(y for y in output if not is_float(y.dtype)))
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)
@@ -38,7 +39,7 @@ class _Transformable(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         given = {k: t for k, t in zip(ctx.call.names, tangents[1:]) if t is not None}
         pushed = ctx.call.derivative(Tangent.kind, (*given,), ctx.saved_tensors, [*given.values()])
-        return tuple(tangent if is_float else None for tangent, is_float in zip(pushed, ctx.floats))
+        return tuple(tangent if wanted else None for tangent, wanted in zip(pushed, ctx.floats))
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], call: Call, *tensors: Tensor) -> Any:

@@ -36,13 +36,14 @@ def layout(capsule: Any) -> Layout:
 
 
 def view(layout: Layout, owner: Any) -> Any:
-    """A NumPy array of unsigned integers at that address, which keeps `owner` alive."""
+    """A NumPy array at that address, which keeps `owner` alive. A real type becomes unsigned."""
+    kind = "c" if layout.dtype.kind == "c" else "u"
     interface = {
         "version": 3,
         "data": (layout.address, False),
         "shape": layout.shape,
         "strides": layout.strides or None,
-        "typestr": f"<u{layout.dtype.itemsize}",
+        "typestr": f"<{kind}{layout.dtype.itemsize}",
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 

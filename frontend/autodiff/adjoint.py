@@ -10,6 +10,11 @@ scatter, and its body is a new root.
 
 `mul_no_nan` is a product in which a zero cotangent wins over a partial that is NaN or infinite. So
 the gradient of `where(x > 0, sqrt(x), 0)` is zero, and not NaN, where `x` is negative.
+
+A complex number is a pair of real ones, and its cotangent is the pair of theirs. That is PyTorch's
+convention, in which the cotangent of a holomorphic operator meets its conjugated derivative:
+
+    y[i] = z[i] * w[i]               ->   d_z[i] += mul_no_nan(d_y[i], conj(w[i])) for i
 """
 
 from __future__ import annotations
@@ -32,13 +37,30 @@ _WINNERS = {reducers.MAX: reducers.ARGMAX, reducers.MIN: reducers.ARGMIN}
 
 def _scaled(cotangent: Expr, factors: Factors) -> Expr:
     for factor in factors:
-        if not isinstance(factor, Expr):
-            factor = const(factor, cotangent.dtype)
+        factor = build.conj(factor) if isinstance(factor, Expr) else const(factor, cotangent.dtype)
         if factor.dtype is BOOL:
             cotangent = build.where(factor, cotangent)
         else:
             cotangent = build.apply("mul_no_nan", cotangent, factor)
     return cotangent
+
+
+def _not_holomorphic(e: Apply, cotangent: Expr) -> list[Expr | None] | None:
+    """The cotangents of the operands, if `e` joins or separates the parts of a complex number."""
+    z, zero = e.args[0], const(0, cotangent.dtype)
+    match e.op:
+        case "complex":
+            return [build.real(cotangent), build.imag(cotangent)]
+        case "real":
+            return [build.complex_(cotangent, zero)]
+        case "imag":
+            return [build.complex_(zero, cotangent)]
+        case "conj":
+            return [build.conj(cotangent)]
+        case "abs" if z.dtype.is_complex:
+            parts = (build.real(z), build.imag(z))
+            return [build.complex_(*(_scaled(cotangent, (e.differs(0), x / e)) for x in parts))]
+    return None
 
 
 def _accumulated(earlier: Expr | None, term: Expr) -> Expr:
@@ -74,9 +96,9 @@ class Adjoint:
             elif isinstance(e, Reduce):
                 yield from self._reduction(e, cotangents[e], axes, guard)
             else:
-                for arg, factors in zip(e.args, self._partials(e)):
-                    if arg in varies and factors is not None:
-                        term = build.cast(_scaled(cotangents[e], factors), arg.dtype.computed)
+                for arg, term in zip(e.args, self._pulled(e, cotangents[e], varies)):
+                    if arg in varies and term is not None:
+                        term = build.cast(term, arg.dtype.computed)
                         cotangents[arg] = _accumulated(cotangents.get(arg), term)
 
     def _varying(self, root: Expr) -> set[Expr]:
@@ -88,11 +110,17 @@ class Adjoint:
                 found.add(e)
         return found
 
-    def _partials(self, e: Expr) -> list[Factors | None]:
+    def _pulled(self, e: Expr, cotangent: Expr, varies: Container[Expr]) -> list[Expr | None]:
+        """The cotangent that `e` gives to each of its operands that `varies`."""
         assert isinstance(e, Apply)
+        if (terms := _not_holomorphic(e, cotangent)) is not None:
+            return terms
         if e.op not in PARTIALS:
             raise _no_derivative(e.op, self.span)
-        return PARTIALS[e.op](e, *e.args)
+        return [
+            _scaled(cotangent, factors) if arg in varies and factors is not None else None
+            for arg, factors in zip(e.args, PARTIALS[e.op](e, *e.args))
+        ]
 
     def _reduction(
         self, e: Reduce, cotangent: Expr, axes: tuple[Var, ...], guard: Expr

@@ -8,7 +8,7 @@ derivative, or None where no gradient flows. With `d_r` for the cotangent of the
 
 A rule should use `r` where it can, as the forward pass has computed that. It is written in the IR,
 so higher derivatives need no rules of their own. `activity` lists the operators that need no rule
-because they are piecewise constant.
+because they are piecewise constant. A holomorphic operator has the same rule for complex operands.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from einsmith.frontend.ir.build import apply, maximum, select, where
+from einsmith.frontend.ir.build import apply, maximum, real, select, where
 from einsmith.frontend.ir.nodes import Expr, Number, const
 
 Factors = tuple[Expr | Number, ...]
@@ -30,7 +30,7 @@ def _power(r: Expr, a: Expr, b: Expr) -> list[Factors | None]:
     if b.reads_memory:
         defined |= apply("abs", a) > 0
     by_base = (defined, b, apply("pow", a, b - 1))
-    return [by_base, (a.differs(0) | (b < 0), r, apply("log", a))]
+    return [by_base, (a.differs(0) | (real(b) < 0), r, apply("log", a))]
 
 
 def _logaddexp(r: Expr, a: Expr, b: Expr) -> list[Factors | None]:

@@ -31,15 +31,20 @@ def products_as_scans(
         varies = any(tensor in active for tensor in differentiable_reads(e))
         if e.reducer is not reducers.PROD or any_ragged(e.axes) or not varies:
             return [stage]
-        extents = [axis.extent for axis in e.axes]
-        step = Var("position", product(extents))
-        place = dict(zip(e.axes, algebra.unravel(step, extents)))
-        factor = rewrite.substitute(build.where(e.guard, e.body, 1), place)
-        running = Tensor(stage.tensor.name, e.dtype, (*stage.tensor.shape, step.extent))
-        outer = [axis.value for axis in stage.axes]
-        before = build.where(step >= 1, build.read(running, [*outer, step - 1]), 1)
-        update = ir.Define(running, (*stage.axes, step), before * factor, stage.span)
-        last = replace(stage, value=build.read(running, [*outer, step.extent - 1]))
-        return [ir.Scan(step, False, (update,), stage.span), last]
+        return as_scan(stage, e)
 
     return ir.expand(body, rule)
+
+
+def as_scan(stage: ir.Define, e: Reduce) -> list[ir.Statement]:
+    """For a `stage` whose value is the product `e`, which has no ragged axis."""
+    extents = [axis.extent for axis in e.axes]
+    step = Var("position", product(extents))
+    place = dict(zip(e.axes, algebra.unravel(step, extents)))
+    factor = rewrite.substitute(build.where(e.guard, e.body, 1), place)
+    running = Tensor(stage.tensor.name, e.dtype, (*stage.tensor.shape, step.extent))
+    outer = [axis.value for axis in stage.axes]
+    before = build.where(step >= 1, build.read(running, [*outer, step - 1]), 1)
+    update = ir.Define(running, (*stage.axes, step), before * factor, stage.span)
+    last = replace(stage, value=build.read(running, [*outer, step.extent - 1]))
+    return [ir.Scan(step, False, (update,), stage.span), last]

@@ -17,6 +17,7 @@ from einsmith.frontend.elaborate import checks, integers
 from einsmith.frontend.elaborate.values import (
     Scalar,
     Vector,
+    check_holds,
     literal,
     promote,
     truth,
@@ -24,7 +25,7 @@ from einsmith.frontend.elaborate.values import (
     weak,
 )
 from einsmith.frontend.ir import build, semantics
-from einsmith.frontend.ir.dtypes import BOOL, F32, I64, U32, U64, DType
+from einsmith.frontend.ir.dtypes import BOOL, C64, F32, I64, U32, U64, DType
 from einsmith.frontend.ir.nodes import Const, Expr, const
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv", "%": "mod", "**": "pow"}
@@ -32,6 +33,10 @@ _BITWISE = {"&": "and", "|": "or", "^": "xor", "<<": "shl", ">>": "shr"}
 _COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne"}
 _KEEP_INTEGERS = ("abs", "floor", "ceil", "round", "trunc", "stop_gradient")
 """The other functions of floats convert an integer first."""
+_ON_COMPLEX = (
+    *("exp", "log", "sqrt", "rsqrt", "abs", "real", "imag", "conj", "angle"),
+    *("isnan", "isinf", "isfinite", "stop_gradient"),
+)
 _WEAK_FLOAT = literal(0.0)
 
 
@@ -52,8 +57,10 @@ def compute(function: Callable[..., Expr], kind: tuple[DType, bool], *args: Scal
     result = function(*(arg.to(dtype) for arg in args))
     single = None
     if is_weak and any(arg.single is not None for arg in args):
-        single = function(*(arg.to(F32) for arg in args))
+        single = function(*(arg.to(C64 if dtype.is_complex else F32) for arg in args))
     needed = checks.union(*(arg.checks_as(dtype.computed) for arg in args))
+    if result.dtype.is_complex != dtype.is_complex and result.dtype.is_float:
+        dtype = result.dtype
     if result.dtype is not dtype.computed:
         result = result if single is None else single
         return Scalar(result, result.dtype, all(arg.weak for arg in args), checks=needed)
@@ -76,8 +83,25 @@ def as_float(*args: Scalar) -> tuple[DType, bool]:
     return promote(*args, _WEAK_FLOAT)
 
 
+def refuse_order(name: str, span: Span, *args: Scalar) -> None:
+    """`name` orders its `args`, so they must be real."""
+    if any(arg.dtype.is_complex for arg in args):
+        note = "order them by `abs(…)`, `real(…)` or `imag(…)`"
+        raise CompileError(f"`{name}` needs an order, which complex numbers lack", span, note=note)
+
+
+def refuse_complex(name: str, span: Span, *args: Scalar) -> None:
+    if any(arg.dtype.is_complex for arg in args):
+        note = "take their parts with `real(…)` and `imag(…)`, and join them with `complex(…)`"
+        raise CompileError(f"`{name}` does not take complex numbers", span, note=note)
+
+
 def binary(operator: str, span: Span, a: Scalar, b: Scalar) -> Scalar:
     kind = promote(a, b)
+    if operator in ("<", "<=", ">", ">="):
+        refuse_order(operator, span, a, b)
+    elif operator in ("//", "%", *_BITWISE):
+        refuse_complex(operator, span, a, b)
     if operator in (">", ">="):
         return binary(operator.replace(">", "<"), span, b, a)
     if operator in _COMPARISONS:
@@ -131,7 +155,7 @@ def choose(condition: Expr, span: Span, a: Scalar, b: Scalar) -> Scalar:
     return replace(
         chosen,
         literal=chosen.literal and not isinstance(chosen.expr, Const),
-        below_one=_below_one(a, b),
+        below_one=_below_one(a, b) and not chosen.dtype.is_complex,
     )
 
 
@@ -142,15 +166,19 @@ def _below_one(*choices: Scalar) -> bool:
     return small and len(others) < len(choices)
 
 
-def convert(dtype: DType, a: Scalar) -> Scalar:
+def convert(dtype: DType, span: Span, a: Scalar) -> Scalar:
+    if dtype is not BOOL:
+        check_holds(dtype, a, "the type of this cast", span)
     a = integers.modular(a) if dtype is U64 else a
     value = build.cast(a.stored(dtype), dtype.computed)
-    return Scalar(value, dtype, below_one=a.below_one and dtype.is_float).after(a.checks_as(dtype))
+    below_one = a.below_one and dtype.is_float and not dtype.is_complex
+    return Scalar(value, dtype, below_one=below_one).after(a.checks_as(dtype))
 
 
 def bitcast(dtype: DType, span: Span, a: Scalar) -> Scalar:
     """The `dtype` that has the bits of `a`, once that is rounded to its own type."""
     source = a.settled
+    refuse_complex("bitcast", span, a, weak(const(0, dtype)))
     if BOOL in (source, dtype):
         note = "convert with `u8(x)` or `bool(x)`"
         raise ShapeError("`bitcast` neither takes nor gives a bool", span, note=note)
@@ -181,6 +209,21 @@ def _popcount(span: Span, a: Scalar) -> Scalar:
 def function(name: str, span: Span, *args: Scalar) -> Scalar:
     """A built-in function of numbers."""
     a = args[0]
+    if name in ("maximum", "minimum"):
+        refuse_order(name, span, *args)
+    elif name not in _ON_COMPLEX:
+        refuse_complex(name, span, *args)
+    if name == "complex":
+        return compute(build.complex_, as_float(*args), *args)
+    if name in ("real", "conj") and not a.dtype.is_complex:
+        return a
+    if name == "imag":
+        return compute(build.imag, unify(a), a)
+    if name == "angle":
+        return compute(lambda z: build.apply("atan2", build.imag(z), build.real(z)), as_float(a), a)
+    if name in ("isinf", "isfinite") and a.dtype.is_complex:
+        parts = (function(name, span, function(part, span, a)) for part in ("real", "imag"))
+        return binary("|" if name == "isinf" else "&", span, *parts)
     if name == "rsqrt":
         return compute(lambda x: 1 / build.apply("sqrt", x), as_float(a), a)
     if name in ("maximum", "minimum"):
@@ -201,7 +244,7 @@ def function(name: str, span: Span, *args: Scalar) -> Scalar:
         if name == "abs" and a.dtype.signed:
             return compute(lambda x: build.maximum(x, -x), promote(a), a)
         return a
-    assert name in semantics.FUNCTIONS or name == "stop_gradient", name
+    assert name in semantics.FUNCTIONS or name in _ON_COMPLEX, name
     return _applied(name, as_float(*args), *args)
 
 

@@ -20,7 +20,14 @@ from einsmith.frontend.elaborate.inference import Use, uses_in
 from einsmith.frontend.elaborate.linked_ranges import linked_extents
 from einsmith.frontend.elaborate.scope import size_from_data
 from einsmith.frontend.elaborate.sizes import Sizes
-from einsmith.frontend.elaborate.values import Scalar, TensorValue, Value, as_scalar, describe
+from einsmith.frontend.elaborate.values import (
+    Scalar,
+    TensorValue,
+    Value,
+    as_scalar,
+    check_holds,
+    describe,
+)
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import Expr, Tensor, Var
 from einsmith.frontend.sema import indices
@@ -64,9 +71,11 @@ def define_element(
         recurrent.guessed, recurrent.unknown = guessed, unknown
     if declared := frame.declared.get(name):
         _check_shape(target.name, shape, declared, scope.sizes)
+        check_holds(declared.dtype, element, f"`{name}`", span)
     value, stored = _tensor_for(name, element, shape, declared)
     # What a scan's tensors hold depends on their own earlier steps.
     below_one = element.below_one and value.dtype.is_float and not scope.steps
+    below_one &= not value.dtype.is_complex
     value = replace(value, packs=packs or value.packs, below_one=below_one)
     value = frame.assign(name, value, axes)
     definition = ir.Define(value.tensor, tuple(axes), stored, span)

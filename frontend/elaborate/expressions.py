@@ -201,6 +201,14 @@ def _subscript(node: s.Subscript, default: s.Node | None, scope: Scope) -> Scala
 
 def _builtin(node: s.Call, scope: Scope) -> Value:
     name, span = node.callee.text, node.span
+    own = None if name in builtins.RESERVED else scope.names.get(name)
+    if isinstance(own, DType) and len(node.arguments) == 1:
+        # A type variable or attribute is a definition too, and so hides a later built-in.
+        return _cast(own, node, scope)
+    if len(node.arguments) == 1 and (builtins.ARITY[name] or 1) > 1:
+        raise CompileError(f"`{name}` is {describe(own)}, not a type", node.callee.span)
+    if name in dtypes.BY_NAME:
+        return _cast(dtypes.BY_NAME[name], node, scope)
     if name == "where":
         return _where(node, scope)
     if name == "has":
@@ -217,11 +225,12 @@ def _builtin(node: s.Call, scope: Scope) -> Value:
     if name in builtins.RANDOM_FUNCTIONS or name == "permuted":
         return _random(node, scope)
     function = functools.partial(arithmetic.function, name, span)
-    own = None if name in builtins.RESERVED else scope.names.get(name)
-    if isinstance(own, DType) and len(node.arguments) == 1:
-        # A type variable or attribute is a definition too, and so hides a later built-in.
-        function = functools.partial(arithmetic.convert, own)
     return arithmetic.lift(function, span, *(numbers(a, scope) for a in node.arguments))
+
+
+def _cast(dtype: DType, node: s.Call, scope: Scope) -> Scalar | Vector:
+    convert = functools.partial(arithmetic.convert, dtype, node.span)
+    return arithmetic.lift(convert, node.span, numbers(node.arguments[0], scope))
 
 
 def _bitcast(node: s.Call, scope: Scope) -> Scalar | Vector:
@@ -237,12 +246,10 @@ def _bitcast(node: s.Call, scope: Scope) -> Scalar | Vector:
 
 def _call(node: s.Call, scope: Scope) -> Value:
     name, span = node.callee.text, node.span
-    if scope.unit.is_builtin(name) and name not in dtypes.BY_NAME:
+    if scope.unit.is_builtin(name):
         return _builtin(node, scope)
-    dtype = dtypes.BY_NAME.get(name) or scope.names.get(name)
-    if isinstance(dtype, DType):
-        convert = functools.partial(arithmetic.convert, dtype)
-        return arithmetic.lift(convert, span, numbers(node.arguments[0], scope))
+    if isinstance(dtype := scope.names.get(name), DType):
+        return _cast(dtype, node, scope)
     unit, callee = scope.unit.resolve(node.callee)
     if not isinstance(callee, s.Function):
         raise CompileError(f"the op `{name}` works on whole tensors", span)
@@ -348,6 +355,9 @@ def _reducer(node: s.Reducer, scope: Scope) -> Scalar:
         return tuples.fold(node, as_vector(items, node.span))
     bound = bind(binders, uses_in([node.body], scope), scope)
     body = scalar(node.body, bound.scope)
+    if node.kind in ("max", "min", "argmax", "argmin", "logsumexp"):
+        refuse = arithmetic.refuse_complex if node.kind == "logsumexp" else arithmetic.refuse_order
+        refuse(node.kind, node.span, body)
     if node.rank:
         rank = integer(scalar(node.rank, scope), node.rank.span, "a rank")
         return reducers.ranked(node, bound.all, body, rank, scope)

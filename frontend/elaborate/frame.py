@@ -11,7 +11,7 @@ from einsmith.dsl.limits import MAX_INDICES
 from einsmith.frontend.elaborate.assertions import Assertions, can_defer
 from einsmith.frontend.elaborate.checks import Checks, Deferred
 from einsmith.frontend.elaborate.scope import Scope, Step
-from einsmith.frontend.elaborate.values import TensorValue
+from einsmith.frontend.elaborate.values import TensorValue, check_holds
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir import reducers
 from einsmith.frontend.ir.dtypes import DType
@@ -104,6 +104,7 @@ class Frame:
     ) -> TensorValue:
         """Append a copy of `value`, converted to `dtype`."""
         _check_rank(name, value, span)
+        check_holds(dtype, value, f"`{name}`", span)
         tensor = Tensor(name, dtype, value.shape)
         axes = ir.axes_of(tensor)
         element = value.read(tuple(axis.value for axis in axes))

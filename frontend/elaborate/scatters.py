@@ -14,17 +14,17 @@ from dataclasses import replace
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError
-from einsmith.frontend.elaborate import checks, expressions, reads
+from einsmith.frontend.elaborate import arithmetic, checks, expressions, reads
 from einsmith.frontend.elaborate.checks import Checks
 from einsmith.frontend.elaborate.frame import Frame
 from einsmith.frontend.elaborate.inference import Use, uses_in
 from einsmith.frontend.elaborate.ranges import checks_over
 from einsmith.frontend.elaborate.scope import Scope
-from einsmith.frontend.elaborate.values import truth, weak
+from einsmith.frontend.elaborate.values import check_holds, truth, weak
 from einsmith.frontend.ir import build, reducers
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.dtypes import BOOL, DType
-from einsmith.frontend.ir.nodes import TRUE, Expr, Tensor
+from einsmith.frontend.ir.nodes import TRUE, Expr, Tensor, const
 from einsmith.frontend.sema import indices
 
 
@@ -78,6 +78,9 @@ def _update(
     inner = bound.scope.assuming([truth(guard)])
     at = reads.checked(target, expressions.subscripts(target.subscripts, inner), inner)
     element = expressions.scalar(statement.value, inner)
+    check_holds(target.tensor.dtype, element, f"`{target.name}`", target.span)
+    if statement.kind != "sum":
+        arithmetic.refuse_order(f"{statement.kind}=", statement.span, weak(const(0, dtype)))
     value = element.to(target.tensor.dtype) if dtype.is_float else element.stored(dtype)
     axes = (*(step.index for step in scope.steps), *(index.axis for index in bound.all))
     left: list[Expr | None] = [

@@ -82,6 +82,12 @@ def _attribute(attribute: s.Attribute, given: Mapping[str, Value], unit: Unit) -
     wanted, found = attribute_kind(attribute, unit), _kind(value)
     if depends_on_data(value):
         raise CompileError(f"the attribute `{name}` cannot depend on data", span)
+    if any(
+        isinstance(item, Scalar) and item.dtype.is_complex
+        for item in (value if isinstance(value, tuple) else [value])
+    ):
+        note = "pass it as an input, or pass its two parts"
+        raise CompileError(f"the attribute `{name}` cannot be complex", span, note=note)
     if value is None and attribute.default and default_of(attribute, unit) is None:
         return None
     if isinstance(value, Scalar):
@@ -116,7 +122,7 @@ def bind(unit: Unit, op: s.Operator, arguments: Mapping[str, Value], sizes: Size
 
 def declared(name: str, type_: s.Type, scope: Scope) -> TensorValue:
     """The tensor that the type of a local or an output describes."""
-    dtype = dtypes.BY_NAME.get(type_.element.text) or scope.lookup(type_.element)
+    dtype = dtypes.RESERVED.get(type_.element.text) or scope.lookup(type_.element)
     if not isinstance(dtype, DType):
         raise CompileError(f"`{type_.element.text}` is {describe(dtype)}, not a type", type_.span)
     shape: list[Expr] = []
@@ -158,14 +164,18 @@ class _Matcher:
 
     def _element_type(self, parameter: s.Input) -> None:
         element, value = parameter.type.element, self.given[parameter]
-        wanted = dtypes.BY_NAME.get(element.text) or self.scope.names.get(element.text)
-        found = dtypes.F32 if value.weak and value.dtype.is_float else value.dtype
+        wanted = dtypes.RESERVED.get(element.text) or self.scope.names.get(element.text)
+        found = value.settled
         if wanted is None:
-            self.scope.names[element.text] = wanted = found
-            self.origins[element.text] = parameter, element.span
+            # For a real argument `c64` is a type variable, as it was in the first release.
+            named = dtypes.COMPLEX.get(element.text) if found.is_complex else None
+            self.scope.names[element.text] = wanted = named or found
+            if named is None:
+                self.origins[element.text] = parameter, element.span
         if not isinstance(wanted, DType):
             raise CompileError(f"`{element.text}` is {describe(wanted)}, not a type", element.span)
         adopts = value.weak and (wanted.is_float or not found.is_float)
+        adopts &= wanted.is_complex or not found.is_complex
         if adopts or (element.text == "i64" and found.is_integer):
             narrowed = parameter.name.span if (found, wanted) == (U64, I64) else value.narrowed
             self.given[parameter] = replace(value, dtype=wanted, weak=False, narrowed=narrowed)

@@ -127,11 +127,13 @@ def _as_state(frame: Frame, name: s.Name, element: Scalar) -> Scalar:
     dtype, span = state.default
     if dtype is element.dtype and not element.weak:
         return element
-    if (element.dtype.is_float and not dtype.is_float) or (
-        dtype is BOOL and element.dtype is not BOOL
+    if (
+        (element.dtype.is_float and not dtype.is_float)
+        or (element.dtype.is_complex and not dtype.is_complex)
+        or (dtype is BOOL and element.dtype is not BOOL)
     ):
         message = f"`{name.text}` has the type of its default, which cannot hold the call's result"
         labels = [(name.span, f"{element.settled} here"), (span, f"{dtype} here")]
         note = f"cast the default, or declare the type: `let {name.text}: T[…]`"
         raise ShapeError(message, labels=labels, note=note)
-    return arithmetic.convert(dtype, element)
+    return arithmetic.convert(dtype, span, element)

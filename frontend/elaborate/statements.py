@@ -29,7 +29,7 @@ from einsmith.frontend.elaborate.scope import Scope
 from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.elaborate.values import TensorValue, Value, depends_on_data
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.dtypes import F32, DType
+from einsmith.frontend.ir.dtypes import DType
 from einsmith.frontend.ir.nodes import Tensor
 from einsmith.frontend.sema.calls import call_on_elements
 from einsmith.frontend.sema.units import Unit
@@ -47,8 +47,8 @@ def elaborate(
     frame = Frame(signature.bind(unit, op, values, sizes), [], [], Assertions())
     outputs = []
     for output, value in zip(op.outputs, _operator(frame, op)):
-        dtype = F32 if value.weak and value.dtype.is_float else value.dtype
-        outputs.append(frame.store(output.name.text, value, dtype, output.span, final=True).tensor)
+        stored = frame.store(output.name.text, value, value.settled, output.span, final=True)
+        outputs.append(stored.tensor)
     program = ir.Program(inputs, tuple(frame.body), tuple(outputs), tuple(frame.rules))
     return early_exits.keep_last_steps(frame.assertions.only_needed(program))
 

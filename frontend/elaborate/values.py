@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from einsmith.dsl.diagnostics import CompileError, Span
+from einsmith.dsl.diagnostics import CompileError, ShapeError, Span
 from einsmith.frontend.elaborate import checks
 from einsmith.frontend.elaborate.checks import Checks, Deferred
 from einsmith.frontend.elaborate.random import Draws
@@ -18,6 +18,8 @@ from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.ir import build
 from einsmith.frontend.ir.dtypes import (
     BOOL,
+    C64,
+    C128,
     DIGITS,
     F32,
     F64,
@@ -97,10 +99,10 @@ class Scalar:
         return build.cast(self._form_for(dtype) if self.single is None else self.to(dtype), dtype)
 
     def _form_for(self, dtype: DType) -> Expr:
-        value = self.expr if self.single is None or dtype.computed is F64 else self.single
-        if self.below_one and dtype.is_float and DIGITS[dtype] < DIGITS[self.settled]:
+        value = self.expr if self.single is None or dtype.real is F64 else self.single
+        if self.below_one and dtype.is_float and DIGITS[dtype.real] < DIGITS[self.settled]:
             # Rounding would take the largest draws up to 1.
-            return build.minimum(value, 1 - 2.0 ** -DIGITS[dtype])
+            return build.minimum(value, 1 - 2.0 ** -DIGITS[dtype.real])
         return value
 
     def checks_as(self, dtype: DType) -> Checks:
@@ -121,7 +123,7 @@ class Scalar:
     @property
     def settled(self) -> DType:
         """Its type if it meets no other."""
-        return F32 if self.weak and self.dtype.is_float else self.dtype
+        return settled(self.dtype, self.weak)
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,11 @@ class TensorValue:
         value = build.cast(value, self.dtype.computed)
         return Scalar(value, self.dtype, self.weak, below_one=self.below_one, checks=needed)
 
+    @property
+    def settled(self) -> DType:
+        """Its type if it meets no other."""
+        return settled(self.dtype, self.weak)
+
     def describe(self, sizes: Sizes) -> str:
         return f"{self.dtype}[{', '.join(str(sizes.peek(n)) for n in self.shape)}]"
 
@@ -167,6 +174,18 @@ Value = Scalar | Vector | TensorValue | DType | str | None
 
 class AbsentError(CompileError):
     """`none` was used as a value, which is no mistake on a side of `where` that is never taken."""
+
+
+def settled(dtype: DType, is_weak: bool) -> DType:
+    return dtype if not (is_weak and dtype.is_float) else C64 if dtype.is_complex else F32
+
+
+def check_holds(dtype: DType, value: Scalar | TensorValue, subject: str, span: Span) -> None:
+    """Refuses to put a complex `value` into `subject`, if that has the real type `dtype`."""
+    if value.dtype.is_complex and not dtype.is_complex:
+        message = f"{subject} is {dtype}, which cannot hold a complex number"
+        note = "take `real(…)`, `imag(…)` or `abs(…)` of it, or use a complex type"
+        raise ShapeError(message, span, note=note)
 
 
 def literal(value: Number) -> Scalar:
@@ -191,12 +210,13 @@ def promote(*values: Scalar) -> tuple[DType, bool]:
     if not floats:
         return U64 if any(v.dtype is U64 for v in values) else I64, all(v.weak for v in values)
     strong = [v.dtype for v in floats if not v.weak]
+    is_complex = any(v.dtype.is_complex for v in floats)
     if not strong:
-        return F64, True
+        return C128 if is_complex else F64, True
     dtype = strong[0]
     for other in strong:
         dtype = wider_float(dtype, other)
-    return dtype, False
+    return dtype.complex if is_complex else dtype, False
 
 
 def unify(*values: Scalar) -> tuple[DType, bool]:
@@ -226,6 +246,8 @@ def depends_on_data(value: Value) -> bool:
 
 def describe(value: Value) -> str:
     match value:
+        case Scalar(dtype=dtype) if dtype.is_complex:
+            return "a complex number"
         case Scalar(dtype=dtype):
             return "a float" if dtype.is_float else "a bool" if dtype is BOOL else "an integer"
         case tuple():

@@ -29,6 +29,9 @@ from einsmith.frontend.ir.nodes import (
     node,
 )
 
+_MAX_MULTIPLIED_POWER = 100
+"""A whole power of a complex number below this is a product, as in NumPy."""
+
 
 @functools.lru_cache(maxsize=1 << 13)
 def apply(op: str, *args: Expr) -> Expr:
@@ -37,7 +40,13 @@ def apply(op: str, *args: Expr) -> Expr:
     assert all(arg.dtype is operand for arg in args), (op, args)
     if operand is I64 and op in ("add", "sub", "mul", "neg"):
         return _ring(op, args)
+    if op == "complex":
+        return complex_(*args)
     dtype = BOOL if op in semantics.COMPARISONS else operand
+    if operand.is_complex:
+        assert op in semantics.ON_COMPLEX, op
+        dtype = operand.real if op in ("real", "imag", "abs") else dtype
+        return node(op, args, dtype) if (simple := _complex(op, args)) is None else simple
     if all(isinstance(arg, Const) for arg in args):
         return _fold(op, dtype, args)
     if operand is BOOL:
@@ -142,6 +151,51 @@ def _float(op: str, args: tuple[Expr, ...]) -> Expr | None:
     return None
 
 
+def _complex(op: str, args: tuple[Expr, ...]) -> Expr | None:
+    dtype = args[0].dtype
+    match op, args:
+        case "real" | "imag", (Const(value),):
+            return const(value if op == "real" else 0, dtype.real)
+        case "real" | "imag", (Apply("complex", parts),):
+            return parts[op == "imag"]
+        case "conj", (Apply("conj", (z,)),):
+            return z
+        case "sub", (Const(a), Const(b)):
+            return const(a - b, dtype)
+        case "eq" | "ne", (Const(a), Const(b)):
+            return const((a == b) == (op == "eq"), BOOL)
+        case "pow", (z, Const(0.5)):
+            return apply("sqrt", z)
+        case "pow", (z, Const(n)) if 1 < abs(n) < _MAX_MULTIPLIED_POWER and n % 1 == 0:
+            half = apply("pow", z, const(abs(n) // 2, dtype))
+            power = half * half * z if n % 2 else half * half
+            return power if n > 0 else 1 / power
+    return _float(op, args)
+
+
+def complex_(re: Expr, im: Expr) -> Expr:
+    """The complex number with these parts, which are both `f32` or both `f64`."""
+    assert re.dtype is im.dtype is re.dtype.complex.real, (re, im)
+    match re, im:
+        case Const(value), _ if im is const(0, im.dtype):
+            return const(value, re.dtype.complex)
+        case Apply("real", (z,)), Apply("imag", (w,)) if z is w:
+            return z
+    return node("complex", (re, im), re.dtype.complex)
+
+
+def real(e: Expr) -> Expr:
+    return apply("real", e) if e.dtype.is_complex else e
+
+
+def imag(e: Expr) -> Expr:
+    return apply("imag", e) if e.dtype.is_complex else const(0, e.dtype)
+
+
+def conj(e: Expr) -> Expr:
+    return apply("conj", e) if e.dtype.is_complex else e
+
+
 def select(condition: Expr, a: Expr, b: Expr) -> Expr:
     """`a` where `condition` holds, else `b`."""
     assert condition.dtype is BOOL and a.dtype is b.dtype, (condition, a, b)
@@ -183,6 +237,11 @@ def maximum(a: Expr, b: Expr | Number) -> Expr:
 def cast(e: Expr, dtype: DType) -> Expr:
     if e.dtype is dtype:
         return e
+    if dtype.is_complex:
+        return complex_(cast(real(e), dtype.real), cast(imag(e), dtype.real))
+    if e.dtype.is_complex:
+        assert dtype is BOOL, "a cast never drops an imaginary part"
+        return e.differs(0)
     match e:
         case Const():
             return _fold("cast", dtype, [e])

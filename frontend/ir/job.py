@@ -19,6 +19,8 @@ class Job:
     """In elements, for the inputs that are not row-major."""
     adds: Mapping[Tensor, Param] = field(default_factory=dict)
     """For some outputs, the flag that says to add to what the array holds."""
+    parts: Mapping[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """Lowering's real tensors for each complex argument. They alternate in that one's array."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -116,13 +116,13 @@ class Const(Expr):
 
 
 def const(value: Number, dtype: DType = I64) -> Const:
-    """A constant: integers wrap into `dtype` and floats round to it."""
+    """A constant: integers wrap into `dtype` and floats round to it. A complex one is real."""
     return _float(float(value).hex(), dtype) if dtype.is_float else _integer(value, dtype)
 
 
 @functools.lru_cache(maxsize=1 << 10)
 def _float(digits: str, dtype: DType) -> Const:
-    value = round_to(float.fromhex(digits), dtype)
+    value = round_to(float.fromhex(digits), dtype.real)
     return intern((dtype, value.hex()), lambda: Const(value, dtype))
 
 

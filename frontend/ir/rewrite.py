@@ -245,7 +245,8 @@ def _value(e: Expr, known: Mapping[Expr, Number], leaf_value: Callable[[Expr], N
             if op in _PLAIN and args[0].dtype.is_integer and (op != "floordiv" or numbers[1]):
                 return _PLAIN[op](*numbers)
             arrays = [
-                np.asarray(const(n, a.dtype).value, a.dtype.numpy) for n, a in zip(numbers, args)
+                np.asarray(n if a.dtype.is_complex else const(n, a.dtype).value, a.dtype.numpy)
+                for n, a in zip(numbers, args)
             ]
             result: Number = semantics.compute(op, e.dtype, *arrays).item()
             return result

@@ -69,9 +69,16 @@ def _polygamma(order: Array, x: Array) -> Array:
 
 
 def _power(a: Array, b: Array) -> Array:
-    if a.dtype.kind == "f":
+    if a.dtype.kind in "fc":
         return np.asarray(np.power(a, b))
     return np.where((b < 0) & (abs(a) != 1), 0, np.power(a, abs(b)))
+
+
+def _complex(real: Array, imag: Array) -> Array:
+    """`real + 1j * imag` would lose a negative zero, and make NaN of an infinity."""
+    result = np.empty(np.broadcast(real, imag).shape, np.result_type(real, np.complex64))
+    result.real, result.imag = real, imag
+    return result
 
 
 def _sigmoid(x: Array) -> Array:
@@ -181,6 +188,10 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "ne": np.not_equal,
     "nonneg": lambda x: x >= 0,
     "select": np.where,
+    "complex": _complex,
+    "real": np.real,
+    "imag": np.imag,
+    "conj": np.conj,
     "threefry": _threefry,
     "stop_gradient": lambda x: x,
     # A cotangent times a partial derivative: a zero cotangent wins over NaN and infinity.
@@ -189,6 +200,13 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "clamp": lambda index, extent: np.where((index >= 0) & (index < extent), index, 0),
 }
 
+ON_COMPLEX = frozenset(
+    (
+        *("add", "sub", "mul", "mul_no_nan", "div", "neg", "pow", "exp", "log", "sqrt"),
+        *("real", "imag", "conj", "abs", "eq", "ne", "stop_gradient"),
+    )
+)
+"""The operators that take complex operands, as `select` also does."""
 COMPARISONS = frozenset(("lt", "le", "eq", "ne", "nonneg"))
 SLOW = frozenset(f.name for f in FUNCTIONS.values() if f.cost is Cost.SLOW) | {"pow"}
 TRANSCENDENTAL = SLOW.union(f.name for f in FUNCTIONS.values() if f.cost is Cost.POLYNOMIAL)

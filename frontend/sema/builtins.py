@@ -19,6 +19,8 @@ RANDOM_FUNCTIONS = ("uniform", "normal", "random_bits")
 ARITY: dict[str, int | None] = {
     **{f.name: f.arity for f in semantics.FUNCTIONS.values() if not f.derivative_of},
     **dict.fromkeys(("rsqrt", "sign", "isnan", "isinf", "isfinite", "stop_gradient"), 1),
+    **dict.fromkeys(("real", "imag", "conj", "angle"), 1),
+    "complex": 2,
     "popcount": 1,
     "bitcast": 2,
     **dict.fromkeys(("has", "size", "rank", "inverse", "range", "type"), 1),

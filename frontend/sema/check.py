@@ -92,7 +92,7 @@ class _Checker:
             if attribute.default:
                 self.expression(attribute.default, {})
         for parameter in op.inputs:
-            if parameter.type.element.text not in dtypes.BY_NAME:
+            if parameter.type.element.text not in dtypes.RESERVED:
                 self.names.setdefault(parameter.type.element.text, "a type")
             for dimension in parameter.type.dimensions:
                 if isinstance(dimension.size, s.Name):
@@ -309,7 +309,7 @@ class _Checker:
             case s.Slice():
                 raise s.misplaced(node)
             case s.Call(name, arguments, keywords):
-                self._scalar_call(node, self._callee(node, scope))
+                self._scalar_call(node, self._callee(node, scope), scope)
                 for argument in (*arguments, *keywords):
                     self.expression(argument, scope)
             case s.Reducer():
@@ -341,7 +341,9 @@ class _Checker:
             raise CompileError(f"`{name}` cannot be called", call.callee.span, note=note)
         return self.unit.resolve(call.callee)[1]
 
-    def _scalar_call(self, call: s.Call, callee: s.Operator | s.Function | None) -> None:
+    def _scalar_call(
+        self, call: s.Call, callee: s.Operator | s.Function | None, scope: Kinds
+    ) -> None:
         name = call.callee.text
         if isinstance(callee, s.Operator):
             raise _whole_tensors(call)
@@ -351,6 +353,8 @@ class _Checker:
         if call.keywords:
             raise CompileError(f"`{name}` takes no keywords", call.keywords[0].span)
         wanted, given = builtins.ARITY.get(name, 1), len(call.arguments)
+        if given == 1 and name not in builtins.RESERVED and scope.get(name) in _MAYBE_TYPES:
+            return
         if given != wanted and (wanted or not given):
             message = f"`{name}` takes {count(wanted or 1, 'argument')}, not {given}"
             raise CompileError(message, call.span)

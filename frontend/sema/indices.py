@@ -12,6 +12,7 @@ from collections.abc import Container, Iterable, Iterator
 
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError
+from einsmith.frontend.ir import dtypes
 from einsmith.frontend.sema.builtins import VALUE_NAMES
 
 
@@ -26,9 +27,16 @@ def implicit_binders(roots: Iterable[s.Node], bound: Container[str]) -> list[s.B
     }
     found: dict[str, s.Binder] = {}
     for name in (name for root in roots for name in _value_names(root)):
-        if name.text not in bound and name.text not in VALUE_NAMES:
+        if name.text not in bound and not _is_built_in(name.text, roots):
             found.setdefault(name.text, s.Binder(name.text, name.text in starred, span=name.span))
     return list(found.values())
+
+
+def _is_built_in(name: str, roots: Iterable[s.Node]) -> bool:
+    """A complex type's name is an index if it stands as a subscript, as in the first release."""
+    if name in dtypes.COMPLEX:
+        return all(bare_index(i) != name for read in subscripted(roots) for i in read.subscripts)
+    return name in VALUE_NAMES
 
 
 def _value_names(node: s.Node) -> Iterator[s.Name]:

@@ -69,7 +69,8 @@ class Linearity:
         which the rounding of the total is a part of the result.
         """
         types = (t for source in ir.needed(self._stages, [tensor]) for t in self._narrowed[source])
-        precise = all(t is tensor.dtype or t.bits > tensor.dtype.bits for t in types)
+        own = tensor.dtype.real
+        precise = all(t is own or t.bits > own.bits for t in types)
         return self.kind(tensor) is not Kind.WHOLE and precise
 
     def _stage(self, stage: ir.Stage) -> Kind:
@@ -126,6 +127,8 @@ class Linearity:
                 _whole(kinds[1:])
                 return kinds[0]
             case Apply("add" | "sub" | "neg" | "stop_gradient"):
+                return _sum(kinds)
+            case Apply("complex" | "real" | "imag" | "conj"):
                 return _sum(kinds)
             case Apply("mul" | "mul_no_nan"):
                 return _product(kinds)

@@ -23,7 +23,7 @@ from einsmith.frontend.ir import algebra, build, reducers
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.dtypes import F32, F64
 from einsmith.frontend.ir.job import Job
-from einsmith.frontend.ir.nodes import ONE, Param, Reduce, Tensor, Var, product
+from einsmith.frontend.ir.nodes import ONE, Param, Reduce, Tensor, Var, const, product
 from einsmith.lowering.loop_ir.loops import Buffer, Kernel
 from einsmith.lowering.mask_analysis import StoredMasks
 from einsmith.lowering.nests import storage
@@ -71,6 +71,10 @@ class KernelBuilder(abc.ABC, Generic[_Target]):
         arguments = (*program.inputs, *program.outputs)
         self.views = {t: storage.argument(t, job.strides.get(t)) for t in arguments}
         """Of the tensors that outlive a task."""
+        for whole, parts in job.parts.items():
+            shared = Buffer(whole.name, whole.dtype.real, whole.size * 2)
+            for n, part in enumerate(parts):
+                self.views[part] = replace(self.views[part], buffer=shared, base=const(n))
         self._layouts, self._uses = Layouts(program), Uses(program)
         self.masks = StoredMasks(program)
         self._names = binding.stage_names(program)
@@ -85,7 +89,7 @@ class KernelBuilder(abc.ABC, Generic[_Target]):
         """It refuses a plan that is not for this target."""
 
     def build(self, schedule: Schedule) -> Kernels:
-        arguments = tuple(view.buffer for view in self.views.values())
+        arguments = tuple(dict.fromkeys(view.buffer for view in self.views.values()))
         kernels: list[Kernel] = []
         completed = []
         for plan, group in zip(schedule.groups, binding.bind(schedule, self.program, self._names)):
