@@ -37,6 +37,7 @@ from einsmith.lowering.passes.outputs import write_outputs_in_place
 from einsmith.lowering.passes.parallel_scans import parallelize_scans
 from einsmith.lowering.passes.phases import split_phases
 from einsmith.lowering.passes.residuals import split_at_residuals
+from einsmith.lowering.passes.split_complex import split_complex, with_parts
 from einsmith.lowering.passes.stop_gradients import drop_stop_gradients
 from einsmith.lowering.passes.unroll import unroll_short_reductions
 from einsmith.lowering.schedule.choices import Schedule, Scheduled
@@ -78,8 +79,11 @@ NORMALIZE = (
 
 def passes(job: Job, target: Cpu | Gpu, schedule: Schedule | None = None) -> list[Pass]:
     """The pipeline for one job. A `schedule` that is given takes the place of the search."""
+    job = with_parts(job)
     order = [
         *NORMALIZE,
+        # After factoring, which could not see through the parts of a product. All else is real.
+        Pass("split_complex", partial(split_complex, arguments=job.parts)),
         # It needs each mask inlined into the sum that it zeroes, and that sum not yet unrolled.
         Pass("skip_masked", skip_masked),
         Pass("unroll_short_reductions", unroll_short_reductions),

@@ -23,7 +23,7 @@ from einsmith._dispatch.dispatcher import MAX_PLANS
 from einsmith.backends.cpu import cpython, entry, jit
 from einsmith.backends.cpu.entry import TENSOR_BYTES, Record
 from einsmith.backends.cpu.runtime import runtime
-from einsmith.backends.dlpack import DLTensor, ExchangeAPI, capsule_pointer
+from einsmith.backends.dlpack import DLTensor, ExchangeAPI, capsule_pointer, type_code
 from einsmith.backends.llvm.routines import WORD_BYTES, Routine, Word
 from einsmith.backends.state import STATE
 from einsmith.torch._modes import PLAIN_TYPES, Probe
@@ -39,6 +39,7 @@ _OBJECTS: dict[str, Any] = {
     "none": None,
     "requires_grad": sys.intern("requires_grad"),
     "is_neg": sys.intern("is_neg"),
+    "is_conj": sys.intern("is_conj"),
     **{kind.__name__: kind for kind in (bool, int, float, str, tuple, list)},
 }
 """The code knows the address of each as a symbol."""
@@ -99,7 +100,7 @@ def _put_tensor(r: Routine, key: Word, value: Word) -> None:
         r.invoke("PyErr_Clear")
         r.give(0)
     rank = tensor[DLTensor.rank]
-    _reserve(r, key, rank * 2 + 6)
+    _reserve(r, key, rank * 2 + 7)
     # These two words hold the device, the rank and the element type.
     _put(key, tensor[1])
     _put(key, tensor[2])
@@ -112,6 +113,9 @@ def _put_tensor(r: Routine, key: Word, value: Word) -> None:
     _put(key, _singleton(r, r.invoke("PyObject_GetAttr", value, _object(r, "requires_grad"))))
     negated = r.invoke("PyObject_VectorcallMethod", _object(r, "is_neg"), own, 1, 0)
     _put(key, _singleton(r, negated))
+    with r.when(tensor[DLTensor.code].equals(type_code("complex"))):
+        conjugated = r.invoke("PyObject_VectorcallMethod", _object(r, "is_conj"), own, 1, 0)
+        _put(key, _singleton(r, conjugated))
 
 
 def _encode(module: Any) -> None:
