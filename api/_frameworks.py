@@ -52,6 +52,11 @@ def find(*values: Any) -> Bridge | None:
     return None
 
 
+def is_jax(bridge: Bridge) -> bool:
+    """JAX has a convention of its own for complex gradients."""
+    return bridge is sys.modules.get("einsmith.jax._bridge")
+
+
 def is_dynamo_tracing() -> bool:
     """Whether `torch.compile` is reading the calling code, rather than running it."""
     torch = sys.modules.get("torch")

@@ -64,6 +64,9 @@ def _random(name: str, match: re.Match[str], random: np.random.Generator) -> Arr
         raise Error(f"`<{limit}` is no limit for random values of type {dtype}")
     shape = tuple(map(int, extents))
     try:
+        if dtype.is_complex:
+            parts = random.standard_normal((*shape, 2), dtype.real.numpy)
+            return parts.view(dtype.numpy)[..., 0]
         if dtype.is_float:
             return np.asarray(random.standard_normal(shape, dtype.computed.numpy), dtype.numpy)
         high = int(limit or _DEFAULT_LIMIT) if dtype.is_integer else 2

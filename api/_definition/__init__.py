@@ -7,7 +7,13 @@ from typing import Any
 
 from einsmith._definition.base import Arguments, Definition, Step, Written, identity
 from einsmith._definition.batched import Batched
-from einsmith._definition.gradient import Gradient, Tangent, cotangent_names, differentiable
+from einsmith._definition.gradient import (
+    Gradient,
+    Tangent,
+    Transposed,
+    cotangent_names,
+    differentiable,
+)
 from einsmith._definition.sharded import Sharded
 
 __all__ = [
@@ -18,6 +24,7 @@ __all__ = [
     "Sharded",
     "Step",
     "Tangent",
+    "Transposed",
     "Written",
     "cotangent_names",
     "derive",
@@ -26,7 +33,7 @@ __all__ = [
 ]
 
 _TRANSFORMS: dict[str, Callable[..., Definition]] = {
-    t.kind: t for t in (Batched, Gradient, Sharded, Tangent)
+    t.kind: t for t in (Batched, Gradient, Sharded, Tangent, Transposed)
 }
 
 

@@ -10,6 +10,7 @@ from einsmith.dsl.diagnostics import ShapeError, Span, suggest
 from einsmith.frontend.autodiff.forward import forward
 from einsmith.frontend.autodiff.reverse import reverse
 from einsmith.frontend.elaborate.sizes import Sizes
+from einsmith.frontend.ir import build
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import Tensor
 
@@ -44,6 +45,25 @@ class Gradient(Derived):
         seeds = _seeds(dict(zip(given, joint.inputs[len(primal.inputs) :])), tensors, sizes, span)
         seeded = replace(joint, inputs=tuple(tensors.values()), body=(*seeds, *joint.body))
         return seeded.computing(joint.outputs[len(primal.outputs) :])
+
+
+@dataclass(frozen=True, eq=False)
+class Transposed(Gradient):
+    """The gradient in JAX's convention, which conjugates complex cotangents and gradients."""
+
+    kind = "transpose"
+
+    def program(self, arguments: Arguments, sizes: Sizes) -> ir.Program:
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        names = cotangent_names(self.base, [k for k, t in tensors.items() if t.dtype.is_float])
+        seeds = {k: self._conjugate(t) for k, t in tensors.items() if k in names}
+        plain = super().program({**arguments, **{k: s.tensor for k, s in seeds.items()}}, sizes)
+        results = [self._conjugate(gradient) for gradient in plain.outputs]
+        body, outputs = (*seeds.values(), *plain.body, *results), tuple(s.tensor for s in results)
+        return replace(plain, inputs=tuple(tensors.values()), body=body, outputs=outputs)
+
+    def _conjugate(self, tensor: Tensor) -> ir.Define:
+        return ir.copy(tensor, replace(tensor), self.source.span).map(build.conj)
 
 
 @dataclass(frozen=True, eq=False)

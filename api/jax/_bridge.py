@@ -20,12 +20,12 @@ from einsmith.dsl.diagnostics import BackendError, ShapeError, Span
 from einsmith.frontend.ir import dtypes
 from einsmith.frontend.ir.dtypes import I64, DType
 from einsmith.frontend.ir.semantics import Array
-from einsmith.jax import _primitive, _shapes
+from einsmith.jax import _conventions, _primitive, _shapes
 from einsmith.jax._passes import Call, Pass, attributes_text
 
 _SIMPLE = frozenset([int, float, bool, str, type(None)])
 _NO_OUT = "JAX arrays do not change, so there can be no `out`"
-_NARROW_TYPES = frozenset(dtype.numpy for dtype in dtypes.BY_NAME.values() if dtype.bits < 64)
+_NARROW_TYPES = frozenset(t.numpy for t in dtypes.BY_NAME.values() if t.real.bits < 64)
 
 
 def owns(value: Any) -> bool:
@@ -62,6 +62,7 @@ def _on_host(value: Any) -> bool:
 def call(op: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, Any], out: Any) -> Any:
     if out is not None:
         raise ShapeError(_NO_OUT)
+    op = _conventions.dispatcher_for(op, (*inputs, *keywords.values()))
     arrays = [value for value in (*inputs, *keywords.values()) if owns(value)]
     if op.backend not in (None, "cpu") or not all(map(_on_host, arrays)):
         return through(op.run, tuple(inputs), dict(keywords))
@@ -84,7 +85,8 @@ def call_on_lists(lists: Lists) -> Any:
     views = {
         k: jax.tree.map(lambda x: view(x) if owns(x) else x, v) for k, v in lists.inputs.items()
     }
-    found = batch.run(Lists(lists.dispatcher, *lists.call(views), None), batch.Library())
+    op = _conventions.dispatcher_for(lists.dispatcher, lists.values())
+    found = batch.run(Lists(op, *lists.call(views), None), batch.Library())
     # A plain call knows what to do with a type that JAX does not have.
     if found is None or not all(_exists(array.dtype) for array in jax.tree.leaves(found)):
         return None
@@ -141,8 +143,9 @@ def _apply(call: Call, operands: Sequence[Any]) -> Any:
     names = tuple(call.op.definition.outputs(call.floats))
     types = _shapes.outputs(call, Pass(call).shapes(operands))
     for name, (_, dtype) in zip(names, types):
-        if call.narrow and dtype == np.float64:
-            raise ShapeError(f"`{name}` is f64, which needs `jax_enable_x64`", call.op.binder.span)
+        if call.narrow and dtype in (np.float64, np.complex128):
+            own, span = dtypes.BY_NUMPY_NAME[dtype.name], call.op.binder.span
+            raise ShapeError(f"`{name}` is {own}, which needs `jax_enable_x64`", span)
     outputs = _primitive.apply(call, operands)
     for n, (_, dtype) in enumerate(types):
         if outputs[n].dtype != dtype:
@@ -205,14 +208,19 @@ def _weak_types(
     elements = {name: element for name, element in op.binder.elements.items() if name in arrays}
     weak = [name for name in elements if owns(given[name]) and given[name].weak_type]
     strong = [name for name in elements if name not in weak and hasattr(given[name], "dtype")]
-    bound = {k: v for k, v in attributes.items() if isinstance(v, DType)} | dtypes.BY_NAME
-    for name in (*strong, *sorted(weak, key=lambda name: not element_type(arrays[name]).is_float)):
-        bound.setdefault(elements[name], element_type(arrays[name]))
+    bound = {k: v for k, v in attributes.items() if isinstance(v, DType)} | dtypes.RESERVED
+    kinds = {name: element_type(arrays[name]) for name in (*strong, *weak)}
+    ranked = sorted(weak, key=lambda name: (not kinds[name].is_complex, not kinds[name].is_float))
+    for name in (*strong, *ranked):
+        own = kinds[name]
+        named = dtypes.COMPLEX.get(elements[name], own) if own.is_complex else own
+        bound.setdefault(elements[name], named)
     changed = {}
     for name in weak:
-        own, wanted = element_type(arrays[name]), bound[elements[name]]
+        own, wanted = kinds[name], bound[elements[name]]
         # A float stays a float, and the op then says why it does not fit. `i64` takes any integer.
         keeps_values = wanted.is_float or (own.is_integer and wanted.is_integer)
+        keeps_values &= wanted.is_complex or not own.is_complex
         if own is not wanted and keeps_values and (wanted.is_integer or _exists(wanted.numpy)):
             if elements[name] != I64.name:
                 changed[name] = wanted
@@ -236,4 +244,4 @@ def _cast(array: Any, dtype: np.dtype[Any]) -> Any:
 def _constant(array: AnyArray, narrow: bool) -> Array:
     """A copy, as JAX may read it after the caller has changed the original."""
     copy = np.array(array, order="C")
-    return copy[..., None].view(np.uint32) if narrow and copy.itemsize == 8 else copy
+    return copy[..., None].view(np.uint32) if narrow and copy.dtype not in _NARROW_TYPES else copy

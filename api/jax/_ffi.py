@@ -23,7 +23,9 @@ ELEMENT_TYPES = {
     10: "float16",
     11: "float32",
     12: "float64",
+    15: "complex64",
     16: "bfloat16",
+    18: "complex128",
 }
 
 

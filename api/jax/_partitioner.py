@@ -193,8 +193,9 @@ def _all_reduce(name: str, tensor: Buffer, groups: list[list[int]], channel: int
 
 
 def _type(buffer: Buffer) -> str:
-    name = dtypes.BY_NUMPY_NAME[buffer.dtype.name].name
-    element = "i1" if name == "bool" else name.replace("u", "ui")
+    dtype = dtypes.BY_NUMPY_NAME[buffer.dtype.name]
+    element = "i1" if dtype is dtypes.BOOL else dtype.real.name.replace("u", "ui")
+    element = f"complex<{element}>" if dtype.is_complex else element
     return f"tensor<{''.join(f'{n}x' for n in buffer.shape)}{element}>"
 
 

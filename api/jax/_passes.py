@@ -18,7 +18,7 @@ A tangent pass is only traced. It is there to be transposed, or else to become a
 tangent.
 
 Without `jax_enable_x64`, JAX has no 64-bit arrays. Such a tensor is then packed: it travels as
-`uint32`, with a last axis for the two halves of each element.
+`uint32`, with a last axis for the two halves of each element, or the four quarters of a `c128`.
 """
 
 from __future__ import annotations
@@ -60,12 +60,14 @@ class Buffer(NamedTuple):
 
 def is_float(tensor: Any) -> bool:
     """For anything with a `dtype`."""
-    return bool(jnp.issubdtype(tensor.dtype, jnp.floating))
+    return bool(jnp.issubdtype(tensor.dtype, jnp.inexact))
 
 
 def packed(tensor: Buffer) -> Buffer:
     """How a tensor travels where JAX has no 64-bit types."""
-    return Buffer((*tensor.shape, 2), np.dtype(np.uint32)) if tensor.dtype.itemsize == 8 else tensor
+    if dtypes.BY_NUMPY_NAME[tensor.dtype.name].real.bits < 64:
+        return tensor
+    return Buffer((*tensor.shape, tensor.dtype.itemsize // 4), np.dtype(np.uint32))
 
 
 @dataclass(frozen=True)
@@ -175,7 +177,7 @@ class Pass:
         shapes, given = dict(self.absent), self.operands(operands).inputs
         for name, dtype in self.call.inputs:
             if name in given:
-                is_packed = dtype.bits == 64 and given[name].dtype == np.uint32
+                is_packed = dtype.real.bits == 64 and given[name].dtype == np.uint32
                 shapes[name] = tuple(given[name].shape[:-1] if is_packed else given[name].shape)
         return tuple(shapes[name] for name in self.call.names)
 

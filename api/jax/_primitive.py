@@ -36,6 +36,7 @@ from einsmith.frontend.ir import dtypes
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.transforms.linearity import Kind, Linearity, NotLinearError
 from einsmith.jax import _explicit, _lowering, _shapes
+from einsmith.jax._conventions import conjugated
 from einsmith.jax._passes import TARGET, Buffer, Call, Pass, Shapes, is_float, packed
 
 _PRIMITIVE = Primitive(TARGET)
@@ -214,6 +215,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, pass_: Pass, room: int
     call, sources, given = _as_call(pass_, avals)
     if not (seeds := _given(cotangents, given)):
         return [None] * len(operands)
+    seeds = {n: conjugated(seed) for n, seed in seeds.items()}
     tangents = pass_.operands(range(len(operands))).seeds
     if pass_.kind == "tangent" and set(linear) <= set(tangents):
         wanted = {name: n for name, n in zip(pass_.wrt, tangents) if n in linear}
@@ -227,7 +229,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, pass_: Pass, room: int
         _check_linear(call, Pass(call).shapes(_avals(inputs)), tuple(wanted))
         types = {n: dtypes.BY_NUMPY_NAME[jax.typeof(x).dtype.name] for n, x in seeds.items()}
         gradients = apply(call.derivative("grad", tuple(wanted), types), [*inputs, *seeds.values()])
-    found = {n: _like(gradient, avals[n]) for n, gradient in zip(wanted.values(), gradients)}
+    found = {n: _like(conjugated(x), avals[n]) for n, x in zip(wanted.values(), gradients)}
     return [found.get(n) for n in range(len(operands))]
 
 

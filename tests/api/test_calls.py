@@ -122,7 +122,7 @@ X, W = normal(3, 4), normal(4)
         (lambda f: f(W, W), "must have 2 axes"),
         (lambda f: f(X, W[:3]), "`N` has two different sizes"),
         (lambda f: f(X, W.astype("f")), "`T` has two different types"),
-        (lambda f: f(X, W.astype(complex)), "complex128"),
+        (lambda f: f(X, W.astype("m8[s]")), "timedelta64"),
         (lambda f: f(X, "text"), "`w` has elements"),
         (lambda f: f([[1], [2, 3]], W), "`x` is not an array"),
         (lambda f: f(np.ma.masked_less(X, 0), W), "mask"),

@@ -108,7 +108,7 @@ def test_out_and_vjp_take_and_give_tensors():
 
 
 @pytest.mark.parametrize(
-    "tensor", [torch.ones(2, dtype=torch.complex64), torch.ones(2).to_sparse()]
+    "tensor", [torch.ones(2, dtype=torch.float8_e5m2), torch.ones(2).to_sparse()]
 )
 def test_other_tensors_are_refused(tensor):
     with pytest.raises(es.ShapeError, match="dense tensors of"):
