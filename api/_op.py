@@ -88,8 +88,14 @@ class Op:
     ) -> tuple[Any, Callable[..., dict[str, Any]]]:
         """Run the op, and give its outputs and the function that pulls cotangents back."""
         if bridge := _frameworks.find(*inputs, *attributes.values()):
-            outputs, pull = bridge.through(self.vjp, *inputs, wrt=wrt, **attributes)
-            return outputs, functools.partial(bridge.through, pull)
+            op = self._for(bridge, *inputs, *attributes.values())
+            outputs, pull = bridge.through(op.vjp, *inputs, wrt=wrt, **attributes)
+            pull = functools.partial(bridge.through, pull)
+            if _frameworks.is_jax(bridge):
+                from einsmith.jax import _conventions
+
+                pull = functools.partial(_conventions.pull_back, pull)
+            return outputs, pull
         plan, arrays = self._dispatcher.plan(inputs, attributes)
         names = plan.wrt(wrt)
         kernel = plan.forward(names)
@@ -105,7 +111,8 @@ class Op:
         if not isinstance(inputs, tuple | list) or not isinstance(tangents, tuple | list):
             raise ShapeError("`jvp` takes a tuple of inputs and a tuple of tangents", span)
         if bridge := _frameworks.find(*inputs, *tangents):
-            both: tuple[Any, Any] = bridge.through(self.jvp, inputs, tangents, **attributes)
+            op = self._for(bridge, *inputs, *attributes.values())
+            both: tuple[Any, Any] = bridge.through(op.jvp, inputs, tangents, **attributes)
             return both
         if len(tangents) > len(inputs):
             raise ShapeError(f"{len(tangents)} tangents for {count(len(inputs), 'input')}", span)
@@ -166,6 +173,15 @@ class Op:
         definition = self._dispatcher.definition
         source = definition.source
         return _rebuild, (source.module, source.name, definition.steps, self._dispatcher.backend)
+
+    def _for(self, bridge: _frameworks.Bridge, *values: Any) -> Op:
+        """This op as it is meant for these arguments of a framework."""
+        if not _frameworks.is_jax(bridge):
+            return self
+        from einsmith.jax import _conventions
+
+        dispatcher = _conventions.dispatcher_for(self._dispatcher, values)
+        return self if dispatcher is self._dispatcher else Op(dispatcher)
 
     def _relative(self, method: str, *arguments: Any) -> Op:
         """The op for what that method of the dispatcher gives."""
