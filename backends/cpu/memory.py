@@ -1,7 +1,8 @@
 """A CPU's loads and stores of vectors. A masked lane touches nothing outside its buffer.
 
-Adjacent lanes are one access. A load with a small stride reads the whole span and shuffles it, and
-anything else goes lane by lane.
+Adjacent lanes are one access. A load with a small stride reads the whole span and shuffles it. With
+AVX-512, so does a store of floats to every other element, under a mask. Anything else goes lane by
+lane.
 """
 
 from __future__ import annotations
@@ -85,6 +86,11 @@ def store(
                 # If LLVM finds that a truncating store has one lane, it stores the whole integer.
                 mask = code.opaque(mask)
             code.call(name, ir.VoidType(), value, pointer, I32(at.size), mask)
+    elif _spreads(at, value, machine):
+        if isinstance(mask, int):
+            mask = ir.Constant(ir.VectorType(I1, at.lanes), [n < mask for n in range(at.lanes)])
+        value = combine(load(code, at, mask, machine), value) if combine else value
+        _store_spread(code, at, value, mask)
     else:
         # A masked lane stores to the stack, which needs no branch.
         scratch = code.variable(at.pointer.type.pointee)
@@ -93,6 +99,25 @@ def store(
             if not isinstance(mask, int | None):
                 pointer = b.select(code.lane(mask, n), pointer, scratch)
             b.store(combine(b.load(pointer), new) if combine else new, pointer)
+
+
+def _spreads(at: Address, value: Value, machine: Machine) -> bool:
+    """Before AVX-512, a masked store is slower on AMD's processors than one for each lane."""
+    if at.stride != 2 or at.lanes < 4 or machine.register_bytes < 64:
+        return False
+    return isinstance(value.type.element, ir.FloatType | ir.DoubleType)
+
+
+def _store_spread(code: Code, at: Address, value: Value, mask: Value | None) -> None:
+    """A stride of 2, as two masked stores of half the lanes each."""
+    wanted = code.splat(I1(1) if mask is None else mask, at.lanes)
+    name = f"llvm.masked.store.{mangled(value.type)}.p0"
+    for start in (0, at.lanes):
+        places = range(start, start + at.lanes)
+        spread = code.shuffle(value, value, [n // 2 for n in places])
+        lanes = [at.lanes if n % 2 else n // 2 for n in places]
+        active = code.shuffle(wanted, like(wanted, 0), lanes)
+        code.call(name, ir.VoidType(), spread, at.span(code, start, at.lanes), I32(at.size), active)
 
 
 def _stream(code: Code, value: Value, pointer: Value, at: Address) -> None:

@@ -278,6 +278,8 @@ class Tensor:
     dtype: DType
     shape: tuple[Expr, ...]
     bounds: Interval | None = None
+    part_of: Tensor | None = None
+    """The complex tensor whose real or imaginary part this is, once lowering has split that."""
 
     @property
     def size(self) -> Expr:

@@ -7,7 +7,8 @@
 
 The input is the work of one tile in order: nests, and blocks that already have their loops. A nest
 moves up to an earlier sibling, but never past an assertion or an item with which it has a
-dependence. Blocks stay where they are.
+dependence. Blocks stay where they are. Nests that write the even and the odd elements of a buffer,
+as the parts of a complex output do, merge too, so that each cache line is written once.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from einsmith.frontend.ir import rewrite
-from einsmith.frontend.ir.nodes import Expr
+from einsmith.frontend.ir.nodes import ONE, ZERO, Expr
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block, Buffer, Mode
 from einsmith.lowering.nests.nest import Nest
@@ -38,7 +39,7 @@ def merge(items: Iterable[Nest | Block]) -> list[Nest | Block]:
 def _merge_with_earlier(items: Sequence[Nest | Block], nest: Nest) -> tuple[int, Nest] | None:
     """The position of the last of `items` that `nest` can merge with, and the merged nest."""
     for position, earlier in reversed(list(enumerate(items))):
-        if _must_precede(earlier, nest):
+        if _must_precede(earlier, nest) and not _alternate(earlier, nest):
             break
         if isinstance(earlier, Nest) and (both := _merged(earlier, nest)):
             return position, both
@@ -49,6 +50,17 @@ def _must_precede(earlier: Nest | Block, nest: Nest) -> bool:
     if not isinstance(earlier, Nest) and loops.asserts(earlier):
         return True
     return bool(_written(earlier) & _used(nest) or _written(nest) & _used(earlier))
+
+
+def _alternate(first: Nest | Block, second: Nest) -> bool:
+    """Whether they write the even and the odd elements of one buffer, and neither reads it."""
+    if not isinstance(first, Nest) or first.reduced or second.reduced:
+        return False
+    stores = [result.store for result in (*first.results, *second.results)]
+    if len(stores) != 2 or stores[0].buffer is not stores[1].buffer:
+        return False
+    is_read = any(load.buffer is stores[0].buffer for load in (*first.loads, *second.loads))
+    return not is_read and {store.offset % 2 for store in stores} == {ZERO, ONE}
 
 
 def _written(item: Nest | Block) -> set[Buffer]:
@@ -79,7 +91,8 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
     # exception is a max with its argmax, which share the whole term.
     common = set(first.loads).intersection(second.loads)
     same_term = any(r.positional for r in results) and len({r.store.value for r in results}) == 1
-    if not same_term and not any(load.free.issuperset(axes) for load in common):
+    shares = any(load.free.issuperset(axes) for load in common)
+    if not (same_term or shares or _alternate(first, second)):
         return None
     return Nest(first.kept, first.reduced, (*first.results, *second.results))
 

@@ -137,6 +137,9 @@ def access_cycles(offset: Expr, axis: Var | None, width: int, store: bool = Fals
         return dense
     if step is not None and -1 <= step <= MAX_SHUFFLED_STRIDE and not store:
         return 1.0 + abs(step)
+    if step == 2:
+        # Two masked stores with AVX-512, and otherwise lanes whose addresses take no arithmetic.
+        return 0.75 * width
     return width * (2.0 if store else 1.5)
 
 

@@ -5,7 +5,8 @@
 
 It takes a normalized program and gives one, with no complex type left. The parts of a temporary are
 stored apart, so vectors need no shuffles. Those of an argument are views of its array, whose
-strides `with_parts` puts in the job.
+strides `with_parts` puts in the job. A recurrence that is an output keeps its last steps apart too,
+and copies each step out, as a load would wait for the masked stores of the step before.
 
 A sum in the shape of a matrix product becomes four real ones, which a register tile can take. A
 `prod` becomes a scan, as its parts depend on each other.
@@ -37,13 +38,14 @@ from einsmith.lowering.passes.complex_formulas import FORMULAS, Parts, magnitude
 from einsmith.lowering.passes.factor import factor_sums
 from einsmith.lowering.passes.inline import inline_cheap_stages
 from einsmith.lowering.passes.materialize import materialize_expensive
+from einsmith.lowering.passes.outputs import write_outputs_in_place
 
 _Pairs = Mapping[Tensor, tuple[Tensor, Tensor]]
 
 
 def _pairs(tensors: Iterable[Tensor]) -> dict[Tensor, tuple[Tensor, Tensor]]:
     def part(tensor: Tensor, name: str) -> Tensor:
-        return Tensor(f"{tensor.name}.{name}", tensor.dtype.real, tensor.shape)
+        return Tensor(f"{tensor.name}.{name}", tensor.dtype.real, tensor.shape, part_of=tensor)
 
     return {t: (part(t, "re"), part(t, "im")) for t in tensors if t.dtype.is_complex}
 
@@ -56,15 +58,17 @@ def with_parts(job: Job) -> Job:
         row_major = (product(tensor.shape[n + 1 :]) for n in range(len(tensor.shape)))
         strides |= dict.fromkeys(parts, tuple(n * 2 for n in strides.pop(tensor, row_major)))
         if tensor in adds:
-            adds |= dict.fromkeys(parts, adds.pop(tensor))
+            adds |= dict.fromkeys(parts, adds[tensor])
     return replace(job, strides=strides, adds=adds, parts=pairs) if pairs else job
 
 
-def split_complex(program: ir.Program, arguments: _Pairs) -> ir.Program:
-    """`arguments` has the parts of the complex inputs and outputs."""
+def split_complex(program: ir.Program, job: Job) -> ir.Program:
+    """`job` is what `with_parts` gave."""
+    arguments = job.parts
     roots = (e for statement in program.body for e in statement.expressions)
     if not arguments and not any(e.dtype.is_complex for e in rewrite.walk(*roots)):
         return program
+    program = _with_states_apart(write_outputs_in_place(program, job.adds))
     body = ir.expand(program.body, _product_as_scan)
     splitter = _Splitter({**_pairs(stage.tensor for stage in ir.stages(body)), **arguments})
     inputs, outputs = (
@@ -74,6 +78,27 @@ def split_complex(program: ir.Program, arguments: _Pairs) -> ir.Program:
     program = ir.Program(inputs, ir.expand(body, splitter.stages), outputs)
     # Both parts of a result hold the same `exp` or `sqrt`, and a sum may have become several.
     return inline_cheap_stages(materialize_expensive(factor_sums(program)))
+
+
+def _with_states_apart(program: ir.Program) -> ir.Program:
+    """Each complex output that only its own scan reads becomes a copy of a temporary, in there."""
+    readers, states = ir.readers(program.body), {}
+    for scan in (statement for statement in program.body if isinstance(statement, ir.Scan)):
+        own = set(ir.written(scan))
+        for stage in ir.stages([scan]):
+            y = stage.tensor
+            if isinstance(stage, ir.Define) and y.dtype.is_complex and y in program.outputs:
+                if readers[y] and own.issuperset(readers[y]):
+                    states[y] = replace(y, name=f"{y.name}.state")
+
+    def rule(stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
+        stage = stage.map(lambda e: rewrite.rename_tensors(e, states))
+        if not isinstance(stage, ir.Define) or stage.tensor not in states:
+            return [stage]
+        state = replace(stage, tensor=states[stage.tensor])
+        return [state, replace(stage, value=state.element())]
+
+    return replace(program, body=ir.expand(program.body, rule)) if states else program
 
 
 def _product_as_scan(stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
@@ -153,7 +178,7 @@ def _distributed(total: Expr) -> Expr:
         return total
 
     def without_zeros(e: Expr) -> Expr:
-        """The products with the imaginary part of a real operand go, as a sum's zero has no sign."""
+        """A real operand's imaginary part adds only a sign to a zero, which no sum keeps."""
         match e:
             case Apply("add" | "sub" | "neg", args):
                 return rewrite.rebuild(e, tuple(map(without_zeros, args)))
