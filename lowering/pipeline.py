@@ -83,7 +83,7 @@ def passes(job: Job, target: Cpu | Gpu, schedule: Schedule | None = None) -> lis
     order = [
         *NORMALIZE,
         # After factoring, which could not see through the parts of a product. All else is real.
-        Pass("split_complex", partial(split_complex, arguments=job.parts)),
+        Pass("split_complex", partial(split_complex, job=job)),
         # It needs each mask inlined into the sum that it zeroes, and that sum not yet unrolled.
         Pass("skip_masked", skip_masked),
         Pass("unroll_short_reductions", unroll_short_reductions),

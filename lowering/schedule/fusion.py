@@ -108,6 +108,9 @@ def _candidate_pairs(
 def _are_related(first: Group, second: Group) -> bool:
     """Whether `second` reads what `first` reads or writes, and both fit in one group."""
     linked = not second.sources.isdisjoint([*first.sources, *first.stages])
+    # The two parts of a complex output share their cache lines.
+    wholes = {tensor.part_of for tensor in first.stages} - {None}
+    linked |= any(tensor.part_of in wholes for tensor in second.stages)
     return linked and len(first.stages) + len(second.stages) <= _MAX_STAGES
 
 

@@ -224,8 +224,12 @@ def merged(first: Group, second: Group) -> Group | None:
 
 
 def _dimensions_read(axis: SharedAxis, group: Group) -> set[tuple[Tensor, int]]:
-    """The tensors that the group reads along `axis`, each with the dimension."""
-    return {
+    """The tensors that the group reads along `axis`, each with the dimension.
+
+    To write one part of a complex tensor is to load the cache lines of both.
+    """
+    written = ((tensor.part_of, mapping.dimension) for tensor, mapping in axis.mappings.items())
+    return {(whole, n) for whole, n in written if whole and n is not None} | {
         (read.tensor, n)
         for reader, part, read in group.reads
         for n, index in enumerate(read.args)
