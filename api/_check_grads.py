@@ -158,7 +158,9 @@ class _Check:
         ]
         self.gradients = {name: _parts(x) for name, x in pull(*self.cotangents).items()}
         floats = [t for a in (*arrays.values(), *self.outputs) if (t := element_type(a)).is_float]
-        self.precision = max([F64, *(t.real for t in floats)], key=lambda t: _TOLERANCES[t.name]).name
+        self.precision = max(
+            [F64, *(t.real for t in floats)], key=lambda t: _TOLERANCES[t.name]
+        ).name
         self.float_outputs = [_parts(y) for y in self.outputs if element_type(y).is_float]
         self.spacing = max(
             _EPSILONS[element_type(y).name] * float(_magnitudes(y).max(initial=0))

@@ -29,7 +29,7 @@ from einsmith.frontend.elaborate.scope import Scope
 from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.elaborate.values import TensorValue, Value, depends_on_data
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.dtypes import DType
+from einsmith.frontend.ir.dtypes import COMPLEX, DType
 from einsmith.frontend.ir.nodes import Tensor
 from einsmith.frontend.sema.calls import call_on_elements
 from einsmith.frontend.sema.units import Unit
@@ -46,7 +46,14 @@ def elaborate(
     }
     frame = Frame(signature.bind(unit, op, values, sizes), [], [], Assertions())
     outputs = []
-    for output, value in zip(op.outputs, _operator(frame, op)):
+    try:
+        results = _operator(frame, op)
+    except ShapeError as error:
+        for name in COMPLEX:
+            if isinstance(bound := frame.scope.names.get(name), DType) and not bound.is_complex:
+                add_note(error, f"`{name}` stands for {bound} here, as its argument is not complex")
+        raise
+    for output, value in zip(op.outputs, results):
         stored = frame.store(output.name.text, value, value.settled, output.span, final=True)
         outputs.append(stored.tensor)
     program = ir.Program(inputs, tuple(frame.body), tuple(outputs), tuple(frame.rules))

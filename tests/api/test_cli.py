@@ -132,3 +132,10 @@ def test_a_terminal_without_accents(tmp_path):
     (tmp_path / "a.ein").write_text("op é(x: T[]) -> y { y = x }", "utf-8")
     script = "import sys, einsmith._cli as cli; sys.argv[1:] = ['list', 'a.ein']; cli.main()"
     assert python(script, tmp_path, PYTHONIOENCODING="ascii").startswith("\\xe9(x")
+
+
+def test_complex_values_are_read_drawn_printed_and_checked(einsmith):
+    np.save("a.npy", np.complex64([1 + 2j]))
+    status, printed = einsmith("run std multiply a=a.npy b=[1j] --backend reference")
+    assert status == 0 and "c64[1]" in printed and "-2.+1.j" in printed
+    assert einsmith("gradcheck std divide a=c64[4] b=c64[] --backend reference")[0] == 0

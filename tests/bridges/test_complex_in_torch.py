@@ -23,7 +23,9 @@ def plain(z, w, x):
 def inputs(dtype=torch.complex128, shape=(5,)):
     generator = torch.Generator().manual_seed(0)
     types = dtype, dtype, dtype.to_real()
-    return tuple(torch.randn(shape, dtype=t, generator=generator, requires_grad=True) for t in types)
+    return tuple(
+        torch.randn(shape, dtype=t, generator=generator, requires_grad=True) for t in types
+    )
 
 
 def loss(function):
@@ -56,7 +58,7 @@ def test_lazy_conjugates_and_negations_are_read_as_their_values():
     assert torch.equal(out, z)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.full
 @pytest.mark.parametrize("check", ["gradcheck", "gradgradcheck"])
 def test_pytorchs_own_checks_pass(check):
     options = {"check_forward_ad": True} if check == "gradcheck" else {}

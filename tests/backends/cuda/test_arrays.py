@@ -129,7 +129,7 @@ def test_misuse_is_refused(device):
     with pytest.raises(es.ShapeError, match="writeable"):
         DOUBLE(x, out=by_interface(x, data=(x._address, True)))
     with pytest.raises(es.ShapeError, match="element types"):
-        DOUBLE(by_interface(x, typestr="<c8"))
+        DOUBLE(by_interface(x, typestr="<m8"))
     with pytest.raises(TypeError, match="does not pickle"):
         pickle.dumps(x)
 
@@ -175,3 +175,14 @@ def test_what_is_missing_is_named(monkeypatch, pycuda, message):
     monkeypatch.setattr(driver, "_device", driver._Driver)
     with pytest.raises(es.BackendError, match=message):
         DOUBLE.on("cuda")(np.ones(3))
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_complex_arrays_stay_on_the_device(device, dtype):
+    z = (normal(5, 9) + 1j * normal(5, 9, seed=1)).astype(dtype)
+    for borrowed in (by_dlpack, by_interface):
+        y, pull = DOUBLE.vjp(borrowed(es.to_gpu(z)))
+        np.testing.assert_array_equal(np.asarray(y), 2 * z)
+    seed = arrays.uploaded(device, np.asfortranarray(z))
+    np.testing.assert_array_equal(np.asarray(pull(seed)["x"]), 2 * z)
