@@ -39,6 +39,8 @@ def literal(value: Any) -> str:
         return f"({listed(map(literal, value))}{',' * (len(value) == 1)})"
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
+    if isinstance(value, complex):
+        return f"complex({value.real!r}, {value.imag!r})"
     if isinstance(value, str):
         return f'"{value}"'
     return f"({value!r})" if repr(value).startswith("-") else repr(value)

@@ -29,6 +29,16 @@ def with_gradient(text, x):
     return y, pull(np.ones_like(y))["x"]
 
 
+def test_complex_tensors_are_moved_whole():
+    x, filler = np.complex64([[1 + 2j, 3j]]), np.complex64([-1 - 1j])
+    model = prepared("t = Transpose(x) y = Concat<axis = 0>(t, p)", 21, {"x": x, "p": filler[None]})
+    same(model.run([x, filler[None]])[0], np.complex64([[1 + 2j], [3j], filler]))
+    node = onnx.helper.make_node("Constant", [], ["y"], value=onnx.numpy_helper.from_array(filler))
+    y = onnx.helper.make_tensor_value_info("y", onnx.TensorProto.COMPLEX64, [1])
+    constant = onnx.helper.make_model(onnx.helper.make_graph([node], "g", [], [y]))
+    same(es.onnx.run_model(constant, [])[0], filler)
+
+
 BIG = 2**53 + 1
 
 

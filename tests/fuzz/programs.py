@@ -247,11 +247,25 @@ class Program:
             lambda: f"{self.pick('logaddexp', 'blend')}({a}, {other()})",
             lambda: f"atan2({a}, 1.5 + cos({other()}))",
             lambda: f"({a} + popcount({self.integer(bound, 1)}) / 64)",
+            lambda: f"{self.pick('real', 'imag')}({self.complex(a, other(), bound)})",
             lambda: f"folded({a}, {self.condition(bound)})",
             lambda: f"(1.5 + sin({a})) ** cos({other()})",
             lambda: f"{a} * ({self.integer(bound, 2)} % 3)",
             lambda: f"({a} + {self.stepped(bound)} / pi)",
             *[lambda: f"where({self.condition(bound)}, {a}, {self.pick(other, '0')})"] * 2,
+        )
+
+    def complex(self, a, b, bound):
+        """A complex value, which stays clear of zero and of the branch cuts."""
+        z, w = f"complex(1.5 + sin({a}), {b})", f"complex({self.read(bound)}, 0.5)"
+        return self.pick(
+            *(f"{name}({z})" for name in ("sqrt", "log", "abs", "angle", "conj", "rsqrt")),
+            *(f"{z} {operator} {w}" for operator in "+-**"),
+            f"{w} / {z}",
+            f"exp({w} / {z} / 4)",
+            f"{z} ** {self.pick('-2', '0.3', f'complex(0.2, sin({self.read(bound)}))')}",
+            f"{self.read(bound)} * {z}",
+            lambda: f"where({self.condition(bound)}, {z}, {self.pick(w, 0)})",
         )
 
     def ranges(self, own, bound=""):
@@ -316,7 +330,7 @@ class Program:
         form = self.rng.choice(
             [self.plain] * 6
             + [self.scan, self.scatter] * 2
-            + [self.call, self.packed, self.shaped]
+            + [self.call, self.packed, self.shaped, self.paired]
             + [self.sliced] * 2
         )
         text, self.tensors[name] = form(name, self.indices(3))
@@ -392,6 +406,45 @@ class Program:
             )
         result = f"{name}[{listed(axes)}] = minimum(maximum({name}s[{listed(axes)}], -7.7), 7.7)"
         return "\n".join([f"let {name}s: T[{listed(axes.upper())}]", *lines, result]), axes
+
+    def paired(self, name, axes):
+        """Complex tensors, in a reduction, a scan or a scatter."""
+        own, z = self.indices(3), f"{name}z"
+        left, at, step = listed(ranged(axes)), listed(axes), self.rng.choice(axes)
+
+        def value(bound):
+            return f"{self.complex(self.read(bound), self.read(bound), bound)} + complex(0, 0.5)"
+
+        def reduced():
+            free = "".join(index for index in own if index not in axes)
+            ranges, inner = listed(self.ranges(free, axes)), axes + free
+            term = self.read(inner, {f"{name}w": own})
+            if not free:
+                return f"{z}[{left}] = {term} * ({value(axes)})"
+            if self.chance(0.3):
+                return f"{z}[{left}] = prod[{ranges}](1 + {term} / (1 + abs({term} + 9)) / 16)"
+            return f"{z}[{left}] = sum[{ranges}]({term} * ({value(free + axes[:1])}))"
+
+        def scanned():
+            state = f"({z}[{listed(i + ' - 1' * (i == step) for i in axes)}] ?? 1)"
+            indices = listed(i if i == step else ranged(i)[0] for i in axes)
+            turn = f"exp(complex(-0.5, {self.read(axes)}))"
+            return f"scan {step} < {step.upper()} {{\n{z}[{indices}] = {turn} * {state} + {value(axes)}\n}}"
+
+        def scattered():
+            places = [i if i in own else self.subscript(i, own) for i in axes]
+            guard = " and ".join(f"0 <= {s} < {i.upper()}" for s, i in zip(places, axes))
+            return (
+                f"const {name}C = type(complex(T(0), U(0)))\nlet {z}: {name}C[{listed(axes.upper())}]\n"
+                f"{z}[{listed(places)}] += {name}w[{listed(own)}] for {listed(self.ranges(own))} if {guard}"
+            )
+
+        lines = [
+            f"{name}w[{listed(ranged(own))}] = {value(own)}",
+            self.pick(reduced, reduced, scanned, scattered),
+            f"{name}[{left}] = real({z}[{at}]) - imag({z}[{at}]) / 2",
+        ]
+        return "\n".join(lines), axes
 
     def call(self, name, _):
         source, axes = self.rng.choice(list(self.tensors.items()))
