@@ -36,6 +36,13 @@ def test_value_and_gradient_are_those_of_the_steps_that_ran(on, tolerance):
     close(gradients(on(heron), ROWS[0], tolerance=tolerance)["a"], slope)
 
 
+def test_a_complex_state(on):
+    a = np.array([[3 + 4j, -5 - 12j], [1 + 0j, 4 + 0j]])
+    np.testing.assert_allclose(on(heron)(a[0]), np.sqrt(a[0]))
+    np.testing.assert_allclose(on(heron.vmap())(a), np.sqrt(a))
+    np.testing.assert_allclose(gradients(on(heron), a[0])["a"], np.conj(0.5 / np.sqrt(a[0])))
+
+
 def test_it_has_every_derivative():
     es.check_grads(heron, ROWS[0], order=2)
 
