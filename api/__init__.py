@@ -4,7 +4,7 @@ import importlib as _importlib
 
 from einsmith._check_grads import GradientError, check_grads
 from einsmith._einsum import einsum
-from einsmith._gpu import to_gpu
+from einsmith._gpu import synchronize, to_gpu
 from einsmith._module import Module, compile, load, std
 from einsmith._op import Lowered, Op
 from einsmith._settings import Stats, get_num_threads, set_num_threads, stats
@@ -39,5 +39,6 @@ __all__ = [
     "set_num_threads",
     "stats",
     "std",
+    "synchronize",
     "to_gpu",
 ]

@@ -1,4 +1,4 @@
-"""Moves arrays to a GPU."""
+"""Moves arrays to a GPU, and waits for one."""
 
 from __future__ import annotations
 
@@ -17,3 +17,10 @@ def to_gpu(array: Any, device: int = 0) -> DeviceArray:
 
     host = np.asarray(as_array("array", array, None), order="C")
     return arrays.uploaded(driver.device(device), host)
+
+
+def synchronize() -> None:
+    """Waits for every GPU that ops have run on, and raises the `BoundsError` of an earlier call."""
+    from einsmith.backends.cuda import mailbox
+
+    mailbox.synchronize()

@@ -176,11 +176,15 @@ def schedule_of(job: Job, target: Cpu | Gpu, hooks: Sequence[Hook] = ()) -> Sche
     return schedule
 
 
-def split(primal: Program, joint: Program, hooks: Sequence[Hook] = ()) -> Passes:
+def split(
+    primal: Program, joint: Program, hooks: Sequence[Hook] = (), asynchronous: bool = False
+) -> Passes:
     """Divide `joint`, which reverse mode made from `primal`, into a forward and a backward pass.
 
     They are normalized as one program, so that what both compute is a stage that can be saved.
-    Each then goes through the whole pipeline as a job of its own.
+    Each then goes through the whole pipeline as a job of its own. On an `asynchronous` target, the
+    backward pass may start before anyone has learnt that the forward pass has failed.
     """
     gradients = joint.outputs[len(primal.outputs) :]
-    return split_at_residuals(primal, run([*NORMALIZE, _outputs_in_place(gradients)], joint, hooks))
+    normal = run([*NORMALIZE, _outputs_in_place(gradients)], joint, hooks)
+    return split_at_residuals(primal, normal, asynchronous)

@@ -78,6 +78,8 @@ class Plan:
         if not isinstance(array, DeviceArray) or array._device is self.device:
             return array
         if self.device is not None:
+            if array._device.ordinal == self.device.ordinal:
+                return array
             places = f"GPU {array._device.ordinal}, but the op runs on GPU {self.device.ordinal}"
             raise ShapeError(f"{name} is on {places}", self.span)
         return np.asarray(array)

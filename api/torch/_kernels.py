@@ -10,6 +10,7 @@ import functools
 import math
 import mmap
 import sys
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ from einsmith.torch._tensors import layout, stand_in, torch_type, view
 Run = Callable[..., Any]
 _Type = tuple[tuple[int, ...], np.dtype[Any]]
 _STAMP_BYTES = 8
+_GPU_STAMPS: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+"""By storage, as reading a stamp from a GPU would wait for it. A copy counts as not filled."""
 _MIN_HUGE_BYTES = 4 << 20
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
@@ -101,6 +104,8 @@ class Passes:
             return True
         if buffer.numel() < self.workspace_bytes:
             return False
+        if not buffer.is_cpu:
+            return _GPU_STAMPS.get(buffer.untyped_storage()) == self._stamp
         return bool(_stamp_of(buffer).item() == self._stamp)
 
 
@@ -141,6 +146,8 @@ def _runner(
         kernel.launch(tuple(arrays))
         if stamp:
             _stamp_of(made[-1]).fill_(stamp)
+            if not made[-1].is_cpu:
+                _GPU_STAMPS[made[-1].untyped_storage()] = stamp
         return pack(made) if pack else made
 
     return run

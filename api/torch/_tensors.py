@@ -115,16 +115,10 @@ def view(value: Any) -> AnyArray:
         if tensor is not value:
             array.flags.writeable = False  # What is written to a copy would be lost.
         return array.view(dtype)
-    from einsmith.backends.cuda import driver
+    from einsmith.torch import _gpu
 
-    # Kernels run on the default stream, which no other stream of PyTorch's waits for.
-    stream = torch.cuda.current_stream(tensor.device)
-    if foreign := stream != torch.cuda.default_stream(tensor.device):
-        stream.synchronize()
-    device = driver.device(tensor.device.index)
-    return DeviceArray(
-        shape, dtype, strides, device, tensor.data_ptr(), tensor, foreign, tensor is value
-    )
+    device, address = _gpu.device(tensor.device.index), tensor.data_ptr()
+    return DeviceArray(shape, dtype, strides, device, address, tensor, _writeable=tensor is value)
 
 
 def adopt(array: AnyArray) -> Any:

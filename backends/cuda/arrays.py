@@ -6,22 +6,20 @@ import ctypes
 import functools
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from einsmith.backends.cuda import dlpack
+from einsmith.backends.cuda.device import LEGACY_STREAM, Device
 from einsmith.backends.dlpack import CUDA, CUDA_MANAGED
 from einsmith.frontend.ir import dtypes
 from einsmith.frontend.ir.semantics import Array
 
-if TYPE_CHECKING:
-    from einsmith.backends.cuda.device import Device
-
 Shape = tuple[int, ...]
 
 # As DLPack and the CUDA array interface number streams.
-_NO_STREAM, _LEGACY_STREAM, _PER_THREAD_STREAM = -1, 1, 2
+_NO_STREAM, _PER_THREAD_STREAM = -1, 2
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,6 +56,7 @@ class DeviceArray:
         if data.size:
             with self._device.active():
                 self._device.download(data, self._address + low)
+                self._device.mailbox.check()
         return np.asarray(np.ndarray(self.shape, self.dtype, data, -low, self.strides), dtype)
 
     @property
@@ -68,7 +67,7 @@ class DeviceArray:
             "strides": self.strides,
             "typestr": self.dtype.str,
             "data": (self._address if math.prod(self.shape) else 0, not self._writeable),
-            "stream": _LEGACY_STREAM,
+            "stream": self._device.stream(),
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -84,7 +83,10 @@ class DeviceArray:
     ) -> Any:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a DeviceArray is exported only in place")
-        if stream not in (None, _NO_STREAM, _LEGACY_STREAM, _PER_THREAD_STREAM):
+        own = self._device.stream()
+        # These two wait for the legacy stream of their own accord.
+        follow = (None, _PER_THREAD_STREAM) if own == LEGACY_STREAM else ()
+        if stream not in (_NO_STREAM, own, *follow):
             self._foreign = True
             self._wait()
         layout = dlpack.Layout(self._address, self.shape, self.strides, self.dtype)
@@ -167,7 +169,7 @@ def borrowed(value: Any) -> DeviceArray | None:
     from einsmith.backends.cuda import driver
 
     if kind is not None:
-        capsule = value.__dlpack__(stream=_LEGACY_STREAM)
+        capsule = value.__dlpack__(stream=LEGACY_STREAM)
         address, shape, strides, dtype = dlpack.layout(capsule)
         strides = strides or row_major(shape, dtype.itemsize)
         return DeviceArray(shape, dtype, strides, driver.device(ordinal), address, capsule, True)
@@ -182,7 +184,7 @@ def borrowed(value: Any) -> DeviceArray | None:
     if any(n % dtype.itemsize for n in (address, *strides)):
         raise ValueError("its elements are not aligned")
     device = driver.device(driver.owner(address))
-    foreign = interface.get("stream") != _LEGACY_STREAM
+    foreign = interface.get("stream") != LEGACY_STREAM
     array = DeviceArray(shape, dtype, strides, device, address, value, foreign, not read_only)
     if foreign:
         array._wait()

@@ -26,7 +26,7 @@ def build(job: Job, schedule: Schedule | None = None) -> Executable:
 
 
 def split(primal: Program, joint: Program) -> Passes:
-    return pipeline.split(primal, joint, PASS_HOOKS)
+    return pipeline.split(primal, joint, PASS_HOOKS, asynchronous=True)
 
 
 def stages(job: Job, architecture: str | None) -> dict[str, Callable[[], str]]:

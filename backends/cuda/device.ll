@@ -5,6 +5,7 @@
 declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
 declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
 declare void @llvm.nvvm.barrier0() convergent
+declare i32 @llvm.nvvm.barrier0.or(i32) convergent
 declare float @llvm.nvvm.atomic.load.add.f32.p0f32(float*, float)
 declare double @llvm.nvvm.atomic.load.add.f64.p0f64(double*, double)
 
@@ -36,6 +37,13 @@ define linkonce_odr i64 @gpu_failure(i64* %record) alwaysinline {
 define linkonce_odr void @gpu_barrier() alwaysinline convergent {
   call void @llvm.nvvm.barrier0()
   ret void
+}
+
+define linkonce_odr i1 @gpu_barrier_any(i1 %own) alwaysinline convergent {
+  %word = zext i1 %own to i32
+  %votes = call i32 @llvm.nvvm.barrier0.or(i32 %word)
+  %any = icmp ne i32 %votes, 0
+  ret i1 %any
 }
 
 define linkonce_odr i32 @gpu_shuffle(i32 %word, i32 %distance) alwaysinline convergent {

@@ -9,31 +9,47 @@ from typing import TYPE_CHECKING, Any, Protocol, SupportsInt
 from einsmith.lowering.target import Gpu
 
 if TYPE_CHECKING:
+    from einsmith.backends.cuda.mailbox import Mailbox
     from einsmith.backends.cuda.module import LlvmModule
+
+LEGACY_STREAM = 1
+"""The default stream, as the driver, DLPack and the CUDA array interface all number it."""
 
 Function = Callable[[int, Sequence[int]], None]
 """Queues an entry, on so many blocks, with its arguments."""
 
 
 class Device(Protocol):
-    """Work is done in the order in which it is asked for. All of it is asked for while `active`."""
+    """Work is done in the order in which it is queued on `stream`, always while `active`."""
 
     ordinal: int
     target: Gpu
+    mailbox: Mailbox
 
     def __hash__(self) -> int: ...
 
-    def active(self) -> AbstractContextManager[None]:
-        """It admits one thread at a time."""
+    def active(self) -> AbstractContextManager[None]: ...
+
+    def stream(self) -> int:
+        """The one that this thread's work goes on now."""
+
+    def is_capturing(self) -> bool:
+        """Whether that stream is recording a CUDA graph, and so cannot be waited for."""
 
     def allocate(self, size: int) -> SupportsInt:
         """Memory, which is freed when nothing refers to it. `int` gives its address."""
 
+    def clear(self, address: int, size: int) -> None: ...
+
     def upload(self, address: int, data: Any) -> None: ...
 
-    def download(self, data: Any, address: int) -> None: ...
+    def download(self, data: Any, address: int) -> None:
+        """It waits for the stream."""
 
     def copy(self, target: int, source: int, size: int) -> None: ...
+
+    def finish(self) -> None:
+        """Wait for the work on the stream."""
 
     def synchronize(self) -> None:
         """Wait for all the work on the device, that of other libraries too."""

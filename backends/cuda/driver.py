@@ -1,4 +1,4 @@
-"""A GPU, through pycuda, in the primary context and on the default stream."""
+"""A GPU for arrays that no framework owns: pycuda, on the primary context's default stream."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, SupportsInt
 
-from einsmith.backends.cuda import nvvm
-from einsmith.backends.cuda.device import Device, Function
+from einsmith.backends.cuda import loading, nvvm
+from einsmith.backends.cuda.device import LEGACY_STREAM, Device, Function
+from einsmith.backends.cuda.libcuda import NO_DRIVER
+from einsmith.backends.cuda.mailbox import Mailbox
 from einsmith.backends.cuda.module import Entry, LlvmModule
 from einsmith.backends.cuda.pool import Pool
+from einsmith.backends.llvm.failures import Failure
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import BackendError
-from einsmith.lowering.target import Gpu
 
 _DEVICE_ORDINAL = 9
-_NO_DRIVER = 'install NVIDIA\'s driver, version 580 or later, or use `.on("cpu")`'
 
 
 class OutOfMemoryError(BackendError, MemoryError):
@@ -33,11 +34,11 @@ def _cuda() -> Any:
     except ModuleNotFoundError:
         raise BackendError("running on a GPU needs pycuda", note=nvvm.INSTALL) from None
     except ImportError as error:
-        raise BackendError(f"the CUDA driver is missing: {error}", note=_NO_DRIVER) from None
+        raise BackendError(f"the CUDA driver is missing: {error}", note=NO_DRIVER) from None
     try:
         driver.init()
     except driver.Error as error:
-        raise BackendError(f"there is no GPU to run on: {error}", note=_NO_DRIVER) from None
+        raise BackendError(f"there is no GPU to run on: {error}", note=NO_DRIVER) from None
     return driver
 
 
@@ -63,17 +64,28 @@ class _Driver:
         if not 0 <= ordinal < (count := cuda.Device.count()):
             raise BackendError(f"there is no GPU {ordinal}: this machine has {count}")
         gpu = cuda.Device(ordinal)
-        name = "sm_{}{}".format(*(capability := gpu.compute_capability()))
-        known = [a for a in nvvm.ARCHITECTURES if int(a[3:]) <= int(name[3:])]
-        if not known:
-            raise BackendError(f"the {gpu.name()} is too old: {name}, not {nvvm.ARCHITECTURES[0]}")
         processors = gpu.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
-        self.ordinal, self.target = ordinal, Gpu(processors, matrix_units=capability >= (8, 0))
-        self._architecture, self._lock = known[-1], threading.RLock()
+        self.target, self._architecture = loading.target(
+            ordinal, processors, gpu.compute_capability()
+        )
+        self.ordinal, self._lock = ordinal, threading.RLock()
         self._context = gpu.retain_primary_context()
         # It is never dropped: at exit pycuda would detach a context that other libraries share.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._context))
         self._pool = Pool(cuda.mem_alloc)
+        with self.active():
+            mapped = cuda.host_alloc_flags.DEVICEMAP
+            record = cuda.pagelocked_zeros(ctypes.sizeof(Failure), "u1", mem_flags=mapped)
+            address = record.base.get_device_pointer()
+        # Nor is this, which pycuda could not free once the context is no longer current.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(record))
+        self.mailbox = Mailbox(self, Failure.from_buffer(record), address)
+
+    def stream(self) -> int:
+        return LEGACY_STREAM
+
+    def is_capturing(self) -> bool:
+        return False
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -100,6 +112,9 @@ class _Driver:
             note = f"{free:,} of its {total:,} bytes are free; drop some arrays, or use less data"
             raise OutOfMemoryError(f"the GPU has no room for {size:,} bytes", note=note) from None
 
+    def clear(self, address: int, size: int) -> None:
+        self._cuda.memset_d8_async(address, 0, size)
+
     def upload(self, address: int, data: Any) -> None:
         self._cuda.memcpy_htod(address, data)
 
@@ -109,17 +124,18 @@ class _Driver:
     def copy(self, target: int, source: int, size: int) -> None:
         self._cuda.memcpy_dtod_async(target, source, size)
 
+    def finish(self) -> None:
+        self.synchronize()
+
     def synchronize(self) -> None:
         self._cuda.Context.synchronize()
 
     def load(self, module: LlvmModule) -> list[Function]:
-        text, cached = nvvm.ptx(module.text, self._architecture)
-        STATE.count(cached)
-        loaded = self._cuda.module_from_buffer(text.encode())
+        with loading.ptx(module, self._architecture, self._cuda.get_driver_version()) as text:
+            loaded = self._cuda.module_from_buffer(text)
 
         def function(entry: Entry) -> Function:
-            count = len(entry.buffers) + 1 + len(entry.owner.parameters)
-            call = loaded.get_function(entry.name).prepare("q" * count).prepared_call
+            call = loaded.get_function(entry.name).prepare("q" * entry.argument_count).prepared_call
             block, shared = (entry.threads, 1, 1), entry.kernel.on_chip_bytes
 
             def launch(blocks: int, words: Sequence[int]) -> None:

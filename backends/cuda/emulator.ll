@@ -203,6 +203,20 @@ define void @gpu_barrier() {
   ret void
 }
 
+@vote = internal global i1 false
+
+define i1 @gpu_barrier_any(i1 %own) {
+  store volatile i1 false, ptr @vote
+  call void @gpu_barrier()
+  %others = load volatile i1, ptr @vote
+  %either = or i1 %others, %own
+  store volatile i1 %either, ptr @vote
+  call void @gpu_barrier()
+  %any = load volatile i1, ptr @vote
+  call void @gpu_barrier()
+  ret i1 %any
+}
+
 define void @gpu_add_f32(ptr %place, float %value) {
   atomicrmw fadd ptr %place, float %value monotonic
   ret void

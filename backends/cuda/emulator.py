@@ -21,10 +21,12 @@ from llvmlite import binding
 from einsmith.backends.cpu import jit
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cuda.backend import TYPICAL, split, stages
-from einsmith.backends.cuda.device import Function
+from einsmith.backends.cuda.device import LEGACY_STREAM, Function
 from einsmith.backends.cuda.expressions import LIBDEVICE
 from einsmith.backends.cuda.launches import Executable
+from einsmith.backends.cuda.mailbox import Mailbox
 from einsmith.backends.cuda.module import Entry, LlvmModule
+from einsmith.backends.llvm.failures import Failure
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import BackendError
 from einsmith.frontend.ir.job import Job
@@ -73,6 +75,13 @@ class Emulator:
         signature = ctypes.CFUNCTYPE(word, *[word] * 3, pointer, word, pointer, word)
         self._run = signature(self._engine.get_function_address("run_grid"))
         self._stacks = np.empty(_MIN_STACKS, np.uint8)
+        self.mailbox = Mailbox(self, record := Failure(), ctypes.addressof(record))
+
+    def stream(self) -> int:
+        return LEGACY_STREAM
+
+    def is_capturing(self) -> bool:
+        return False
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -81,6 +90,9 @@ class Emulator:
 
     def allocate(self, size: int) -> _Memory:
         return _Memory(size)
+
+    def clear(self, address: int, size: int) -> None:
+        ctypes.memset(address, 0, size)
 
     def upload(self, address: int, data: Any) -> None:
         view = np.frombuffer(data, np.uint8)
@@ -93,8 +105,10 @@ class Emulator:
     def copy(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)
 
-    def synchronize(self) -> None:
+    def finish(self) -> None:
         """Nothing is ever queued."""
+
+    synchronize = finish
 
     def load(self, module: LlvmModule) -> list[Function]:
         code, cached = jit.object_code(module.text)

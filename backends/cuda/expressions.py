@@ -10,7 +10,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -35,7 +35,16 @@ from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.dtypes import F16, F32, DType
 from einsmith.frontend.ir.nodes import MAX_RAGGED_EXTENT, ZERO, Expr, Interval
 from einsmith.frontend.ir.sites import Site
-from einsmith.lowering.loop_ir.loops import Buffer, Collective, Load, Store, lane_of
+from einsmith.lowering.loop_ir.loops import (
+    BARRIER,
+    Buffer,
+    Collective,
+    For,
+    Load,
+    Store,
+    lane_of,
+    statements,
+)
 from einsmith.lowering.target import Gpu
 
 LIBDEVICE = (*LIBM, "fabs", "floor", "ceil", "rint", "sqrt")
@@ -68,6 +77,17 @@ class GpuCode(Code):
         return functools.reduce(self.b.or_, lanes)
 
 
+class Reports(NamedTuple):
+    """Where a failed assertion is recorded."""
+
+    failure: Value
+    """For the threads of this call, in the GPU's memory."""
+    mailbox: Value
+    """For the host, in its memory."""
+    first_site: Value
+    """What the mailbox adds to the numbers of this module's sites."""
+
+
 class GpuExpressions(Expressions):
     narrow_scalars = True
 
@@ -75,14 +95,14 @@ class GpuExpressions(Expressions):
         self,
         code: Code,
         pointers: Mapping[Buffer, Value],
-        failure: Value,
+        reports: Reports,
         sites: Sites,
         gpu: Gpu,
         asserts: bool,
     ) -> None:
-        """`asserts` says whether any kernel of the module does, and so whether `failure` exists."""
+        """`asserts` says whether any kernel of the module does, and so whether `reports` exist."""
         super().__init__(code, pointers)
-        self._failure, self._sites, self._gpu = failure, sites, gpu
+        self._reports, self._sites, self._gpu = reports, sites, gpu
         self._asserts, self._failed = asserts, code.variable(I1)
         code.b.store(I1(0), self._failed)
 
@@ -114,26 +134,39 @@ class GpuExpressions(Expressions):
 
     def fail(self, site: Site, index: Value, extent: Value) -> None:
         """The thread goes on, as the others may be waiting for it."""
-        self._sites.record(self.code, self._failure, site, index, extent)
+        failure, mailbox, first_site = self._reports
+        # Only one thread of a call goes on to the mailbox, as the host's memory is far away.
+        with self.code.b.if_then(self._sites.record(self.code, failure, site, index, extent)):
+            self._sites.record(self.code, mailbox, site, index, extent, first_site)
         self.code.b.store(I1(1), self._failed)
 
     @contextlib.contextmanager
-    def counting(self, start: Expr, stop: Expr) -> Iterator[tuple[Value, Any]]:
+    def counting(
+        self, start: Expr, stop: Expr, loop: For | None = None
+    ) -> Iterator[tuple[Value, Any]]:
         """A loop whose length depends on data ends once a check has failed.
 
         A CPU stops at the failure, but a thread here goes on with the bad value, which as a limit
         could keep it busy for days. The record is read before the loop, and shows the failures of
         earlier kernels and, after a barrier, of this block. `_failed` adds the thread's own.
+        Threads must leave a loop that holds a barrier together, so there they vote.
         """
         code, b = self.code, self.code.b
         may_be_endless = stop.reads_memory or stop.bounds[1] >= _LONG_LOOP
+        may_be_endless |= loop is not None and loop.until is not None
         stops_at_failure = self._asserts and may_be_endless
         if stops_at_failure:
-            recorded = b.icmp_unsigned("!=", code.call("gpu_failure", I64, self._failure), I64(0))
+            recorded = b.icmp_unsigned(
+                "!=", code.call("gpu_failure", I64, self._reports.failure), I64(0)
+            )
             b.store(recorded, self._failed)
         with super().counting(start, stop) as (index, after):
             if stops_at_failure:
-                with b.if_then(b.load(self._failed)):
+                failed = b.load(self._failed)
+                inside = statements(() if loop is None else loop.body)
+                if any(isinstance(s, Collective) and s.op == BARRIER.op for s in inside):
+                    failed = code.call("gpu_barrier_any", I1, failed)
+                with b.if_then(failed):
                     b.branch(after)
             yield index, after
 

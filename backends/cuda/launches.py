@@ -6,16 +6,18 @@ import ctypes
 import struct
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from einsmith.backends import PASS_HOOKS, Launch
 from einsmith.backends.cuda import arrays
 from einsmith.backends.cuda.arrays import DeviceArray
 from einsmith.backends.cuda.device import Device, Function
+from einsmith.backends.cuda.mailbox import is_immediate
 from einsmith.backends.cuda.module import LlvmModule
 from einsmith.backends.llvm.expressions import parameter_layout
 from einsmith.backends.llvm.failures import Failure
 from einsmith.backends.state import STATE
+from einsmith.dsl.diagnostics import BackendError
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.job import Job
 from einsmith.frontend.ir.nodes import Expr, Number
@@ -24,9 +26,15 @@ from einsmith.lowering.loop_ir.loops import Buffer, Module
 from einsmith.lowering.loop_ir.memory import ALIGNMENT
 from einsmith.lowering.schedule.choices import Schedule
 
-_Code = tuple[LlvmModule, list[Function]]
 _TEMPORARIES = -1
 """Where the allocation for a call stands among its addresses: after those of the arrays."""
+
+
+class _Code(NamedTuple):
+    module: LlvmModule
+    functions: list[Function]
+    mailbox: tuple[int, int]
+    """The arguments by which its kernels report to the host."""
 
 
 class Executable:
@@ -48,8 +56,9 @@ class Executable:
                 target = device.target if aligned else replace(device.target, vector_bytes=1)
                 loop_module = pipeline.lower(self.job, target, self._schedule, PASS_HOOKS)
                 module = LlvmModule(loop_module, target)
+                mailbox = device.mailbox.address, device.mailbox.register(module.sites)
                 with device.active():
-                    self._code[device, aligned] = module, device.load(module)
+                    self._code[device, aligned] = _Code(module, device.load(module), mailbox)
             return self._code[device, aligned]
 
 
@@ -70,21 +79,17 @@ class _Launches:
     """
 
     def __init__(self, code: _Code, values: Sequence[Number], loop_module: Module) -> None:
-        module, functions = code
-        self._code, self._values, self._rest, self.sites = (
-            code,
-            values,
-            loop_module.rest,
-            module.sites,
-        )
+        module, functions, mailbox = code
+        self._code, self._values, self._rest = code, values, loop_module.rest
+        self.asserts = bool(module.sites)
         known = dict(zip(loop_module.parameters, values))
 
         def size(e: Expr) -> int:
             return int(rewrite.evaluate(e, known))
 
         layout = parameter_layout(loop_module.parameters)
-        self.words = struct.unpack("q" * len(layout), struct.pack(layout, *values))
-        shared_start = ALIGNMENT if self.sites else 0
+        self.words = *mailbox, *struct.unpack("q" * len(layout), struct.pack(layout, *values))
+        shared_start = ALIGNMENT if self.asserts else 0
         self.size = private_start = shared_start + size(loop_module.shared_bytes)
 
         def place(buffer: Buffer, private: Container[Buffer] = ()) -> tuple[int, int]:
@@ -112,18 +117,19 @@ class _Launches:
     def run(self, device: Device, addresses: list[int]) -> None:
         memory = device.allocate(self.size) if self.size else 0
         addresses = [*addresses, int(memory)]
-        if self.sites:
-            device.upload(int(memory), failure := Failure())
+        if self.asserts:
+            device.clear(int(memory), ctypes.sizeof(Failure))
         for kernel in self.kernels:
             pointers = [addresses[n] + offset for n, offset in kernel.places]
             kernel.function(kernel.blocks, (*pointers, *self.words))
-        if self.sites:
-            device.download(failure, int(memory))
-            if failure[0]:
-                raise self.sites.error(*failure)
         if self._rest:
+            if device.is_capturing():
+                message = "a CUDA graph cannot capture the gradient of a scan that stops early"
+                raise BackendError(message, note="the host must wait for the number of its steps")
             source, *handed = (addresses[n] + offset for n, offset in self._handed)
             device.download(size := ctypes.c_int64(), source)
+            # After a failure, even that of the forward pass, the size may be anything.
+            device.mailbox.check()
             _Launches(self._code, [*self._values, size.value], self._rest).run(device, handed)
 
 
@@ -150,14 +156,25 @@ class _Launch:
         key = device, aligned
         if key not in self._launches:
             code = self._executable.code(*key)
-            self._launches[key] = _Launches(code, self._values, code[0].loop_module)
+            self._launches[key] = _Launches(code, self._values, code.module.loop_module)
+        launches, first = self._launches[key], self._first_output
+        fetched = [pair for pair in zip(given[first:], placed[first:]) if pair[0] is not pair[1]]
+        # Another runtime on the same GPU has streams and an allocator of its own.
+        mixed = any(array._device is not device for array in resident)
         with device.active():
-            self._launches[key].run(device, addresses)
-            for array, copy in zip(given[self._first_output :], placed[self._first_output :]):
-                if array is not copy and array.size:
-                    device.download(arrays.host_bytes(array), copy._address)
-            if any(array._foreign for array in resident):
+            if mixed:
                 device.synchronize()
+            device.mailbox.check()
+            launches.run(device, addresses)
+            if mixed or any(array._foreign for array in resident):
+                device.synchronize()
+                device.mailbox.check(earlier=not launches.asserts)
+            elif fetched or (launches.asserts and is_immediate() and not device.is_capturing()):
+                device.finish()
+                device.mailbox.check(earlier=not launches.asserts)
+            for array, copy in fetched:
+                if array.size:
+                    device.download(arrays.host_bytes(array), copy._address)
 
 
 def _placed(device: Device, array: Any, read: bool) -> DeviceArray:

@@ -1,6 +1,7 @@
 """The loop IR as an NVVM module, with an entry point for each kernel.
 
-An entry takes a pointer for each of its buffers, one to the record of a failure, and then the
+An entry takes a pointer for each of its buffers, then one to the call's record of a failure, one to
+the device's mailbox and the number that its sites start from there, and then the
 parameters. Each is 64 bits wide. No symbol carries a user's name.
 """
 
@@ -12,7 +13,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from einsmith.backends.cuda.expressions import GpuCode, GpuExpressions
+from einsmith.backends.cuda.expressions import GpuCode, GpuExpressions, Reports
 from einsmith.backends.llvm.code import I8, I32, I64, memory_type
 from einsmith.backends.llvm.failures import Sites
 from einsmith.backends.llvm.statements import emit_block
@@ -51,6 +52,10 @@ class Entry:
     max_blocks: int
     """If there are more tasks, a block takes several."""
 
+    @property
+    def argument_count(self) -> int:
+        return len(self.buffers) + len(Reports._fields) + len(self.owner.parameters)
+
 
 class LlvmModule:
     """`text` is the LLVM IR, and `sites` are the checks that a recorded failure refers to."""
@@ -71,7 +76,7 @@ class LlvmModule:
         max_blocks = _BLOCKS_PER_PROCESSOR * self._gpu.processors if kernel.private else MAX_BLOCKS
         entry = Entry(name, kernel, owner, buffers, kernel.thread.extent.bounds[1], max_blocks)
         types = [memory_type(buffer.dtype).as_pointer() for buffer in buffers]
-        types += [I64.as_pointer(), *[I64] * len(owner.parameters)]
+        types += [I64.as_pointer(), I64.as_pointer(), I64, *[I64] * len(owner.parameters)]
         function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), types), name)
         max_resident = 1 if kernel.all_registers else _RESIDENT_BLOCKS
         resident = min(_RESIDENT_THREADS // entry.threads, max_resident)
@@ -86,8 +91,9 @@ class LlvmModule:
         # On a written buffer, `noalias` would let accesses move across barriers.
         for buffer in pointers.keys() - loops.written(kernel.body):
             pointers[buffer].add_attribute("noalias")
-        failure, *words = function.args[len(pointers) :]
-        emit = GpuExpressions(code, pointers, failure, self.sites, self._gpu, self._asserts)
+        failure, mailbox, first_site, *words = function.args[len(pointers) :]
+        reports = Reports(failure, mailbox, first_site)
+        emit = GpuExpressions(code, pointers, reports, self.sites, self._gpu, self._asserts)
         emit.bind(entry.owner.parameters, words)
         block = Param("block", thread.dtype, 0, (0, entry.max_blocks - 1))
         # The emulator measures the frame at `gpu_thread`, so no effect may come before it.

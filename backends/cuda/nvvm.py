@@ -24,14 +24,14 @@ _OPTIONS = ("-ftz=1", "-fma=0")
 @functools.cache
 def _library() -> tuple[ctypes.CDLL, Path, Path]:
     """libNVVM, its path, and that of libdevice: from its wheel, or else from a CUDA toolkit."""
-    roots = [Path(folder, "nvidia", "cu13") for folder in sys.path]
+    roots = [Path(folder, "nvidia", name) for name in ("cu13", "cuda_nvcc") for folder in sys.path]
     roots.append(Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda"))
     for root in roots:
         libdevice = root / "nvvm" / "libdevice" / "libdevice.10.bc"
-        found = [p for f in ("nvvm/lib64", "lib", "lib64") for p in root.glob(f"{f}/libnvvm.so.4")]
+        found = [p for f in ("nvvm/lib64", "lib", "lib64") for p in root.glob(f"{f}/libnvvm.so*")]
         if found and libdevice.exists():
             return ctypes.CDLL(str(found[0])), found[0], libdevice
-    note = f"{INSTALL}, or set CUDA_HOME to a CUDA 12 or 13 toolkit"
+    note = "`pip install 'nvidia-nvvm==13.0.*'`, or set CUDA_HOME to a CUDA 12 or 13 toolkit"
     raise BackendError("compiling for a GPU needs libNVVM", note=note)
 
 

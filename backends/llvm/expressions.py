@@ -44,6 +44,7 @@ from einsmith.frontend.ir.sites import Site
 from einsmith.lowering.loop_ir.loops import (
     Buffer,
     Collective,
+    For,
     Lane,
     LaneReduce,
     LazySelect,
@@ -109,7 +110,9 @@ class Expressions(abc.ABC):
         """The values of the statement's results. Only a GPU has collectives."""
         raise NotImplementedError
 
-    def counting(self, start: Expr, stop: Expr) -> AbstractContextManager[tuple[Value, Any]]:
+    def counting(
+        self, start: Expr, stop: Expr, loop: For | None = None
+    ) -> AbstractContextManager[tuple[Value, Any]]:
         """A loop from `start` up to `stop`. It gives the index, and the block after the loop."""
         narrow = self.narrow_scalars and all(indices.is_narrow(e.bounds) for e in (start, stop))
         return self.code.counting(self(start), self(stop), 32 if narrow else 64)

@@ -63,7 +63,7 @@ def _for(emit: Expressions, loop: For) -> None:
         return
     last = emit(index.extent - 1) if loop.reverse else None
     with (
-        emit.counting(ZERO, index.extent) as (count, after),
+        emit.counting(ZERO, index.extent, loop) as (count, after),
         emit.at(index, code.b.sub(last, count) if loop.reverse else count),
     ):
         emit_block(emit, loop.body)

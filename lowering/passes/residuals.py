@@ -9,7 +9,8 @@ Inputs and outputs cost nothing to keep. A reduction or a scan is saved unless i
 than the arguments, as the scores of attention are. An element-wise stage is saved only if it is
 both small and slow to compute.
 
-The backward pass repeats the forward pass's assertions only if it reads none of its results.
+The backward pass repeats the forward pass's assertions only if it reads none of its results, or if
+it may run after their failure and has a loop that bad data could make endless.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.job import Passes
 from einsmith.frontend.ir.nodes import Reduce, Tensor
 from einsmith.lowering import cost
+from einsmith.lowering.schedule.groups import Group
 
 _SMALL_BYTES = 1 << 16
 _SLOW_CYCLES = 10
@@ -28,7 +30,7 @@ _TERMS_PER_RATIO = 32
 """A sum of 320 terms may be 10 times that size."""
 
 
-def split_at_residuals(primal: ir.Program, joint: ir.Program) -> Passes:
+def split_at_residuals(primal: ir.Program, joint: ir.Program, asynchronous: bool = False) -> Passes:
     cotangents = joint.inputs[len(primal.inputs) :]
     gradients = joint.outputs[len(primal.outputs) :]
     backward_only = _dependents(joint, {*cotangents, *gradients})
@@ -46,9 +48,11 @@ def split_at_residuals(primal: ir.Program, joint: ir.Program) -> Passes:
     made = set(ir.assertions(primal.body)) - backward_only
     available = [*primal.outputs, *worth_saving]
     # A framework may drop a forward pass that nothing reads, and its assertions with it.
-    may_not_run = ir.needed(joint.body, gradients, available).isdisjoint(available)
+    repeats = ir.needed(joint.body, gradients, available).isdisjoint(available)
+    if asynchronous and Group(ir.prune(joint.body, gradients, available), ()).loops_on_data:
+        repeats = True
     checks = ir.assertions_for(joint.body, gradients, available)
-    results = [*gradients, *(check for check in checks if may_not_run or check not in made)]
+    results = [*gradients, *(check for check in checks if repeats or check not in made)]
     needed = ir.needed(joint.body, results, available)
     # A scan that runs again must find its own exit again.
     while stops := {

@@ -135,6 +135,7 @@ op follow(links: i64[N], w: T[N], start: i64[]) -> total {
 """
 
 
+@pytest.mark.pitfall
 def test_a_step_that_never_runs_raises_nothing(on):
     links, w = np.array([2, -1, 3, 1, 9]), np.array([1.0, 10.0, 100.0, 1000.0, 5.0])
     f = on(op(FOLLOW))
@@ -148,11 +149,11 @@ def test_a_step_that_never_runs_raises_nothing(on):
 def test_an_input_may_be_shorter_than_the_scan(on):
     f = op("""
     op f(x: T[N]) -> y {
-        scan t < 1000000 {
+        scan t < 2000000000 {
             v[t] = x[t]
             stop if v[t] < 0
         }
-        y = v[999999]
+        y = v[1999999999]
     }""")
     same(on(f)(np.array([1.0, -2.0, 3.0])), -2.0)
     with pytest.raises(es.BoundsError):

@@ -36,7 +36,7 @@ CASES = {
         "op f(scores: T[B, N]; k = 3) -> y {{ {}\ny[b, r] = scores[b, best[b, r]] ** 3 }}",
         "best[b, r < k] = argmax[j](scores[b, j], r)",
         [normal(2, 7)],
-        lambda x: -np.sort(-x)[:, :3] ** 3,
+        lambda x: -(np.sort(-x)[:, :3] ** 3),
     ),
     "median": (
         "op f(x: T[H, W]) -> median {{ {} }}",

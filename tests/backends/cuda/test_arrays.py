@@ -113,8 +113,9 @@ def test_a_foreign_stream_is_waited_for(device, monkeypatch):
 
 def test_an_id_out_of_range_is_an_error_and_the_next_call_works(device):
     table = es.to_gpu(normal(5, 3))
-    with pytest.raises(es.BoundsError, match="index 9 is out of range"):
-        TOUR.embedding(table, es.to_gpu([1, 9]))
+    y = TOUR.embedding(table, es.to_gpu([1, 9]))
+    with pytest.raises(es.BoundsError, match=r"(?s)index 9 is out of range.*an earlier call"):
+        np.asarray(y)
     same(np.asarray(TOUR.embedding(table, es.to_gpu([1, 4]))), normal(5, 3)[[1, 4]])
 
 

@@ -85,7 +85,7 @@ def test_missing_libnvvm_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(nvvm, "_library", nvvm._library.__wrapped__)
     monkeypatch.setattr(nvvm, "sys", type("sys", (), {"path": []}))
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    with pytest.raises(es.BackendError, match=r"(?s)needs libNVVM.*einsmith\[cuda\]"):
+    with pytest.raises(es.BackendError, match=r"(?s)needs libNVVM.*pip install .nvidia-nvvm"):
         ptx(TOUR.softmax, shaped(2, 2))
 
 

@@ -1,0 +1,105 @@
+"""A GPU that a framework drives. Work goes on its current stream, and memory comes from it.
+
+This needs the driver and libNVVM, but neither pycuda nor a toolkit. A launch allocates only through
+the framework and never waits, so a CUDA graph can capture it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, SupportsInt
+
+from einsmith.backends.cuda import libcuda, loading
+from einsmith.backends.cuda.device import LEGACY_STREAM, Function
+from einsmith.backends.cuda.libcuda import call, query
+from einsmith.backends.cuda.mailbox import Mailbox
+from einsmith.backends.cuda.module import Entry, LlvmModule
+from einsmith.backends.llvm.failures import Failure
+
+
+class Guest:
+    def __init__(
+        self, ordinal: int, stream: Callable[[], int], allocate: Callable[[int], SupportsInt]
+    ) -> None:
+        """Memory from `allocate` must outlast the work that is on `stream` when it is freed."""
+        self.ordinal, self._stream, self._allocate = ordinal, stream, allocate
+        call("cuInit", 0)
+        gpu = query("cuDeviceGet", ordinal)
+        wanted = libcuda.MULTIPROCESSOR_COUNT, libcuda.CAPABILITY_MAJOR, libcuda.CAPABILITY_MINOR
+        processors, major, minor = (query("cuDeviceGetAttribute", n, gpu) for n in wanted)
+        self.target, self._architecture = loading.target(ordinal, processors, (major, minor))
+        self._context = query("cuDevicePrimaryCtxRetain", gpu)
+        with self.active():
+            host = query("cuMemHostAlloc", ctypes.sizeof(Failure), libcuda.MEMHOSTALLOC_DEVICEMAP)
+            address = query("cuMemHostGetDevicePointer_v2", host, 0)
+        self.mailbox = Mailbox(self, Failure.from_address(host), address)
+
+    def stream(self) -> int:
+        return self._stream() or LEGACY_STREAM
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            query("cuCtxPopCurrent_v2")
+
+    def allocate(self, size: int) -> SupportsInt:
+        return self._allocate(size)
+
+    def clear(self, address: int, size: int) -> None:
+        call("cuMemsetD8Async", address, 0, size, self.stream())
+
+    def upload(self, address: int, data: Any) -> None:
+        """The driver has copied pageable memory aside by the time that this returns."""
+        call("cuMemcpyHtoDAsync_v2", address, *_span(data), self.stream())
+
+    def download(self, data: Any, address: int) -> None:
+        host, size = _span(data)
+        call("cuMemcpyDtoHAsync_v2", host, address, size, self.stream())
+        self.finish()
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        call("cuMemcpyDtoDAsync_v2", target, source, size, self.stream())
+
+    def is_capturing(self) -> bool:
+        call("cuStreamIsCapturing", self.stream(), status := ctypes.c_int())
+        return bool(status.value)
+
+    def finish(self) -> None:
+        call("cuStreamSynchronize", self.stream())
+
+    def synchronize(self) -> None:
+        call("cuCtxSynchronize")
+
+    def load(self, module: LlvmModule) -> list[Function]:
+        version = query("cuDriverGetVersion")
+        with loading.ptx(module, self._architecture, version) as text:
+            loaded = query("cuModuleLoadData", text)
+        return [self._function(loaded, entry) for entry in module.entries]
+
+    def _function(self, loaded: int, entry: Entry) -> Function:
+        handle = query("cuModuleGetFunction", loaded, entry.name.encode())
+        words_type = ctypes.c_int64 * entry.argument_count
+        size = ctypes.c_size_t(ctypes.sizeof(words_type))
+
+        def launch(blocks: int, words: Sequence[int]) -> None:
+            packed = words_type(*words)
+            extra = (ctypes.c_void_p * 5)(
+                *(libcuda.PARAM_BUFFER_POINTER, ctypes.addressof(packed)),
+                *(libcuda.PARAM_BUFFER_SIZE, ctypes.addressof(size)),
+                libcuda.PARAM_END,
+            )
+            shape = blocks, 1, 1, entry.threads, 1, 1, entry.kernel.on_chip_bytes
+            call("cuLaunchKernel", handle, *shape, self.stream(), None, extra)
+
+        return launch
+
+
+def _span(data: Any) -> tuple[int, int]:
+    """The address and the size of a writeable buffer."""
+    view = memoryview(data)
+    return ctypes.addressof(ctypes.c_char.from_buffer(view)), view.nbytes
