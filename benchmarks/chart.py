@@ -10,14 +10,17 @@ from workloads import GROUPS
 
 def draw(scores: Mapping[str, float], file: str) -> None:
     with pyplot.rc_context({"svg.fonttype": "none", "font.size": 10}):
-        figure, axes = pyplot.subplots(figsize=(7, 4.6), layout="constrained")
+        figure, axes = pyplot.subplots(figsize=(7, 0.8 + 0.21 * len(scores)), layout="constrained")
         for group, names in GROUPS.items():
             bars = axes.barh(names, [scores[name] - 1 for name in names], left=1, label=group)
             axes.bar_label(bars, [f"{scores[name]:.1f}" for name in names], padding=3)
         axes.axvline(1, color="black", linewidth=1)
-        axes.set(xscale="log", xlim=(0.7, 24), ylim=(len(scores) - 0.4, -0.6))
+        # The margins leave room for the labels at the ends of the bars.
+        low, high = min(*scores.values(), 1) / 1.4, max(scores.values()) * 1.4
+        axes.set(xscale="log", xlim=(low, high), ylim=(len(scores) - 0.4, -0.6))
         axes.set_xlabel("Times as fast as the fastest of PyTorch, torch.compile and jax.jit")
-        axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
+        ticks = [tick for tick in (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50) if low < tick < high]
+        axes.set_xticks(ticks, map(str, ticks))
         axes.minorticks_off()
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.legend(frameon=False, loc="upper right")

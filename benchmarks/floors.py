@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+from workloads import MODEL
 
 from einsmith import get_num_threads
 from einsmith.backends.cpu import jit
@@ -16,6 +17,7 @@ from einsmith.backends.cpu.host import host
 
 _CHAINS = 12
 _TRIES = 7
+_PACKED_LENGTHS = MODEL["packed_attention"].known["lengths"]
 
 
 def _streaming(size: int, moves: int = 5, arrays: int = 4) -> tuple[float, int, int]:
@@ -48,8 +50,19 @@ _WORK = {
     # Neither the sum nor the maximum is fused, so each takes the place of two operations.
     "max_plus": _arithmetic(4 * 256**3),
     "cost_volume": _arithmetic(3 * 2 * 4 * 64 * 48 * 64 * 49),
+    "window_attention": _arithmetic(6 * 2 * 8 * 4096 * 128 * 64),
+    "packed_attention": _arithmetic(6 * 2 * 8 * sum(n * n / 2 for n in _PACKED_LENGTHS) * 64),
+    "experts": _arithmetic(3 * 2 * 1024 * 2 * 512 * 512),
+    # A step reads the state with the key, updates it, and reads it with the query.
+    "delta_rule": _arithmetic(3 * 2 * 3 * 8 * 512 * 64 * 64),
+    "cholesky": _arithmetic(4 * 512**3 / 3),
+    "sort": _streaming(256 * 4096, 2, 2),
+    "top_k": _streaming(64 * 32000, 1, 1),
 }
-"""For each standard workload: its operations, and the `f32` elements that it moves and holds."""
+"""For each standard workload: its operations, and the `f32` elements that it moves and holds.
+
+Products of `i8` and `bf16` have none, as the peak is measured only for `f32`.
+"""
 
 
 def _probe(setup: str, body: str, end: str = "") -> Callable[[int, int, int], None]:
@@ -127,7 +140,9 @@ def bandwidth(size: int) -> float:
     return size / min(_seconds(_probe("", body), own, vectors // n, passes) for body, n in probes)
 
 
-def floor(name: str) -> float:
-    """In seconds."""
+def floor(name: str) -> float | None:
+    """In seconds, if the workload has one."""
+    if name not in _WORK:
+        return None
     operations, moved, held = _WORK[name]
     return max(operations / peak(), 4 * moved / bandwidth(4 * held))

@@ -113,7 +113,9 @@ def _table(names: Sequence[str], contestants: Mapping[str, Connection]) -> dict[
         cells = [f"{1e3 * seconds[c]:.3g}" if c in seconds else "not run" for c in (*OURS, *PEERS)]
         ours, _ = map(seconds.pop, OURS)
         scores[name] = min(seconds.values(), default=math.nan) / ours
-        cells += [f"{scores[name]:.2f}", *([f"{ours / floor(name):.2f}"] if floors else [])]
+        cells.append(f"{scores[name]:.2f}")
+        if floors:
+            cells.append(f"{ours / least:.2f}" if (least := floor(name)) else "")
         print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
     return scores
 
@@ -121,6 +123,7 @@ def _table(names: Sequence[str], contestants: Mapping[str, Connection]) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--group", choices=GROUPS, help="run one group of the standard workloads")
     parser.add_argument("--second", action="store_true", help="run other sizes, types and ops")
     parser.add_argument("--small", action="store_true", help="run workloads of microseconds")
     parser.add_argument("--peers", nargs="+", choices=PEERS)
@@ -133,7 +136,7 @@ def main() -> None:
     peers = arguments.peers or (PEERS[:2] if arguments.gpu else PEERS)
     chosen = {"gpu": GPU, "second": SECOND, "small": SMALL}
     names = arguments.workloads or next(
-        (v for k, v in chosen.items() if vars(arguments)[k]), STANDARD
+        (v for k, v in chosen.items() if vars(arguments)[k]), GROUPS.get(arguments.group, STANDARD)
     )
     contestants = {contestant: _start(contestant) for contestant in (*OURS, *peers)}
     try:

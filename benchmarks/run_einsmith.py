@@ -12,12 +12,14 @@ from workloads import Workload, first
 import einsmith as es
 
 on_host = np.asarray
+_SOURCES = ("../examples/tour.ein", "../examples/models.ein", "rope.ein")
 
 
 def find(workload: Workload) -> es.Op:
-    source = "rope.ein" if workload.kind == "rope" else "../examples/tour.ein"
-    module = es.std if workload.op.startswith("std.") else es.load(Path(__file__).parent / source)
-    return module[workload.kind]
+    if workload.op.startswith("std."):
+        return es.std[workload.kind]
+    modules = (es.load(Path(__file__).parent / source) for source in _SOURCES)
+    return next(module[workload.kind] for module in modules if workload.kind in list(module))
 
 
 def prepare(workload: Workload, contestant: str) -> Callable[[], list[Any]]:

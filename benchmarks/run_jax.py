@@ -96,6 +96,47 @@ def _adam(weight: Array, grad: Array, m: Array, v: Array, step: Array) -> tuple[
     return weight - 1e-3 * change, m, v
 
 
+def _window_attention(q: Array, k: Array, v: Array, window: int) -> Array:
+    """Each block of `window` queries attends to itself and to the block before it."""
+
+    def blocks(x: Array) -> Array:
+        return x.reshape(len(x), -1, window, x.shape[-1])
+
+    def pairs(x: Array) -> Array:
+        before = jnp.pad(x[:, :-window], [(0, 0), (window, 0), (0, 0)])
+        return jnp.concatenate([blocks(before), blocks(x)], 2)
+
+    i = jnp.arange(q.shape[1]).reshape(-1, window, 1)
+    j = i[:, :1] + jnp.arange(-window, window)
+    mask = (j >= 0) & (j <= i) & (i - j < window)
+    scores = jnp.where(mask, blocks(q) @ pairs(k).mT / q.shape[-1] ** 0.5, -jnp.inf)
+    return (jax.nn.softmax(scores) @ pairs(v)).reshape(v.shape)
+
+
+def _packed_attention(q: Array, k: Array, v: Array, _: Array, lengths: list[int]) -> Array:
+    sequences = zip(*(lax.split(x, lengths, 1) for x in (q, k, v)))
+    return jnp.concatenate([_attention(*each) for each in sequences], 1)
+
+
+def _experts(x: Array, w: Array, gate: Array, chosen: Array, counts: list[int]) -> Array:
+    order = chosen.ravel().argsort()
+    tokens = order // chosen.shape[1]
+    groups = lax.split(x[tokens], counts)
+    ys = jnp.concatenate([group @ own.T for group, own in zip(groups, jnp.unstack(w))])
+    return jnp.zeros((len(x), w.shape[1]), x.dtype).at[tokens].add(ys * gate.ravel()[order, None])
+
+
+def _delta_rule(q: Array, k: Array, v: Array, beta: Array) -> Array:
+    def step(state: Array, inputs: list[Array]) -> tuple[Array, Array]:
+        qt, kt, vt, bt = inputs
+        error = bt[:, None] * (vt - (state * kt[..., None]).sum(1))
+        state += kt[..., None] * error[:, None]
+        return state, (state * qt[..., None]).sum(1)
+
+    start = jnp.zeros((len(q), k.shape[2], v.shape[2]), q.dtype)
+    return lax.scan(step, start, [x.swapaxes(0, 1) for x in (q, k, v, beta)])[1].swapaxes(0, 1)
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "batch_dot": lambda a, b, transpose_b=False: a @ (b.mT if transpose_b else b),
     "dense_gelu": lambda x, w, bias: jax.nn.gelu(x @ w.T + bias, approximate=False),
@@ -121,6 +162,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gaussian_sum": lambda x, y, w: (w * jnp.exp(-((x[:, None] - y) ** 2).sum(-1))).sum(-1),
     "max_plus": lambda a, b: (a[:, :, None] + b).max(1),
     "cost_volume": _cost_volume,
+    "window_attention": _window_attention,
+    "packed_attention": _packed_attention,
+    "experts": _experts,
+    "int8_dense": lambda x, w, scale: jnp.dot(x, w.T, preferred_element_type=jnp.int32) * scale,
+    "delta_rule": _delta_rule,
+    "cholesky": lambda a: jnp.linalg.cholesky(a, symmetrize_input=False),
+    "sort": jnp.sort,
+    "top_k": lambda x, k: tuple(lax.top_k(x, k)),
 }
 
 
@@ -132,7 +181,7 @@ def prepare(workload: Workload, contestant: str) -> Callable[[], list[Any]]:
     inputs, count = [jnp.asarray(array) for array in workload.inputs()], workload.trainable
 
     def function(*inputs: Array) -> Any:
-        return FUNCTIONS[workload.kind](*inputs, **workload.attributes)
+        return FUNCTIONS[workload.kind](*inputs, **workload.attributes, **workload.known)
 
     if not count:
         forward = jax.jit(function)

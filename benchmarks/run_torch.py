@@ -57,6 +57,43 @@ def _adam(weight: Tensor, grad: Tensor, m: Tensor, v: Tensor, step: Tensor) -> t
     return weight - 1e-3 * change, m, v
 
 
+def _window_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """Each block of `window` queries attends to itself and to the block before it."""
+
+    def pairs(x: Tensor) -> Tensor:
+        blocks = x.unflatten(1, (-1, window))
+        return torch.cat([functional.pad(blocks[:, :-1], (0, 0, 0, 0, 1, 0)), blocks], 2)
+
+    i = torch.arange(q.shape[1]).view(1, -1, window, 1)
+    j = i[:, :, :1] + torch.arange(-window, window)
+    mask = (j >= 0) & (j <= i) & (i - j < window)
+    blocks = q.unflatten(1, (-1, window))
+    return functional.scaled_dot_product_attention(blocks, pairs(k), pairs(v), mask).flatten(1, 2)
+
+
+def _packed_attention(q: Tensor, k: Tensor, v: Tensor, _: Tensor, lengths: list[int]) -> Tensor:
+    # The fused kernel takes only four axes.
+    sequences = zip(*(x[None].split(lengths, 2) for x in (q, k, v)))
+    ys = [functional.scaled_dot_product_attention(*each, is_causal=True) for each in sequences]
+    return torch.cat(ys, 2).squeeze(0)
+
+
+def _experts(x: Tensor, w: Tensor, gate: Tensor, chosen: Tensor, counts: list[int]) -> Tensor:
+    order = chosen.flatten().argsort()
+    tokens = order // chosen.shape[1]
+    groups = x.index_select(0, tokens).split(counts)
+    ys = torch.cat([functional.linear(*pair) for pair in zip(groups, w.unbind())])
+    return x.new_zeros(len(x), w.shape[1]).index_add(0, tokens, ys * gate.flatten()[order, None])
+
+
+def _delta_rule(q: Tensor, k: Tensor, v: Tensor, beta: Tensor) -> Tensor:
+    state, ys = q.new_zeros(len(q), k.shape[2], v.shape[2]), []
+    for qt, kt, vt, bt in zip(*(x.split(1, 1) for x in (q, k, v, beta[..., None]))):
+        state = torch.baddbmm(state, kt.mT, bt * (vt - torch.bmm(kt, state)))
+        ys.append(torch.bmm(qt, state))
+    return torch.cat(ys, 1)
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "batch_dot": lambda a, b, transpose_b=False: a @ (b.mT if transpose_b else b),
     "dense_gelu": lambda x, w, bias: functional.gelu(functional.linear(x, w, bias)),
@@ -86,6 +123,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gaussian_sum": lambda x, y, w: (w * torch.exp(-((x[:, None] - y) ** 2).sum(-1))).sum(-1),
     "max_plus": lambda a, b: (a[:, :, None] + b).max(1).values,
     "cost_volume": _cost_volume,
+    "window_attention": _window_attention,
+    "packed_attention": _packed_attention,
+    "experts": _experts,
+    "int8_dense": lambda x, w, scale: torch._int_mm(x, w.T) * scale,
+    "delta_rule": _delta_rule,
+    "cholesky": torch.linalg.cholesky,
+    "sort": lambda x: x.sort(stable=True),
+    "top_k": lambda x, k: x.topk(k),
 }
 
 
@@ -113,12 +158,13 @@ def prepare(workload: Workload, contestant: str) -> Callable[[], list[Any]]:
     trained = [tensor.requires_grad_() for tensor in inputs[: workload.trainable]]
     function = find(workload) if contestant == "einsmith" else FUNCTIONS[workload.kind]
     function = torch.compile(function) if contestant == "compile" else function
+    attributes = workload.attributes | ({} if contestant == "einsmith" else workload.known)
     if not trained:
-        return lambda: [first(function(*inputs, **workload.attributes))]
-    seed = place(workload.cotangent(first(function(*inputs, **workload.attributes)).shape))
+        return lambda: [first(function(*inputs, **attributes))]
+    seed = place(workload.cotangent(first(function(*inputs, **attributes)).shape))
 
     def step() -> list[Any]:
-        y = first(function(*inputs, **workload.attributes))
+        y = first(function(*inputs, **attributes))
         gradients = torch.autograd.grad(y, trained, seed)
         # A broadcast view would leave the writing of the gradient to whoever reads it.
         return [y.detach(), *(g.contiguous() if 0 in g.stride() else g for g in gradients)]

@@ -22,14 +22,22 @@ def uniform(*shape: int, low: float, high: float) -> Maker:
     return lambda random: random.uniform(low, high, shape).astype(np.float32)
 
 
-def integers(*shape: int, low: int = 0, high: int) -> Maker:
-    return lambda random: random.integers(low, high, shape)
+def integers(*shape: int, low: int = 0, high: int, dtype: type = np.int64) -> Maker:
+    return lambda random: random.integers(low, high, shape).astype(dtype)
+
+
+def positive_definite(batch: int, size: int) -> Maker:
+    def make(random: np.random.Generator) -> Array:
+        a = normal(batch, size, size, scale=size**-0.5)(random)
+        return a @ a.mT + np.eye(size, dtype=np.float32)
+
+    return make
 
 
 @dataclass(frozen=True)
 class Workload:
     op: str
-    """`std.name`, or an op of `examples/tour.ein` or of `rope.ein`."""
+    """`std.name`, or an op of `examples/tour.ein`, `examples/models.ein` or `rope.ein`."""
     makers: tuple[Maker, ...]
     trainable: int
     """How many of the first inputs get a gradient. With none, only the forward pass runs."""
@@ -37,6 +45,8 @@ class Workload:
     skipped: tuple[str, ...] = ()
     dtype: str = "float32"
     gpu: bool = False
+    known: dict[str, Any] = field(default_factory=dict)
+    """What the peers are told of the data as constants, where einsmith reads it from a tensor."""
 
     @property
     def kind(self) -> str:
@@ -118,12 +128,57 @@ STANDARD = {
     "cost_volume": Workload("cost_volume", (normal(4, 64, 48, 64),) * 2, 2, {"radius": 3}),
 }
 
+
+def _packed_attention(heads: int, width: int, lengths: tuple[int, ...]) -> Workload:
+    start = np.repeat(np.cumsum(lengths) - lengths, lengths)
+    makers = (*[normal(heads, len(start), width)] * 3, lambda _: start)
+    return Workload("packed_attention", makers, 3, known={"lengths": lengths})
+
+
+def _experts(tokens: int, experts: int, width: int, each: int) -> Workload:
+    chosen = np.random.default_rng(2).random((tokens, experts)).argsort()[:, :each].copy()
+    weights = normal(experts, width, width, scale=width**-0.5)
+    gates = uniform(tokens, each, low=0, high=1)
+    counts = tuple(np.bincount(chosen.ravel(), minlength=experts).tolist())
+    makers = (normal(tokens, width), weights, gates, lambda _: chosen)
+    return Workload("experts", makers, 3, known={"counts": counts})
+
+
+def _int8_dense(m: int, n: int, k: int) -> Workload:
+    x, w = (integers(rows, k, low=-128, high=128, dtype=np.int8) for rows in (m, n))
+    return Workload("int8_dense", (x, w, uniform(n, low=0.001, high=0.01)), 0)
+
+
+def _delta_rule(batch: int, steps: int, width: int) -> Workload:
+    # Keys of about unit length keep the recurrence stable.
+    wide, keys = normal(batch, steps, width), normal(batch, steps, width, scale=width**-0.5)
+    makers = (wide, keys, wide, uniform(batch, steps, low=0, high=1))
+    return Workload("delta_rule", makers, 4, skipped=("compile",))
+
+
+MODEL = {
+    "window_attention": Workload(
+        "window_attention", (normal(8, 4096, 64),) * 3, 3, {"window": 128}
+    ),
+    "packed_attention": _packed_attention(8, 64, (700, 33, 256, 1024, 90, 411, 512, 46)),
+    "experts": _experts(1024, 8, 512, 2),
+    "int8_dense": _int8_dense(512, 2048, 2048),
+    "matmul_bf16": Workload("std.batch_dot", (normal(1024, 1024),) * 2, 2, dtype="bfloat16"),
+    "delta_rule": _delta_rule(8, 512, 64),
+    "cholesky": Workload("cholesky", (positive_definite(4, 512),), 0),
+    "sort": Workload("std.sort", (normal(256, 4096),), 0),
+    "top_k": Workload("std.top_k", (normal(64, 32000),), 0, {"k": 50}),
+}
+"""Kernels of today's models: as a user first writes them for einsmith, and tuned for the peers."""
+
 _NAMES = list(STANDARD)
+STANDARD |= MODEL
 GROUPS = {
     "contraction": _NAMES[:6],
     "streaming": _NAMES[6:13],
     "recurrence": _NAMES[13:15],
     "custom": _NAMES[15:],
+    "model": list(MODEL),
 }
 
 _IMAGES = normal(8, 64, 56, 56)
