@@ -37,6 +37,7 @@ from einsmith.lowering.passes.outputs import write_outputs_in_place
 from einsmith.lowering.passes.parallel_scans import parallelize_scans
 from einsmith.lowering.passes.phases import split_phases
 from einsmith.lowering.passes.residuals import split_at_residuals
+from einsmith.lowering.passes.scatter_sums import sum_before_scattering
 from einsmith.lowering.passes.split_complex import split_complex, with_parts
 from einsmith.lowering.passes.stop_gradients import drop_stop_gradients
 from einsmith.lowering.passes.unroll import unroll_short_reductions
@@ -67,6 +68,8 @@ NORMALIZE = (
     Pass("inline", inline_cheap_stages),
     # Each rank that is asked for is now a stage, and inlining has made equal rows look alike.
     Pass("share_orders", share_orders),
+    # After inlining, which shows what an update reads. The next two passes take its new sums.
+    Pass("sum_before_scattering", sum_before_scattering),
     # After inlining, which has put all the factors of a sum's term in one expression.
     Pass("factor_sums", factor_sums),
     # This gives the new sums stages of their own, and shares an `exp` that inlining has copied.
