@@ -28,6 +28,9 @@ _MIN_RATIO = 2
 """A reduction or a scan may always be this many times the size of the largest argument."""
 _TERMS_PER_RATIO = 32
 """A sum of 320 terms may be 10 times that size."""
+_HUGE_BYTES = 32 << 20
+_HUGE_RATIO = 4
+"""A sum of `_HUGE_BYTES` may be only this many times the size of the arguments and its operands."""
 
 
 def split_at_residuals(primal: ir.Program, joint: ir.Program, asynchronous: bool = False) -> Passes:
@@ -91,6 +94,10 @@ def _is_worth_saving(stage: ir.Stage, recurrent: bool, largest: int) -> bool:
         # While it stays in the cache, reading it back is quicker than a function such as `exp`.
         small = cost.size_in_bytes(stage.tensor) <= _SMALL_BYTES
         return small and cost.arithmetic(stage.value) >= _SLOW_CYCLES
+    size, operands = cost.size_in_bytes(stage.tensor), map(cost.size_in_bytes, ir.sources(stage))
+    # Such a sum, like a language model's logits, would set the peak memory however long it is.
+    if not recurrent and size > max(_HUGE_BYTES, _HUGE_RATIO * max([largest, *operands])):
+        return False
     terms = sum(cost.points(e.axes) for e in reductions)
     ratio = max(_MIN_RATIO, terms / _TERMS_PER_RATIO)
-    return cost.size_in_bytes(stage.tensor) <= max(_SMALL_BYTES, ratio * largest)
+    return size <= max(_SMALL_BYTES, ratio * largest)

@@ -55,6 +55,15 @@ def test_what_is_saved(signature, body, shapes):
     assert both.backward.inputs[:-1] == (*both.forward.inputs, *both.forward.outputs)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "words", "saved"), [(8192, 32000, False), (2048, 32000, True), (8192, 1000, True)]
+)
+def test_huge_logits_are_computed_again(tokens, words, saved):
+    signature = f"(x: f32[{tokens}, 1024], w: f32[{words}, 1024]) -> y"
+    both = split(signature, "y[n] = logsumexp[v](sum[c](x[n, c] * w[v, c]))")
+    assert any(len(tensor.shape) == 2 for tensor in both.forward.outputs) == saved
+
+
 def test_both_passes_check_the_indices():
     both = split("(x: f32[8], ids: i64[4]) -> y", "y[i] = x[ids[i]]")
     assert len(ir.assertions(both.forward.body)) == len(ir.assertions(both.backward.body)) == 1
