@@ -23,6 +23,8 @@ from einsmith.lowering.target import Cpu
 _L1, _L2, _L3, _DRAM = 0.01, 0.03, 0.09, 0.2
 _PAGE_FAULT = 1.0
 """For a byte of an allocation so large that its pages come anew from the system."""
+_SCARCE_BYTES = 1 << 30
+"""Beyond this an allocation may not fit at all, so its price grows with the square of its size."""
 _STREAM_BYTES = 256
 """What starting on a new run of memory costs, as the bytes that it could have brought."""
 _LAUNCH_CYCLES = 14000
@@ -65,10 +67,10 @@ class CpuTiler(Tiler):
         return Tiling.of(group, whole, tile, threaded, min(serial, parallel))
 
     def task_limits(self, tiling: Tiling) -> dict[SharedAxis, int | None]:
-        """Tasks take the axes that need no partial results first, and others only if they must."""
+        """Tasks take the axes with the smallest partial results first, and others if they must."""
         threads, tasks, counts = self.target.threads, 1, tiling.tile_counts
         limits: dict[SharedAxis, int | None] = {}
-        for axis in sorted(counts, key=lambda axis: axis.is_reduction):
+        for axis in sorted(counts, key=lambda axis: (axis.is_reduction, _partial_bytes(axis))):
             per_thread = _REDUCTION_TASKS_PER_THREAD if axis.is_reduction else _TASKS_PER_THREAD
             enough = threads == 1 or (axis.is_reduction and tasks % threads == 0)
             limits[axis] = limit = 1 if enough else -(-threads * per_thread // tasks)
@@ -98,7 +100,7 @@ class CpuTiler(Tiler):
             size = cost.size_in_bytes(tensor)
             allocated = region.size * self.target.threads if tensor in private else size
             if tensor in group.stages and allocated > self.target.l3_bytes:
-                cycles += allocated * _PAGE_FAULT
+                cycles += allocated * _PAGE_FAULT * max(1, allocated / _SCARCE_BYTES)
             if tensor in private:
                 cycles += region.size * tiles * near
                 continue
@@ -108,6 +110,11 @@ class CpuTiler(Tiler):
             scattered = 1 + min(16, _STREAM_BYTES / region.run) * (region.run < size)
             cycles += (first_loads * scattered + reloads) * (1.5 if tensor in group.stages else 1)
         return cycles
+
+
+def _partial_bytes(axis: SharedAxis) -> int:
+    """What each task along `axis` must keep for itself."""
+    return sum(cost.size_in_bytes(t) for t, mapping in axis.mappings.items() if mapping.reduces)
 
 
 def _byte_cycles(target: Cpu, size: float) -> float:

@@ -57,6 +57,12 @@ def kernels_that_touch(module, name):
     ]
 
 
+def test_tasks_share_the_reduction_with_the_smaller_partial_results():
+    f = op("op f(x: T[N, D], w: T[V, D]) -> y { y[n] = logsumexp[v](sum[c](x[n, c] * w[v, c])) }")
+    x, w = shaped(4096, 256), shaped(64000, 256)
+    assert temporary_bytes(passes(f, x, w)[1]) < w.nbytes
+
+
 def test_batch_norm_goes_backward_in_two_passes():
     x = shaped(32, 64, 56, 56)
     forward, backward = passes(es.std.batch_norm, x, *[shaped(64)] * 4, wrt=("x", "gamma", "beta"))
