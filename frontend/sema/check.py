@@ -47,6 +47,8 @@ class _Checker:
         """What is defined anywhere in the op."""
         self.declared: dict[str, s.Type] = {}
         self.steps: dict[str, str] = {}
+        self.in_axis = False
+        """Whether the expression that is being checked is the size of an input's axis."""
 
     # Definitions
 
@@ -97,9 +99,11 @@ class _Checker:
             for dimension in parameter.type.dimensions:
                 if isinstance(dimension.size, s.Name):
                     self.names.setdefault(dimension.size.text, "a size")
+        self.in_axis = True
         for parameter in op.inputs:
             self._type(parameter.type)
             self.declared[parameter.name.text] = parameter.type
+        self.in_axis = False
 
     def _type(self, type_: s.Type) -> None:
         element = type_.element
@@ -425,6 +429,8 @@ class _Checker:
         note = suggest(name, [*scope, *builtins.CONSTANTS])
         if len(name) == 1 and name.islower():
             note = f"if `{name}` is an index, put it on the left side or inside `sum(…)`"
+        if note is None and self.in_axis:
+            note = f"a size gets its value from an input's axis that is `{name}` alone"
         return CompileError(f"unknown name `{name}`", node.span, note=note)
 
 
