@@ -113,6 +113,16 @@ CASES = {
         ],
         5,
     ),
+    "diagonal_ssm": Case(
+        "4 sequences of 1,024, 256 channels of 32 poles",
+        lambda: [
+            randn(4, 1024, 256),
+            torch.complex(-0.1 - rand(256, 32), torch.pi * torch.arange(32.0)),
+            randn(256, 32, dtype=torch.complex64),
+            0.001 + 0.1 * rand(256),
+        ],
+        4,
+    ),
     "knn": Case(
         "16 of 8,192 points in 3 dimensions, for 4,096 queries",
         lambda: [randn(4096, 3), randn(8192, 3)],

@@ -227,6 +227,17 @@ def _gated_delta_rule(*inputs: Tensor, chunk: int = 64) -> Tensor:
     return y.flatten(1, 2)
 
 
+def _diagonal_ssm(x: Tensor, a: Tensor, c: Tensor, dt: Tensor, block: int = 32) -> Tensor:
+    """S4D's convolution by FFT. The powers of the poles are products of two short tables."""
+    length, rate = x.shape[1], dt[:, None] * a
+    gain = c * (rate.exp() - 1) / a
+    fine = (rate[..., None] * torch.arange(block)).exp()
+    coarse = (rate[:, None] * torch.arange(0, length, block)[:, None]).exp()
+    kernel = 2 * (gain[:, None] * coarse @ fine).real.flatten(1)
+    spectrum = torch.fft.rfft(x.mT, 2 * length) * torch.fft.rfft(kernel, 2 * length)
+    return torch.fft.irfft(spectrum)[..., :length].mT
+
+
 def _knn(queries: Tensor, points: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Chunks stay in the cache, and only the neighbours' distances are differentiated."""
     with torch.no_grad():
@@ -322,6 +333,7 @@ PEERS: dict[str, dict[str, Function]] = {
         )
         for chunk in (32, 64)
     },
+    "diagonal_ssm": {"a convolution by FFT": _diagonal_ssm},
     "knn": {"`addmm` and `topk` in chunks": _knn},
     "edge_softmax": {
         "scatters": _edge_softmax,

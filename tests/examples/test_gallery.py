@@ -162,6 +162,15 @@ def gated_delta_rule(q, k, v, gate, beta):
     return torch.cat(ys, 1)
 
 
+@case(normal(2, 9, 3), -uniform(3, 4) + 3j * normal(3, 4), normal(3, 4, 2) @ [1, 1j], uniform(3))
+def diagonal_ssm(x, a, c, dt):
+    """As a convolution with the impulse response."""
+    lags = torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])
+    powers = (lags.clamp(0)[..., None, None] * dt[:, None] * a).exp()
+    response = 2 * (c * (dt[:, None] * a).expm1() / a * powers).sum(3).real
+    return torch.einsum("tsd,bsd->btd", response * (lags >= 0)[..., None], x)
+
+
 @case(normal(7, 3), normal(60, 3), k=4)
 def knn(queries, points, k):
     return tuple((queries[:, None] - points).square().sum(2).topk(k, largest=False))
