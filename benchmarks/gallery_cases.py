@@ -45,6 +45,11 @@ def _offsets(*shape: int) -> Tensor:
     return (2 * randn(shape)).round() + 0.01 + 0.98 * rand(shape)
 
 
+def _clouds(count: int) -> list[Tensor]:
+    masses = torch.full((count,), 1 / count)
+    return [torch.cdist(rand(count, 2), rand(count, 2) ** 2) ** 2, masses, masses]
+
+
 def _parameters() -> list[list[Tensor]]:
     return [[randn(shape) for shape in transformer(256)] for _ in range(2)]
 
@@ -144,6 +149,12 @@ CASES = {
             _weights(4, 8),
         ],
         5,
+    ),
+    "sinkhorn": Case(
+        "two clouds of 1,024 points, eps = 0.02",
+        lambda: _clouds(1024),
+        1,
+        {"eps": 0.02, "tolerance": 1e-3},
     ),
     "adamw": Case("the 200 tensors of a transformer of width 256", _parameters, 0),
 }

@@ -288,6 +288,36 @@ def _kalman(z: Tensor, noise: Tensor, f: Tensor, q: Tensor, h: Tensor) -> Tensor
     return diagonals.log().sum((1, 2)) + torch.cat(errors, 2).square().sum((1, 2)) / 2
 
 
+def _sinkhorn_step(
+    scores: Tensor, log_a: Tensor, log_b: Tensor, g: Tensor
+) -> tuple[Tensor, Tensor]:
+    f = log_a - (scores + g).logsumexp(1)
+    return f, log_b - (scores + f[:, None]).logsumexp(0)
+
+
+def _sinkhorn(
+    cost: Tensor, a: Tensor, b: Tensor, eps: float, tolerance: float, step: Function
+) -> Tensor:
+    # A start that needs a gradient, as the later steps do, spares `step` a second compile.
+    fixed, g = (-cost / eps, a.log(), b.log()), torch.zeros_like(b, requires_grad=True)
+    while True:
+        before, (f, g) = g, step(*fixed, g)
+        if (g - before).abs().max() < tolerance:
+            return (cost * (f[:, None] + g + fixed[0]).exp()).sum()
+
+
+def _sinkhorn_by_scaling(
+    cost: Tensor, a: Tensor, b: Tensor, eps: float, tolerance: float
+) -> Tensor:
+    """It takes no `exp` in a step, and is right only while the kernel does not underflow."""
+    kernel, v = (-cost / eps).exp(), torch.ones_like(b)
+    while True:
+        u = a / (kernel @ v)
+        before, v = v, b / (u @ kernel)
+        if (v / before).log().abs().max() < tolerance:
+            return u @ (cost * kernel) @ v
+
+
 def _adamw(*lists: list[Tensor]) -> Callable[[], None]:
     weights, gradients = lists
     for weight, gradient in zip(weights, gradients):
@@ -341,5 +371,11 @@ PEERS: dict[str, dict[str, Function]] = {
         "scatters, compiled": compiled(_edge_softmax),
     },
     "kalman": {"a loop of batched Cholesky updates": _kalman},
+    "sinkhorn": {
+        "a loop on logarithms, with its step compiled": functools.partial(
+            _sinkhorn, step=compiled(_sinkhorn_step)
+        ),
+        "a loop of matrix-vector products, without logarithms": _sinkhorn_by_scaling,
+    },
     "adamw": {"`AdamW(fused=True)`": _adamw},
 }

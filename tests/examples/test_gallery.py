@@ -200,6 +200,17 @@ def kalman(z, noise, f, q, h):
     return torch.stack([series(*pair) for pair in zip(z, noise)])
 
 
+# The tolerance is so loose that one step more or fewer would show.
+@case(uniform(5, 7), np.full(5, 1 / 5), np.full(7, 1 / 7), eps=0.1, tolerance=0.01)
+def sinkhorn(cost, a, b, eps, tolerance):
+    kernel, v = (-cost / eps).exp(), torch.ones_like(b)
+    while True:
+        u = a / (kernel @ v)
+        before, v = v, b / (u @ kernel)
+        if (v / before).log().abs().max() < tolerance:
+            return u @ (cost * kernel) @ v
+
+
 def agree(found, expected):
     assert found.shape == expected.shape
     np.testing.assert_allclose(found, expected.detach().resolve_conj().numpy(), 1e-8, 1e-10)
