@@ -14,7 +14,7 @@ from einsmith.backends.cpu import backend
 from einsmith.backends.cuda import emulator, nvvm
 from einsmith.lowering import hooks, mask_analysis
 from einsmith.lowering.cpu import outer_loop, prepack, summation
-from einsmith.lowering.passes import parallel_scans, residuals
+from einsmith.lowering.passes import histories, parallel_scans, residuals
 from einsmith.lowering.passes.checkpoints import driver
 from einsmith.lowering.schedule import tiling
 from einsmith.lowering.target import Cpu
@@ -30,6 +30,7 @@ LIMITS += [(mask_analysis, "_MIN_EXTENT")]
 """The lengths from which reductions are cut, packed and masked."""
 SEGMENTS = [(driver, name) for name in ("_MIN_STEPS", "_MIN_BYTES", "_MIN_RATIO", "_MIN_GAIN")]
 SEGMENTS += [(driver, "_LARGE_RATIO"), (residuals, "_SMALL_BYTES"), (residuals, "_MIN_RATIO")]
+SEGMENTS += [(histories, "_MIN_BYTES"), (histories, "_MIN_RATIO")]
 """The sizes from which scans run in segments, and up to which their histories are saved."""
 
 

@@ -16,11 +16,15 @@ from dataclasses import replace
 
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.build import is_constant
 from einsmith.frontend.ir.nodes import Expr, Read, Reduce, Tensor, Var
 from einsmith.lowering import cost
+from einsmith.lowering.passes.histories import wasteful_histories
 
 _MAX_EXTRA_CYCLES = 5.0
 """What recomputing may add for each element. Above it, a temporary in cache is cheaper."""
+_MAX_REPEATS = 8
+"""How many more times a stage may be computed, whatever it costs, to spare a huge history."""
 _MAX_NODES = 200
 """In the value of a stage that is inlined."""
 _MAX_READER_DEPTH = 100
@@ -30,7 +34,7 @@ _MAX_READER_DEPTH = 100
 def inline_cheap_stages(program: ir.Program) -> ir.Program:
     program = program.with_body(program.body)
     current = {stage.tensor: stage for stage in ir.stages(program.body)}
-    readers = ir.readers(program.body)
+    readers, wasteful = ir.readers(program.body), wasteful_histories(program)
     for tensor in list(current):
         stage = current[tensor] = _without_idle_updates(current[tensor])
         if isinstance(stage, ir.Scatter) and not stage.updates:
@@ -42,7 +46,7 @@ def inline_cheap_stages(program: ir.Program) -> ir.Program:
         if isinstance(stage, ir.Measure):
             continue
         users = [current[user] for user in readers[tensor] if user in current]
-        if _is_profitable(stage, users):
+        if _is_profitable(stage, users, tensor in wasteful):
             del current[tensor]
             for user in users:
                 current[user.tensor] = _substituted(stage, user)
@@ -60,7 +64,9 @@ def _without_idle_updates(stage: ir.Stage) -> ir.Stage:
     if not isinstance(stage, ir.Scatter):
         return stage
     neutral = stage.reducer.neutral(stage.tensor.dtype)
-    updates = tuple(u for u in stage.updates if not u.empty and u.value is not neutral)
+    # A cotangent of zero may have been negated, and `-0.0` is another constant.
+    idle = {neutral, -neutral} if neutral.dtype.is_float and is_constant(neutral, 0) else {neutral}
+    updates = tuple(u for u in stage.updates if not u.empty and u.value not in idle)
     return replace(stage, updates=updates)
 
 
@@ -77,7 +83,7 @@ def _substituted(stage: ir.Define, user: ir.Stage) -> ir.Stage:
     return replace(user, updates=tuple(updates))
 
 
-def _is_profitable(stage: ir.Define, users: Collection[ir.Stage]) -> bool:
+def _is_profitable(stage: ir.Define, users: Collection[ir.Stage], is_wasteful: bool) -> bool:
     if any(isinstance(u, ir.Define) and u.value.depth > _MAX_READER_DEPTH for u in users):
         # A plain copy does not make its reader any deeper.
         if stage.value.depth > 2:
@@ -95,7 +101,7 @@ def _is_profitable(stage: ir.Define, users: Collection[ir.Stage]) -> bool:
         for count in _evaluations(stage.tensor, _evaluated(part), cost.points(part.axes))
     )
     repeats = evaluations / cost.points(stage.axes) - 1
-    return repeats * cycles <= _MAX_EXTRA_CYCLES
+    return repeats * cycles <= _MAX_EXTRA_CYCLES or (is_wasteful and repeats <= _MAX_REPEATS)
 
 
 def _evaluated(part: ir.Part) -> list[Expr]:
