@@ -61,7 +61,7 @@ def test_values(on, name):
     close(on(MODELS[name])(*inputs, **attributes), expected(*inputs, **attributes))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", CASES)
 def test_gradients(on, name):
     _, inputs, attributes = CASES[name]
