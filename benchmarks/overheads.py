@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import statistics
 import subprocess
@@ -55,6 +56,7 @@ def small_calls() -> dict[str, list[float]]:
 
     x, leaf, grad = torch.ones(64), torch.ones(64, requires_grad=True), torch.autograd.grad
     array, add, tanh = x.numpy(), es.std.add, es.std.tanh
+    sgd, rate = es.std.sgd_update, itertools.count(0.1, 1e-9).__next__
     pairs = {
         "`add` on NumPy arrays": (lambda: add(array, array), lambda: torch.add(x, x)),
         "`add` on tensors": (lambda: add(x, x), lambda: torch.add(x, x)),
@@ -66,6 +68,18 @@ def small_calls() -> dict[str, list[float]]:
         "`tanh` with its backward pass": (
             lambda: grad(tanh(leaf), leaf, x),
             lambda: grad(torch.tanh(leaf), leaf, x),
+        ),
+        "`sgd_update` on NumPy arrays, with a new rate at each call": (
+            lambda: sgd(array, array, lr=rate()),
+            lambda: torch.sub(x, x, alpha=rate()),
+        ),
+        "`sgd_update` on tensors, with a new rate at each call": (
+            lambda: sgd(x, x, lr=rate()),
+            lambda: torch.sub(x, x, alpha=rate()),
+        ),
+        "`sgd_update` with its backward pass, with a new rate at each call": (
+            lambda: grad(sgd(leaf, x, lr=rate()), leaf, x),
+            lambda: grad(torch.sub(leaf, x, alpha=rate()), leaf, x),
         ),
     }
     return {name: _in_turns(*pair, number=3000) for name, pair in pairs.items()}

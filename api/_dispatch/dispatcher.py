@@ -11,14 +11,14 @@ from einsmith import backends
 from einsmith._definition import Definition, Step, derive
 from einsmith._dispatch.arguments import Attribute, Binder
 from einsmith._dispatch.destinations import Destinations, by_name
+from einsmith._dispatch.floats import Floats, owners, spell
 from einsmith._dispatch.labels import new_label
-from einsmith._dispatch.plan import Plan
+from einsmith._dispatch.plan import Plan, Plans
 from einsmith._dispatch.variants import Variants
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.backends.state import STATE
 
 MAX_PLANS = 1024
-_SIMPLE = frozenset([int, float, bool, str, tuple, type(None)])
 
 
 class Dispatcher:
@@ -35,7 +35,7 @@ class Dispatcher:
         self.batches: Any = None
         """Once the op has been mapped over lists, what `batch` keeps for such calls."""
         self._variants = Variants(definition)
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, Plans] = {}
         self._related: dict[Step | str, Dispatcher] = {}
 
     def derive(self, *step: Any) -> Dispatcher:
@@ -56,8 +56,9 @@ class Dispatcher:
         """Calls the op on arrays that belong to no framework."""
         plan, arrays = self.plan(inputs, keywords)
         if out is None:
-            outputs = plan.call.allocate()
-            plan.call.launch((*arrays, *outputs))
+            kernel = plan.call
+            outputs = kernel.allocate()
+            kernel.launch((*arrays, *outputs))
             return plan.result(outputs)
         out = tuple(out) if isinstance(out, list) else out
         outs = by_name("`out`", out, plan.output_names, plan.span)
@@ -72,38 +73,50 @@ class Dispatcher:
         self, inputs: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[Plan, Sequence[AnyArray]]:
         """The plan for a call, and its arrays. A call like an earlier one costs one lookup."""
-        key: list[Hashable] | None = None
-        if _SIMPLE.issuperset(map(type, keywords.values())):
-            key = [repr(keywords) if keywords else ""]
-            for a in inputs:
-                if type(a) is np.ndarray and a.flags.aligned:
-                    key += (a.dtype, a.shape, a.strides)
-                elif type(a) is DeviceArray:
-                    key += (a.dtype, a.shape, a.strides, a._device)
-                else:
-                    key = None
-                    break
-        if key and (plan := self._plans.get(tuple(key))):
+        key: list[Hashable] = [len(inputs)]
+        for a in inputs:
+            if type(a) is np.ndarray and a.flags.aligned:
+                key += (a.dtype, a.shape, a.strides)
+            elif type(a) is DeviceArray:
+                key += (a._device, a.dtype, a.shape, a.strides)
+            else:
+                return self._bind(inputs, keywords)
+        floats = spell(keywords, key) if keywords else ()
+        if floats is None:
+            return self._bind(inputs, keywords)
+        if (plans := self._plans.get(tuple(key))) and (plan := plans.find(floats)):
             return plan, inputs
+        plan, arrays = self._bind(inputs, keywords)
+        if len(arrays) == len(inputs) and all(a is b for a, b in zip(arrays, inputs)):
+            self._remember(key, keywords, floats, plan)
+        return plan, arrays
+
+    def _bind(
+        self, inputs: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[Plan, Sequence[AnyArray]]:
+        """Like `plan`, for arguments in any form."""
         named, attributes = self.binder.bind(inputs, keywords)
         device = next((a._device for a in named.values() if isinstance(a, DeviceArray)), None)
         backend = self.backend or ("cuda" if device else "cpu")
         if device and backend != "cuda":
             device, named = None, {name: np.asarray(array) for name, array in named.items()}
-        exact = (
+        key: list[Hashable] = [
             device,
-            repr(attributes),
             *((k, a.dtype, a.shape, a.strides) for k, a in named.items()),
-        )
-        if (plan := self._plans.get((exact,))) is None:
+        ]
+        floats, plans = spell(attributes, key), self._plans.get(tuple(key))
+        if floats is None or plans is None or (plan := plans.find(floats)) is None:
             with STATE.compiling(self.binder.span):
                 plan = Plan(
                     self.definition, backend, device, *self._variants.find(named, attributes)
                 )
-            if len(self._plans) >= MAX_PLANS:
-                self._plans.clear()
-            self._plans[(exact,)] = plan
-        arrays = [plan.readable(f"`{name}`", array) for name, array in named.items()]
-        if key and len(arrays) == len(inputs) and all(a is b for a, b in zip(arrays, inputs)):
-            self._plans[tuple(key)] = plan
-        return plan, arrays
+            if floats is not None:
+                self._remember(key, attributes, floats, plan)
+        return plan, [plan.readable(f"`{name}`", array) for name, array in named.items()]
+
+    def _remember(
+        self, key: list[Hashable], attributes: Mapping[str, Any], floats: Floats, plan: Plan
+    ) -> None:
+        if len(self._plans) >= MAX_PLANS:
+            self._plans.clear()
+        self._plans.setdefault(tuple(key), Plans(owners(attributes))).add(floats, plan)

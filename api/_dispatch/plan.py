@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from einsmith import backends
 from einsmith._definition import Definition, differentiable
 from einsmith._dispatch.arguments import like
+from einsmith._dispatch.floats import MAX_CASES, Floats, FloatSlots
 from einsmith._dispatch.outputs import Names, result
 from einsmith._dispatch.residuals import Training, training
 from einsmith._dispatch.stored import Compiled, digest, stored
@@ -35,12 +36,12 @@ from einsmith.frontend.lazy import lazy
 
 _Lazy = Callable[[], ir.Program]
 _Kept = Callable[[], Sequence[bool]]
+_MAX_EXACT = 64
 _MAX_BYTES = 2**56
 """Beyond any machine, and small enough that the offsets of temporaries cannot overflow."""
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(NamedTuple):
     launch: Launch
     outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
     allocators: Sequence[Callable[[], AnyArray]]
@@ -198,3 +199,73 @@ class Plan:
             return Compiled(executable, outputs, [*tensors.values()], own, kept())
 
         return stored(self.definition, self.variant, key, make) if self.backend == "cpu" else make()
+
+
+class _Case:
+    """A plan, and what it takes to run its kernels with other floats."""
+
+    def __init__(self, plan: Plan, names: Sequence[str]) -> None:
+        self.plan, self._names = plan, names
+        self.fillers: dict[Hashable, Callable[[Floats], Sequence[Number]]] = {}
+
+    @lazy
+    def slots(self) -> FloatSlots:
+        with STATE.compiling():
+            return FloatSlots(self.plan.variant, self.plan.values, self._names)
+
+    @lazy
+    def fields(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self.plan).items() if k not in ("call", "values")}
+
+
+class _Refilled(Plan):
+    """Another plan with other floats. It serves one call, so it is quick to make."""
+
+    def __init__(self, case: _Case, floats: Floats) -> None:
+        self.__dict__ = case.fields.copy()
+        self._case, self._given = case, floats
+
+    @property
+    def values(self) -> Mapping[Param, Number]:  # type: ignore[override]
+        return {**self._case.plan.values, **dict(zip(self._case.slots.parameters, self._given))}
+
+    @property
+    def call(self) -> Kernel:
+        return self._filled("call", self._case.plan.call)
+
+    def _kernel(
+        self, key: Hashable, program: _Lazy, adds: tuple[bool, ...] = (), kept: _Kept = tuple
+    ) -> Kernel:
+        return self._filled((key, adds), self._case.plan._kernel(key, program, adds, kept))
+
+    def _filled(self, key: Hashable, kernel: Kernel) -> Kernel:
+        fillers, (_, outputs, allocators, compiled, values) = self._case.fillers, kernel
+        if (fill := fillers.get(key)) is None:
+            fill = fillers[key] = self._case.slots.filler(values)
+        values = fill(self._given)
+        return Kernel(compiled.executable(values), outputs, allocators, compiled, values)
+
+
+class Plans:
+    """Those of the calls that differ only in their floats, which have the `owners` `names`."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names, self._bits = names, struct.Struct(f"{len(names)}d").pack
+        self._exact: dict[bytes, Plan] = {}
+        self._cases: list[_Case] = []
+
+    def find(self, floats: Floats) -> Plan | None:
+        if plan := self._exact.get(self._bits(*floats)):
+            return plan
+        for case in self._cases:
+            if case.slots.allows(floats):
+                return _Refilled(case, floats)
+        return None
+
+    def add(self, floats: Floats, plan: Plan) -> None:
+        if isinstance(plan, _Refilled):
+            plan = Plan(plan.definition, plan.backend, plan.device, plan.variant, plan.values)
+        if len(self._exact) >= _MAX_EXACT:
+            self._exact.clear()
+        self._exact[self._bits(*floats)] = plan
+        self._cases = [_Case(plan, self._names), *self._cases[: MAX_CASES - 1]]

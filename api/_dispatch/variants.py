@@ -19,8 +19,8 @@ from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.elaborate.values import Value, weak
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.dtypes import F64, I64
-from einsmith.frontend.ir.nodes import Expr, Number, Param, Tensor, age, const
-from einsmith.frontend.ir.program import Program, stages
+from einsmith.frontend.ir.nodes import Expr, Number, Param, Reduce, Tensor, age, const
+from einsmith.frontend.ir.program import Program, parts, stages_in_scans
 
 _T = TypeVar("_T")
 
@@ -66,6 +66,17 @@ class Variant:
     def guard_parameters(self) -> dict[Expr, list[Param]]:
         return {g: [e for e in rewrite.walk(g) if isinstance(e, Param)] for g in self.guards}
 
+    def extents(self) -> list[Expr]:
+        """The sizes of the program's tensors, and of those that a pass may make over its indices."""
+        found: list[Expr] = []
+        for body in (self.program.body, *(rule.body for rule in self.program.rules)):
+            for stage, scans in stages_in_scans(body):
+                reductions = (e for e in rewrite.walk(*stage.expressions) if isinstance(e, Reduce))
+                binders = (*parts(stage), *reductions)
+                axes = [*(scan.index for scan in scans), *(a for b in binders for a in b.axes)]
+                found += [*stage.tensor.shape, *(axis.bound for axis in axes)]
+        return list(dict.fromkeys(found))
+
     def derived(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """Something that is made from the program once, such as machine code."""
         if key not in self._derived:
@@ -89,8 +100,10 @@ class Leeway:
         slots = variant.slots[first:]
         if variant not in self._variants:
             self._variants[variant] = slots
-            shapes = (n for stage in stages(variant.program.body) for n in stage.tensor.shape)
-            sizes = {*variant.slots[:first], *rewrite.walk(*shapes)}
+            sizes = {
+                *variant.slots[:first],
+                *rewrite.walk(*variant.derived("extents", variant.extents)),
+            }
             for k, slot in enumerate(slots):
                 if not isinstance(slot, Param) or slot in sizes or slots.count(slot) > 1:
                     self._fixed.add(k)

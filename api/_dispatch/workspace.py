@@ -36,7 +36,9 @@ class Layout:
 def layout(plan: Plan, forward: Kernel) -> Layout:
     residuals = forward.outputs[len(plan.output_types) :]
     *starts, size = offsets(math.prod(shape) * dtype.itemsize for shape, dtype in residuals)
-    meaning = own_version(), forward.compiled.digest, forward.outputs, forward.values
+    # Both passes of a call have the same floats, so one stamp serves all their values.
+    integers = [value for value in forward.values if not isinstance(value, float)]
+    meaning = own_version(), forward.compiled.digest, forward.outputs, integers
     return Layout(starts, size, fingerprint(repr(meaning)))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from einsmith._dispatch import workspace
+from einsmith._dispatch.floats import Floats, refilled
 from einsmith.torch._call import Call
 from einsmith.torch._kernels import Run
 from einsmith.torch._shapes import Traced
@@ -31,8 +33,13 @@ class Node:
         self.output_count = len(call.dispatcher.definition.outputs(call.floats(tensors)))
 
     @shielded
-    def backward(self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Any:
-        """The gradients by `wrt`."""
+    def backward(
+        self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None], floats: Floats = ()
+    ) -> Any:
+        """The gradients by `wrt`. Any `floats` take the place of those in the call's attributes."""
+        call = self.call
+        if floats:
+            call = replace(call, attributes=refilled(call.attributes, floats))
         known = dict(zip(self.kept, saved))
         # Of a tensor that the gradient does not need, the op sees only the type.
         tensors = [
@@ -43,13 +50,14 @@ class Node:
         seeded = [n for n, seed in enumerate(seeds) if seed is not None]
         tensors += [*others, *(seed for seed in seeds if seed is not None)]
         backward = torch.ops.einsmith.backward.default
-        return tuple(backward(tensors, *self.call.arguments, self.wrt, self.kept, seeded))
+        return tuple(backward(tensors, *call.arguments, self.wrt, self.kept, seeded))
 
-    def function(self, run: Run, shortcut: Run = lambda *_: None) -> Any:
+    def function(self, run: Run, shortcut: Run = lambda *_: None, with_floats: bool = False) -> Any:
         """The `autograd.Function`. It has the op's name, which the profiler and anomaly mode show.
 
         `run` gives the values that follow the tensors. `shortcut` takes the saved values and then
-        the seeds as `Shortcuts.run` does, and is tried before `backward`.
+        the seeds as `Shortcuts.run` does, and is tried before `backward`. `with_floats`, the
+        function and `run` take a call's floats first, and `shortcut` gets them as a keyword.
         """
         several, count = self.output_count > 1, len(self._types)
         outputs = operator.itemgetter(slice(self.output_count) if several else 0)
@@ -71,7 +79,21 @@ class Node:
             gradients = gradients or self.backward(saved, seeds)
             return spread((*gradients, None)) if spread else gradients
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        def forward_with_floats(context: Any, floats: Floats, *tensors: Tensor) -> Any:
+            results, context.floats = run(floats, *tensors), floats
+            context.save_for_backward(*keep(tensors + results))
+            if several:
+                context.set_materialize_grads(False)
+            return outputs(results)
+
+        def backward_with_floats(context: Any, *seeds: Tensor | None) -> Any:
+            saved, floats = context.saved_tensors, context.floats
+            gradients = not is_dynamo_compiling() and shortcut(saved + seeds, {"floats": floats})
+            gradients = gradients or self.backward(saved, seeds, floats)
+            return None, *(spread((*gradients, None)) if spread else gradients)
+
+        passes = (forward_with_floats, backward_with_floats) if with_floats else (forward, backward)
+        methods = {"forward": staticmethod(passes[0]), "backward": staticmethod(passes[1])}
         return type(self.call.dispatcher.definition.name, (torch.autograd.Function,), methods)
 
 

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from einsmith._definition import Gradient
+from einsmith._dispatch.floats import Floats, owners
 from einsmith.dsl.diagnostics import BackendError
 from einsmith.torch import _modes
 from einsmith.torch._call import Call, read_call
 from einsmith.torch._eager import profiled, with_row_major_seeds
-from einsmith.torch._kernels import Passes, Run, plain_call, plan_of
-from einsmith.torch._native import Shortcuts
+from einsmith.torch._kernels import Passes, Run, float_slots, plain_call, plan_of
+from einsmith.torch._native import Case, Shortcuts
 from einsmith.torch._tensors import is_readable, readable
 
 
@@ -37,7 +38,9 @@ def _remembered(make: Callable[..., Run]) -> Callable[..., list[Tensor]]:
                 key, tensors = None, [readable(tensor) for tensor in tensors]
             call = read_call(text, *numbers[:2])
             name = call.dispatcher.definition.name + ("Backward" if make is _backward else "")
-            shortcuts.remember(key, run := profiled(name, make(call, tensors, *numbers[2:])))
+            run = profiled(name, make(call, tensors, *numbers[2:]))
+            general = functools.partial(_call_for_any_floats, call, tensors)
+            shortcuts.remember(key, run, general if make is _call else None)
             results = run(*tensors)
         return list(results)
 
@@ -46,6 +49,22 @@ def _remembered(make: Callable[..., Run]) -> Callable[..., list[Tensor]]:
 
 def _call(call: Call, tensors: Sequence[Tensor]) -> Run:
     return plain_call(plan_of(call, tensors), call.names, tensors)
+
+
+def _call_for_any_floats(call: Call, tensors: Sequence[Tensor]) -> Case:
+    """Its floats are those of the attributes, and then those of the tensors that override some."""
+    plan, names = plan_of(call, tensors), owners(call.attributes)
+    overridden = [name for name in call.names if name in call.attributes]
+    places = [
+        len(names) + overridden.index(k) if k in overridden else n for n, k in enumerate(names)
+    ]
+    slots = float_slots(call, plan)
+    run = profiled(plan.definition.name, plain_call(plan, call.names, tensors, None, slots))
+
+    def own(floats: Floats) -> Floats:
+        return tuple([floats[n] for n in places])
+
+    return lambda floats: slots.allows(own(floats)), lambda floats, *given: run(own(floats), *given)
 
 
 def _forward(call: Call, tensors: Sequence[Tensor], wrt: Sequence[int], size: int) -> Run:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from einsmith.torch._call import Call, split_numbers
 from einsmith.torch._distributed import apply_distributed, is_distributed
 from einsmith.torch._kernels import Run
 from einsmith.torch._lists import call_on_lists
-from einsmith.torch._native import native
+from einsmith.torch._native import Case, native
 from einsmith.torch._shield import shielded
 from einsmith.torch._tensors import VIEWS, has_memory, is_readable, owns, stand_in
 
@@ -60,10 +61,17 @@ def _run(dispatcher: Dispatcher, inputs: Sequence[Any], keywords: Mapping[str, A
         canonical = dict(zip(bound.names, tensors)) | attributes
         if (found := shortcuts.run((), canonical)) is not None:
             return found
-        shortcuts.remember(shortcuts.key((), canonical), target := _eager.target(own, tensors))
-    else:
         target = _eager.target(own, tensors)
-        shortcuts.remember(key, _as_passed(target, dispatcher, bound, values))
+        varying = functools.partial(_eager.target_for_any_floats, own, tensors)
+        shortcuts.remember(shortcuts.key((), canonical), target, varying)
+    else:
+
+        def varying_as_passed() -> Case:
+            allows, run = _eager.target_for_any_floats(own, tensors)
+            return allows, _as_passed(run, dispatcher, bound, values, 1)
+
+        target = _eager.target(own, tensors)
+        shortcuts.remember(key, _as_passed(target, dispatcher, bound, values), varying_as_passed)
     return target(*tensors)
 
 
@@ -87,10 +95,15 @@ def _are_plain(tensors: Sequence[Tensor]) -> bool:
     )
 
 
-def _as_passed(target: Run, dispatcher: Dispatcher, bound: Binding, values: Sequence[Any]) -> Run:
-    """`target`, for inputs that come in the caller's order and may be numbers."""
+def _as_passed(
+    target: Run, dispatcher: Dispatcher, bound: Binding, values: Sequence[Any], first: int = 0
+) -> Run:
+    """`target`, for inputs that come in the caller's order and may be numbers.
+
+    They start at the argument `first`.
+    """
     passed = [n for n, value in enumerate(values) if value is not None]
-    order = [passed.index(n) for n in bound.positions]
+    order = [first + passed.index(n) for n in bound.positions]
     numbers = [k for k, n in enumerate(bound.positions) if not owns(values[n])]
     if not numbers and order == sorted(order):
         return target
@@ -105,7 +118,7 @@ def _as_passed(target: Run, dispatcher: Dispatcher, bound: Binding, values: Sequ
                     tensor = as_tensor(dispatcher, bound.names[k], tensors[k], bound.types[k])
                 known = last[k] = tensors[k], tensor
             tensors[k] = known[1]
-        return target(*tensors)
+        return target(*given[:first], *tensors)
 
     return converting
 

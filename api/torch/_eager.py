@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from einsmith._dispatch.floats import Floats, FloatSlots
 from einsmith._dispatch.outputs import result_type
 from einsmith.torch import _autograd, _modes
 from einsmith.torch._call import Call
-from einsmith.torch._kernels import Passes, Run, plain_call, plan_of
-from einsmith.torch._native import Shortcuts
+from einsmith.torch._kernels import Passes, Run, float_slots, plain_call, plan_of
+from einsmith.torch._native import Case, Shortcuts
 from einsmith.torch._shield import shielded
 from einsmith.torch._tensors import is_readable
 
@@ -23,7 +24,12 @@ def shortcuts(attributes: Collection[str] = ()) -> Shortcuts:
     return Shortcuts(attributes, _modes.WATCHERS, (torch.is_grad_enabled, _modes.is_profiling))
 
 
-def target(call: Call, tensors: Sequence[Tensor]) -> Run:
+def target_for_any_floats(call: Call, tensors: Sequence[Tensor]) -> Case:
+    slots = float_slots(call, plan_of(call, tensors))
+    return slots.allows, target(call, tensors, slots)
+
+
+def target(call: Call, tensors: Sequence[Tensor], slots: FloatSlots | None = None) -> Run:
     """The function from tensors like these to what the op's caller gets."""
     plan, name = plan_of(call, tensors), call.dispatcher.definition.name
     several = len(plan.output_names) > 1
@@ -31,10 +37,10 @@ def target(call: Call, tensors: Sequence[Tensor]) -> Run:
     wrt = tuple(call.names[n] for n in _autograd.differentiated(tensors))
     if not (torch.is_grad_enabled() and wrt and any(t.is_float for t in plan.output_types)):
         pack: Run = named if several else operator.itemgetter(0)
-        return profiled(name, plain_call(plan, call.names, tensors, pack))
-    passes = Passes(plan, call.names, wrt)
+        return profiled(name, plain_call(plan, call.names, tensors, pack, slots))
+    passes = Passes(plan, call.names, wrt, slots)
     node = _Node(call, tensors, passes)
-    function = node.function(passes.forward(tensors), node.shortcuts.run)
+    function = node.function(passes.forward(tensors), node.shortcuts.run, slots is not None)
     # `Function.apply` adds nothing to that of its base but support for `torch.func`.
     apply: Run = super(torch.autograd.Function, function).apply
     return (lambda *given: named(apply(*given))) if several else apply
@@ -50,24 +56,28 @@ class _Node(_autograd.Node):
 
     def __init__(self, call: Call, tensors: Sequence[Tensor], passes: Passes) -> None:
         super().__init__(call, tensors, passes.kept)
-        self._passes, self.shortcuts = passes, shortcuts()
+        self._passes, self.shortcuts = passes, shortcuts(["floats"])
         self._strides = {n: tensor.stride() for n, tensor in enumerate(tensors)}
 
     @shielded
-    def backward(self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Any:
+    def backward(
+        self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None], floats: Floats = ()
+    ) -> Any:
         given = [*saved, *(seed for seed in seeds if seed is not None)]
-        key = self.shortcuts.key((*saved, *seeds), {})
+        key = self.shortcuts.key((*saved, *seeds), {"floats": floats} if floats else {})
         if key is None or torch.is_grad_enabled() or not all(map(is_readable, given)):
-            return super().backward(saved, seeds)
+            return super().backward(saved, seeds, floats)
         # Hooks that move saved tensors may hand them back in another layout.
         if not all(
             tensor.stride() == self._strides[n] if n in self._strides else tensor.is_contiguous()
             for n, tensor in zip(self.kept, saved)
         ):
-            return super().backward(saved, seeds)
+            return super().backward(saved, seeds, floats)
         run = with_row_major_seeds(self._passes, saved, seeds)
-        self.shortcuts.remember(key, run)
-        return run(*given)
+        exact = functools.partial(run, floats) if floats else run
+        # The forward pass has checked the floats.
+        self.shortcuts.remember(key, exact, lambda: (lambda _: True, run))
+        return exact(*given)
 
 
 def with_row_major_seeds(
@@ -77,5 +87,5 @@ def with_row_major_seeds(
     if all(seed is None or seed.is_contiguous() for seed in seeds):
         return passes.backward(saved, seeds)
     run = passes.backward(saved, [seed if seed is None else seed.contiguous() for seed in seeds])
-    count = len(saved)
+    count = len(saved) + (passes.slots is not None)
     return lambda *given: run(*given[:count], *map(Tensor.contiguous, given[count:]))

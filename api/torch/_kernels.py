@@ -1,6 +1,8 @@
 """A plan's kernels as functions from real tensors to new ones, below autograd.
 
 A forward pass puts its residuals into one more result, a workspace as `_dispatch.workspace` has it.
+
+A function made with `FloatSlots` takes the floats of a call's attributes before its tensors.
 """
 
 from __future__ import annotations
@@ -19,11 +21,14 @@ import torch
 from torch import Tensor
 
 from einsmith._dispatch import bridges, workspace
+from einsmith._dispatch.floats import FloatSlots, owners
 from einsmith._dispatch.outputs import Names
 from einsmith._dispatch.plan import Kernel, Plan
+from einsmith.backends import Launch
 from einsmith.backends.cpu.entry import Place, Record
 from einsmith.backends.cpu.executable import Executable
 from einsmith.backends.cuda.arrays import AnyArray
+from einsmith.backends.state import STATE
 from einsmith.torch import _native
 from einsmith.torch._call import Call
 from einsmith.torch._tensors import layout, stand_in, torch_type, view
@@ -50,11 +55,22 @@ def plan_of(call: Call, tensors: Sequence[Tensor], known: Collection[int] | None
     return call.dispatcher.plan((), arguments)[0]
 
 
-def plain_call(plan: Plan, names: Names, tensors: Sequence[Tensor], pack: Run | None = None) -> Run:
+def float_slots(call: Call, plan: Plan) -> FloatSlots:
+    with STATE.compiling():
+        return FloatSlots(plan.variant, plan.values, owners(call.attributes))
+
+
+def plain_call(
+    plan: Plan,
+    names: Names,
+    tensors: Sequence[Tensor],
+    pack: Run | None = None,
+    slots: FloatSlots | None = None,
+) -> Run:
     """The function from tensors with these names and layouts to the op's outputs."""
     results = [(len(names) + n, 0) for n in range(len(plan.output_names))]
     places = [*((names.index(name), 0) for name in plan.variant.tensors), *results]
-    return _runner(plan, plan.call, tensors, plan.call.outputs, places, pack=pack)
+    return _runner(plan, plan.call, tensors, plan.call.outputs, places, slots, pack=pack)
 
 
 class Passes:
@@ -63,8 +79,10 @@ class Passes:
     The values of a call are numbered: its tensors, its outputs, and then the workspace.
     """
 
-    def __init__(self, plan: Plan, names: Names, wrt: Names) -> None:
-        self._plan, self._wrt = plan, wrt
+    def __init__(
+        self, plan: Plan, names: Names, wrt: Names, slots: FloatSlots | None = None
+    ) -> None:
+        self._plan, self._wrt, self.slots = plan, wrt, slots
         self._forward = kernel = plan.forward(wrt)
         count, inputs = len(plan.output_names), [names.index(k) for k in plan.variant.tensors]
         self._residuals = kernel.outputs[count:]
@@ -82,9 +100,8 @@ class Passes:
         results = self._forward.outputs[: len(self._plan.output_names)]
         if self._stamp or workspace_bytes is not None:
             results.append(((workspace_bytes or self.workspace_bytes,), np.dtype(np.uint8)))
-        return _runner(
-            self._plan, self._forward, tensors, results, self._places, self._residuals, self._stamp
-        )
+        packing = self._places, self.slots, self._residuals, self._stamp
+        return _runner(self._plan, self._forward, tensors, results, *packing)
 
     def backward(self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Run:
         """From the values that are `kept` and the row-major seeds that exist to the gradients."""
@@ -96,7 +113,7 @@ class Passes:
             (self.kept.index(n), offset) if n in self.kept else None for n, offset in self._places
         ]
         places += [(n, 0) for n in range(len(saved), len(tensors) + len(wrt))]
-        return _runner(plan, kernel, tensors, kernel.outputs, places, self._residuals)
+        return _runner(plan, kernel, tensors, kernel.outputs, places, self.slots, self._residuals)
 
     def has_filled(self, buffer: Tensor) -> bool:
         """Whether the forward pass that made this workspace was this one."""
@@ -119,6 +136,7 @@ def _runner(
     tensors: Sequence[Tensor],
     results: Sequence[_Type],
     places: Sequence[Place],
+    slots: FloatSlots | None,
     residuals: Sequence[_Type] = (),
     stamp: int = 0,
     pack: Run | None = None,
@@ -126,13 +144,13 @@ def _runner(
     """`places` number the tensors and then the results. Those with an offset are `residuals`."""
     device = "cpu" if plan.device is None else f"cuda:{plan.device.ordinal}"
     allocators = [allocator(shape, torch_type(dtype), device) for shape, dtype in results]
-    executable = kernel.compiled.executable
+    executable, fill = kernel.compiled.executable, slots.filler(kernel.values) if slots else None
     if isinstance(executable, Executable) and all(tensor.is_cpu for tensor in tensors):
         layouts: list[Any] = [*map(layout, tensors), *(bridges.unread(*r) for r in results)]
         record = Record(executable, kernel.values, layouts, places)
-        return _native.launcher(record, allocators, stamp, pack)
+        return _native.launcher(record, allocators, stamp, pack, fill)
 
-    def run(*given: Tensor) -> Any:
+    def run(launch: Launch, *given: Tensor) -> Any:
         made = tuple(allocate() for allocate in allocators)
         values, types = (*given, *made), iter(residuals)
         arrays: list[AnyArray] = []
@@ -143,14 +161,16 @@ def _runner(
                 tensor = tensor[offset : offset + math.prod(shape) * dtype.itemsize]
                 tensor = tensor.view(torch_type(dtype)).view(shape)
             arrays.append(plan.readable("a tensor", view(tensor)))
-        kernel.launch(tuple(arrays))
+        launch(tuple(arrays))
         if stamp:
             _stamp_of(made[-1]).fill_(stamp)
             if not made[-1].is_cpu:
                 _GPU_STAMPS[made[-1].untyped_storage()] = stamp
         return pack(made) if pack else made
 
-    return run
+    if fill:
+        return lambda floats, *given: run(executable(fill(floats)), *given)
+    return functools.partial(run, kernel.launch)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,6 +4,9 @@
 for that key. That is most often a `launch`, which allocates the results and calls the op's C entry
 on PyTorch's threads. Tensors are read through DLPack's exchange API, and threads come through
 PyTorch's stable C interface, so nothing here depends on how PyTorch was compiled.
+
+The floats of the attributes come last in a key. If the table does not have it, `dispatch` tries the
+part before them in a second table, whose functions take the floats as their first argument.
 """
 
 from __future__ import annotations
@@ -15,18 +18,24 @@ import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from llvmlite import binding, ir
 from torch import Tensor
 
 from einsmith._dispatch.dispatcher import MAX_PLANS
+from einsmith._dispatch.floats import MAX_CASES, Floats
 from einsmith.backends.cpu import cpython, entry, jit
 from einsmith.backends.cpu.entry import TENSOR_BYTES, Record
 from einsmith.backends.cpu.runtime import runtime
 from einsmith.backends.dlpack import DLTensor, ExchangeAPI, capsule_pointer, type_code
 from einsmith.backends.llvm.routines import WORD_BYTES, Routine, Word
 from einsmith.backends.state import STATE
+from einsmith.frontend.ir.nodes import Number
 from einsmith.torch._modes import PLAIN_TYPES, Probe
+
+Case = tuple[Callable[[Floats], bool], Callable[..., Any]]
+"""A test of a call's floats, and a function that takes those that pass, and then the inputs."""
 
 _KEY_WORDS = 1024
 """A call whose key would be longer has none."""
@@ -41,11 +50,13 @@ _OBJECTS: dict[str, Any] = {
     "is_neg": sys.intern("is_neg"),
     "is_conj": sys.intern("is_conj"),
     **{kind.__name__: kind for kind in (bool, int, float, str, tuple, list)},
+    "float64": np.float64,
+    "float32": np.float32,
 }
 """The code knows the address of each as a symbol."""
 _C_API = """
     PyBytes_FromStringAndSize PyDict_GetItem PyDict_Next PyErr_Clear
-    PyEval_RestoreThread PyEval_SaveThread PyFloat_AsDouble
+    PyEval_RestoreThread PyEval_SaveThread PyFloat_AsDouble PyFloat_FromDouble PyBytes_AsString
     PyLong_AsLongLongAndOverflow PyLong_AsVoidPtr PyLong_FromLongLong PyObject_CallNoArgs
     PyObject_GetAttr PyObject_Size PyObject_Vectorcall PyObject_VectorcallMethod PySequence_GetItem
     PySet_Contains PyTuple_GetItem PyTuple_New PyTuple_SetItem PyTuple_Size
@@ -59,7 +70,10 @@ class _Key(ctypes.Structure):
     _fields_ = (
         ("length", ctypes.c_int64),
         ("count", ctypes.c_int64),
-        ("words", ctypes.c_int64 * _KEY_WORDS),
+        ("float_count", ctypes.c_int64),
+        ("words", ctypes.c_int64 * (2 * _KEY_WORDS + 1)),
+        ("floats", ctypes.c_int64 * _KEY_WORDS),
+        ("before_arguments", ctypes.c_void_p),
         ("arguments", ctypes.c_void_p * _KEY_WORDS),
     )
 
@@ -132,6 +146,10 @@ def _encode(module: Any) -> None:
         _put_tensor(r, key, value)
         _append(key, _Key.count, _Key.arguments, value)
         r.give(1)
+    with r.when(_is_one_of(r, kind, "float", "float64", "float32") & is_input.equals(0)):
+        real = r.call("PyFloat_AsDouble", ir.DoubleType(), value.value)
+        _append(key, _Key.float_count, _Key.floats, Word(r, r.b.bitcast(real, value.value.type)))
+        r.give(1)
     with r.when(_is_one_of(r, kind, "int", "float")):
         word[0] = 0
         with r.when(_is_one_of(r, kind, "int")):
@@ -141,9 +159,6 @@ def _encode(module: Any) -> None:
         with r.when(is_input):
             _append(key, _Key.count, _Key.arguments, value)
             r.give(1)
-        with r.when(_is_one_of(r, kind, "float")):
-            real = r.call("PyFloat_AsDouble", ir.DoubleType(), value.value)
-            word[0] = Word(r, r.b.bitcast(real, value.value.type))
         _put(key, word[0])
         r.give(1)
     r.give_if(value.equals(_object(r, "none")), 1)
@@ -181,7 +196,7 @@ def _make_key(module: Any) -> None:
     own, arguments, key = r.arguments
     attributes, watchers, settings = (r.item(own, n) for n in (1, 2, 3))
     inputs, keywords = arguments[0], arguments[1]
-    key[_Key.length] = key[_Key.count] = 0
+    key[_Key.length] = key[_Key.count] = key[_Key.float_count] = 0
     with r.items(watchers) as watcher:
         answer = _singleton(r, r.invoke("PyObject_CallNoArgs", r.item(watcher, 0)))
         r.give_if(answer.differs(r.item(watcher, 1)), 0)
@@ -196,14 +211,50 @@ def _make_key(module: Any) -> None:
         is_input = r.invoke("PySet_Contains", attributes, name[0], bits=32).equals(0)
         r.give_if(r.invoke("encode", key, name[0], 0).equals(0), 0)
         r.give_if(r.invoke("encode", key, value[0], is_input).equals(0), 0)
-    size = key[_Key.length] * WORD_BYTES
-    r.give(r.invoke("PyBytes_FromStringAndSize", key + _Key.words.offset, size))
+    with r.each(key[_Key.float_count]) as n:
+        _put(key, (key + _Key.floats.offset)[n])
+    _put(key, key[_Key.float_count])
+    r.give(_as_bytes(r, key, key[_Key.length]))
+
+
+def _as_bytes(r: Routine, key: Word, words: Word) -> Word:
+    return r.invoke("PyBytes_FromStringAndSize", key + _Key.words.offset, words * WORD_BYTES)
 
 
 def _give_none_if(r: Routine, condition: Word) -> None:
     with r.when(condition):
         r.invoke("Py_IncRef", _object(r, "none"))
         r.give(_object(r, "none"))
+
+
+def _call_with_floats(r: Routine, table: Word, key: Word) -> None:
+    count = key[_Key.float_count]
+    _give_none_if(r, count.equals(0))
+    rest = _as_bytes(r, key, key[_Key.length] - count - 1)
+    r.give_if(rest.equals(0), 0)
+    target = r.invoke("PyDict_GetItem", table, rest)
+    r.invoke("Py_DecRef", rest)
+    _give_none_if(r, target.equals(0))
+    r.invoke("Py_IncRef", target)
+    floats = key[_Key.before_arguments] = r.invoke("PyTuple_New", count)
+
+    def raise_if_null(made: Word) -> None:
+        with r.when(made.equals(0)):
+            r.invoke("Py_DecRef", floats)
+            r.invoke("Py_DecRef", target)
+            r.give(0)
+
+    raise_if_null(floats)
+    with r.each(count) as n:
+        real = r.b.bitcast((key + _Key.floats.offset)[n].value, ir.DoubleType())
+        number = Word(r, r.call("PyFloat_FromDouble", count.value.type, real))
+        raise_if_null(number)
+        r.invoke("PyTuple_SetItem", floats, n, number, bits=32)
+    values = key + _Key.before_arguments.offset
+    found = r.invoke("PyObject_Vectorcall", target, values, key[_Key.count] + 1, 0)
+    r.invoke("Py_DecRef", floats)
+    r.invoke("Py_DecRef", target)
+    r.give(found)
 
 
 def _dispatch(module: Any, name: str, calls: bool) -> None:
@@ -216,7 +267,8 @@ def _dispatch(module: Any, name: str, calls: bool) -> None:
     if calls:
         target = r.invoke("PyDict_GetItem", r.item(own, 0), found)
         r.invoke("Py_DecRef", found)
-        _give_none_if(r, target.equals(0))
+        with r.when(target.equals(0)):
+            _call_with_floats(r, r.item(own, 4), key)
         # Another thread may empty the table during the call.
         r.invoke("Py_IncRef", target)
         values = key + _Key.arguments.offset
@@ -225,11 +277,27 @@ def _dispatch(module: Any, name: str, calls: bool) -> None:
     r.give(found)
 
 
+def _launch_with_values(module: Any) -> None:
+    """Like `launch`, with a copy of the record that has the first argument as its kernel."""
+    r = Routine(module, "launch_with_values", 3)
+    own, inputs, given = r.arguments
+    record = r.local(ctypes.sizeof(Record))
+    r.invoke("memcpy", record, r.invoke("PyLong_AsVoidPtr", r.item(own, 0)), ctypes.sizeof(Record))
+    record[Record.kernel] = r.invoke("PyBytes_AsString", inputs[0])
+    r.give(r.invoke("launch_record", own, inputs + WORD_BYTES, given - 1, record))
+
+
 def _launch(module: Any) -> None:
     """The built-in that `launcher` describes."""
     r = Routine(module, "launch_on_tensors", 3)
-    own, inputs, given = r.arguments
-    record, stamp = (r.invoke("PyLong_AsVoidPtr", r.item(own, n)) for n in (0, 1))
+    record = r.invoke("PyLong_AsVoidPtr", r.item(r.arguments[0], 0))
+    r.give(r.invoke("launch_record", *r.arguments, record))
+
+
+def _launch_record(module: Any) -> None:
+    r = Routine(module, "launch_record", 4)
+    own, inputs, given, record = r.arguments
+    stamp = r.invoke("PyLong_AsVoidPtr", r.item(own, 1))
     allocators, pack, fail = (r.item(own, n) for n in (2, 3, 4))
     wanted = r.invoke("PyTuple_Size", allocators)
     count, results = given + wanted, r.invoke("PyTuple_New", wanted)
@@ -289,7 +357,9 @@ def source() -> str:
     _make_key(module)
     _dispatch(module, "key_of_call", calls=False)
     _dispatch(module, "dispatch", calls=True)
+    _launch_record(module)
     _launch(module)
+    _launch_with_values(module)
     _threads(module)
     return str(module)
 
@@ -312,11 +382,11 @@ class _Native:
         symbols["einsmith_forked"] = ctypes.addressof(self._forked)
         for name, address in symbols.items():
             binding.add_symbol(name, address)
-        names = "key_of_call", "dispatch", "launch_on_tensors"
+        names = "key_of_call", "dispatch", "launch_on_tensors", "launch_with_values"
         *addresses, self.caller.threads, self.caller.team = jit.load_for_good(
             source, *names, "torch_threads", "torch_team"
         )
-        self.key, self.dispatch, self.launch = (
+        self.key, self.dispatch, self.launch, self.launch_with_values = (
             cpython.Builtin(name.encode(), address, cpython.VECTOR_OF_ARGUMENTS)
             for name, address in zip(names, addresses)
         )
@@ -350,15 +420,43 @@ class Shortcuts:
         There is no key while one of the `watchers` gives an unusual answer.
         """
         self._table: dict[bytes, Callable[..., Any]] = {}
-        own = self._table, frozenset(attributes), tuple(watchers), tuple(settings)
+        self._varying: dict[bytes, Callable[..., Any]] = {}
+        self._cases: dict[bytes, tuple[Case, ...]] = {}
+        own = self._table, frozenset(attributes), tuple(watchers), tuple(settings), self._varying
         self.run: Callable[[tuple[Any, ...], Mapping[str, Any]], Any] = native().dispatch.bound(own)
         self.key: Callable[[tuple[Any, ...], Mapping[str, Any]], Any] = native().key.bound(own)
 
-    def remember(self, key: bytes | None, target: Callable[..., Any]) -> None:
+    def remember(
+        self,
+        key: bytes | None,
+        target: Callable[..., Any],
+        for_any_floats: Callable[[], Case] | None = None,
+    ) -> None:
+        """`for_any_floats` is called if an earlier key differed only in its floats."""
         if len(self._table) >= MAX_PLANS:
-            self._table.clear()
-        if key is not None:
-            self._table[key] = target
+            for table in (self._table, self._varying, self._cases):
+                table.clear()
+        if key is None:
+            return
+        self._table[key] = target
+        count = int.from_bytes(key[-WORD_BYTES:], sys.byteorder)
+        if count and for_any_floats:
+            rest = key[: -(count + 1) * WORD_BYTES]
+            if (cases := self._cases.get(rest)) is None:
+                self._cases[rest] = ()
+            else:
+                self._cases[rest] = cases = (for_any_floats(), *cases[: MAX_CASES - 1])
+                self._varying[rest] = _first_allowed(cases)
+
+
+def _first_allowed(cases: Sequence[Case]) -> Callable[..., Any]:
+    def run(floats: Floats, *inputs: Any) -> Any:
+        for allows, target in cases:
+            if allows(floats):
+                return target(floats, *inputs)
+        return None
+
+    return run
 
 
 def launcher(
@@ -366,12 +464,17 @@ def launcher(
     allocators: Sequence[Callable[[], Tensor]],
     stamp: int,
     pack: Callable[[tuple[Tensor, ...]], Any] | None,
+    fill: Callable[[Floats], Sequence[Number]] | None = None,
 ) -> Callable[..., Any]:
     """A built-in function from the first tensors of `record` to a tuple of the others.
 
     It makes those with `allocators`, and passes the tuple through `pack` if there is one. A `stamp`
-    other than zero becomes the first word of the last result.
+    other than zero becomes the first word of the last result. With `fill`, which gives the values
+    of the kernel's parameters, the function takes a call's floats before the tensors.
     """
     own = ctypes.addressof(record), stamp, tuple(allocators), pack, record.executable.fail, record
-    function: Callable[..., Any] = native().launch.bound(own)
-    return function
+    if fill is None:
+        function: Callable[..., Any] = native().launch.bound(own)
+        return function
+    launch, packed = native().launch_with_values.bound(own), record.executable.record
+    return lambda floats, *tensors: launch(packed(fill(floats)), *tensors)

@@ -23,10 +23,11 @@ class Executable:
         self.code, self.layout, self.sites = code, layout, sites
         self._runtime, self._engine = runtime(), jit.load(code)
         self._entry = self._engine.get_function_address("run")
+        self._pack = struct.Struct(f"q{layout}").pack
 
     def record(self, values: Sequence[Number]) -> bytes:
         """What `einsmith_run` takes. It is valid for as long as this object lives."""
-        return struct.pack(f"q{self.layout}", self._entry, *values)
+        return self._pack(self._entry, *values)
 
     def __call__(self, values: Sequence[Number]) -> Launch:
         return self._runtime.launcher(self.record(values), self.fail)
