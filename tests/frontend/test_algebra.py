@@ -100,3 +100,10 @@ def test_a_proof_does_not_wrap_where_sizes_are_huge(greatest):
     tasks = build.minimum(tiles, 6)
     start = (Var("task", tasks) * tiles // tasks + Var("tile", tiles)) * 4
     assert not algebra.proves(start + 4 - n)
+
+
+def test_a_worst_case_that_wraps_proves_nothing():
+    """The greatest quotient times 64 is a multiple of 2**64."""
+    b, n = (Param(name, I64, 4, (2, 2**20)) for name in "bn")
+    rows, scores = b * n * 1536, (b * n * n * 3 + 3) // 4 * 64
+    assert rewrite.evaluate(build.maximum(rows, scores), {b: 2, n: 512}) == 2 * 512 * 512 * 48
