@@ -17,6 +17,7 @@ from einsmith._dispatch.plan import Plan, Plans
 from einsmith._dispatch.variants import Variants
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.backends.state import STATE
+from einsmith.frontend.ir.nodes import Param
 
 MAX_PLANS = 1024
 
@@ -51,6 +52,10 @@ class Dispatcher:
             other._variants = self._variants
             self._related.setdefault(backend, other)
         return self._related.get(backend, self)
+
+    def vary(self, sizes: Mapping[tuple[str, int], Param]) -> None:
+        """Makes some sizes, by input and axis, parameters. Calls must keep within their bounds."""
+        self._variants.chosen = sizes
 
     def run(self, inputs: tuple[Any, ...], keywords: dict[str, Any], out: Any = None) -> Any:
         """Calls the op on arrays that belong to no framework."""

@@ -67,7 +67,7 @@ class Variant:
         return {g: [e for e in rewrite.walk(g) if isinstance(e, Param)] for g in self.guards}
 
     def extents(self) -> list[Expr]:
-        """The sizes of the program's tensors, and of those that a pass may make over its indices."""
+        """The sizes of the program's tensors, and of any that a pass makes over its indices."""
         found: list[Expr] = []
         for body in (self.program.body, *(rule.body for rule in self.program.rules)):
             for stage, scans in stages_in_scans(body):
@@ -146,6 +146,8 @@ class Variants:
     def __init__(self, definition: Definition, any_size: bool = False) -> None:
         """With `any_size`, sizes and strides are parameters at once, with wide bounds."""
         self._definition, self._any_size = definition, any_size
+        self.chosen: Mapping[tuple[str, int], Param] = {}
+        """By input and axis, the sizes that are these parameters from the first call."""
         self._families: defaultdict[Hashable, _Family] = defaultdict(_Family)
 
     def find(
@@ -163,6 +165,9 @@ class Variants:
         if self._any_size:
             wide = list(_wide_slots(arrays))
             slots[: len(wide)] = wide
+        if self.chosen:
+            chosen = {f"{name}.size{axis}": p for (name, axis), p in self.chosen.items()}
+            slots = [chosen.get(name, slot) for (name, _), slot in zip(named, slots)]
         while True:
             sizes = Sizes({p: n for p, n in zip(slots, numbers) if isinstance(p, Param)})
             arguments, strides = _arguments(arrays, attributes, iter(slots))

@@ -15,18 +15,17 @@ from einsmith._dispatch.arguments import as_array
 from einsmith._gpu import to_gpu
 from einsmith.dsl.diagnostics import BackendError, CompileError, ShapeError, count, suggest
 from einsmith.onnx._graph import Translation, flattened
-from einsmith.onnx._values import Shape, UnsupportedError, element_type
-
-_MAX_TRANSLATIONS = 64
+from einsmith.onnx._translations import Translations
+from einsmith.onnx._values import UnsupportedError, element_type
 
 
 class Model(BackendRep):
-    """A graph that is ready to run. It is translated for each set of input shapes that it meets."""
+    """A graph that is ready to run. It is translated when it meets its inputs."""
 
     __module__ = "einsmith.onnx"
 
     def __init__(self, model: Any, backend: str) -> None:
-        self._model, self._backend = model, backend
+        self._backend = backend
         graph = model.graph
         self._weights: dict[str, Any] = {
             t.name: onnx.numpy_helper.to_array(t) for t in graph.initializer
@@ -35,18 +34,18 @@ class Model(BackendRep):
             self._weights = {name: to_gpu(array) for name, array in self._weights.items()}
         self._declared = {value.name: value.type.tensor_type for value in graph.input}
         self._outputs = namedtupledict("Outputs", [value.name for value in graph.output])
-        self._translations: list[tuple[dict[str, Shape], Translation]] = []
+        self._translations = Translations(model, self._weights)
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """The outputs, by position or name. `inputs` is a list, a dict by name, or one array."""
-        translation, arrays = self._bind(inputs)
+        translation, arrays = self._bind(self._fed(inputs))
         return self._result(translation.op.on(self._backend)(*arrays))
 
     def vjp(
         self, inputs: Any, wrt: Sequence[str] | None = None
     ) -> tuple[tuple[Any, ...], Callable[..., dict[str, Any]]]:
         """The outputs, and a function from their cotangents to the gradients by name."""
-        translation, arrays = self._bind(inputs)
+        translation, arrays = self._bind(fed := self._fed(inputs))
         floats = {name: x for name, x in translation.given.items() if x.dtype.is_float}
         names = floats if wrt is None else [wrt] if isinstance(wrt, str) else wrt
         for name in set(names) - floats.keys():
@@ -60,7 +59,7 @@ class Model(BackendRep):
             return {
                 name: np.asarray(found[x.name])
                 if x.name in found
-                else np.zeros(x.shape, x.dtype.numpy)
+                else np.zeros((self._weights | fed)[name].shape, x.dtype.numpy)
                 for name, x in wanted.items()
             }
 
@@ -68,27 +67,22 @@ class Model(BackendRep):
 
     def source(self, inputs: Any) -> str:
         """The `.ein` text of the op `model`, for inputs like these."""
-        return self._bind(inputs)[0].source
+        return self._translations.find(self._fed(inputs)).source
 
     def _result(self, outputs: Any) -> tuple[Any, ...]:
         several = outputs if isinstance(outputs, tuple) else [outputs]
         result: tuple[Any, ...] = self._outputs(*map(np.asarray, several))
         return result
 
-    def _bind(self, inputs: Any) -> tuple[Translation, list[Any]]:
-        """The translation for `inputs`, and the arguments of its op."""
-        fed = self._fed(inputs)
-        arrays, shapes = self._weights | fed, {k: a.shape for k, a in fed.items()}
-        for key, translation in self._translations:
-            assumed = translation.assumed.items()
-            if key == shapes and all(k not in fed or np.array_equal(fed[k], a) for k, a in assumed):
-                break
-        else:
-            translation = Translation(self._model, arrays)
-            for name in fed:
-                del translation.values.arrays[translation.given[name]]
-            kept = self._translations[:_MAX_TRANSLATIONS]
-            self._translations = [(shapes, translation), *kept]
+    def _bind(self, fed: dict[str, Any]) -> tuple[Translation, list[Any]]:
+        """The translation for the inputs `fed`, and the arguments of its op."""
+        translation = self._translations.find(fed)
+        if translation.symbols:
+            # Other strides would take another compile.
+            fed = {
+                k: np.asarray(a, order="C") if isinstance(a, np.ndarray) else a
+                for k, a in fed.items()
+            }
         own = translation.values.arrays | {translation.given[k]: a for k, a in fed.items()}
         own |= {seed: np.random.randint(2**62, size=()) for seed in translation.values.seeds}
         return translation, [own[value] for value in translation.inputs]

@@ -25,16 +25,21 @@ def _tensor(node: Node, array: Any) -> str:
     return node.values.given("constant", array).at(node.i)
 
 
-def _constant(node: Node) -> str:
+def constant_of(node: Node) -> Any:
     if (tensor := node.get("value")) is not None:
-        return _tensor(node, numpy_helper.to_array(tensor))
+        return numpy_helper.to_array(tensor)
     given = (node.get(f"value_{kind}") for kind in ("float", "floats", "int", "ints"))
-    return _tensor(node, next((value for value in given if value is not None), 0))
+    return next((value for value in given if value is not None), 0)
 
 
-def _filled(node: Node) -> str:
+def filling_of(node: Node) -> Any:
     tensor = node.get("value")
-    return "0" if tensor is None else _tensor(node, numpy_helper.to_array(tensor))
+    return 0 if tensor is None else numpy_helper.to_array(tensor)
+
+
+def _shape(node: Node) -> str:
+    sizes = node.x.shape[node.get("start") : node.get("end")]
+    return f"{literal(sizes)}[i0]" if sizes[1:] else literal(sum(sizes))
 
 
 def _range(node: Node) -> str:
@@ -97,8 +102,8 @@ def _dropout(node: Node) -> str:
 
 
 RULES: dict[str, Rule] = {
-    "Constant": _constant,
-    "ConstantOfShape": _filled,
+    "Constant": lambda node: _tensor(node, constant_of(node)),
+    "ConstantOfShape": lambda node: _tensor(node, filling_of(node)),
     "Dropout": _dropout,
     "EyeLike": _eye,
     "Multinomial": _multinomial,
@@ -108,6 +113,6 @@ RULES: dict[str, Rule] = {
     "RandomUniform": _uniform,
     "RandomUniformLike": _uniform,
     "Range": _range,
-    "Shape": lambda node: _tensor(node, node.x.shape[node.get("start") : node.get("end")]),
+    "Shape": _shape,
     "Size": lambda node: literal(math.prod(node.x.shape)),
 }

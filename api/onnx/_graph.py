@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,11 +14,16 @@ from onnx import helper, numpy_helper
 
 from einsmith._module import compile
 from einsmith.dsl.diagnostics import ShapeError
+from einsmith.frontend.elaborate.sizes import Sizes
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.nodes import Number, Param
 from einsmith.onnx import (
     _creation,
     _elementwise,
+    _folding,
     _functions,
     _indexing,
+    _inference,
     _layers,
     _legacy,
     _reductions,
@@ -25,7 +31,11 @@ from einsmith.onnx import (
     _windows,
 )
 from einsmith.onnx._node import Node, Rule
+from einsmith.onnx._sizes import Size, peek
 from einsmith.onnx._values import UnsupportedError, Value, Values, element_type
+
+Axis = tuple[str, int]
+"""An input of the graph, and one of its axes."""
 
 RULES: dict[str, Rule] = {
     name: rule
@@ -85,10 +95,20 @@ def _operator_set(model: Any) -> int:
 
 
 class Translation:
-    def __init__(self, model: Any, arrays: Mapping[str, Any]) -> None:
-        """`arrays` has the graph's inputs and initializers."""
-        self.values = Values()
-        self.given = {name: self.values.given(name, array) for name, array in arrays.items()}
+    def __init__(
+        self,
+        model: Any,
+        weights: Mapping[str, Any],
+        fed: Mapping[str, Any],
+        symbols: Mapping[Axis, Param],
+    ) -> None:
+        """`symbols` stand for some sizes of the inputs `fed`. It may raise `NarrowedError`."""
+        self.values, self.symbols = Values(), symbols
+        self.shapes = {name: tuple(array.shape) for name, array in fed.items()}
+        self._sizes = Sizes({p: self.shapes[name][axis] for (name, axis), p in symbols.items()})
+        self.given = {name: self.values.given(name, a) for name, a in {**weights, **fed}.items()}
+        for (name, axis), parameter in symbols.items():
+            self.values.vary(self.given[name], axis, Size(parameter, self._sizes))
         self._model, self._named = model, dict(self.given)
         for proto in model.graph.node:
             self._translate(proto)
@@ -97,7 +117,31 @@ class Translation:
         self.op = compile(self.source)["model"]
         copies = self.values.assumed
         self.assumed = {name: copies[x] for name, x in self.given.items() if x in copies}
-        """Those of `arrays` whose values went into the source."""
+        """The inputs and initializers whose values went into the source."""
+        for name in fed:
+            del self.values.arrays[self.given[name]]
+        places = {(self.given[name].name, axis): p for (name, axis), p in symbols.items()}
+        self.op._dispatcher.vary(places)
+
+    def serves(self, fed: Mapping[str, Any]) -> bool:
+        shapes = {name: tuple(array.shape) for name, array in fed.items()}
+        if shapes != self.shapes and not (self.symbols and self._admits(shapes)):
+            return False
+        return all(k not in fed or np.array_equal(fed[k], a) for k, a in self.assumed.items())
+
+    def _admits(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+        if {k: len(s) for k, s in shapes.items()} != {k: len(s) for k, s in self.shapes.items()}:
+            return False
+        values: dict[Param, Number] = {}
+        for name, shape in shapes.items():
+            for axis, (n, first) in enumerate(zip(shape, self.shapes[name])):
+                if (p := self.symbols.get((name, axis))) is None:
+                    if n != first:
+                        return False
+                elif values.setdefault(p, n) != n or not p.bounds[0] <= n <= p.bounds[1]:
+                    return False
+        guards = self._sizes.guards.items()
+        return all(bool(rewrite.evaluate(guard, values)) == answer for guard, answer in guards)
 
     def _translate(self, proto: Any) -> None:
         version = _operator_set(self._model)
@@ -106,13 +150,23 @@ class Translation:
             proto, inputs = _legacy.upgraded(proto, version, inputs, self.values)
             version = _legacy.OLDEST_SET
         schema = onnx.defs.get_schema(proto.op_type, version)
-        types = self._infer(schema, proto, inputs, version)
+        decisive = {
+            name: value
+            for position, (name, value) in enumerate(zip(proto.input, inputs))
+            if value and _decides_shapes(proto.op_type, position, value)
+        }
+        types = self._infer(schema, proto, inputs, decisive, version)
         outputs = [self._output(proto, name, types) if name else None for name in proto.output]
         written = {attribute.name: attribute for attribute in proto.attribute}
         defaults = {
             k: a.default_value for k, a in schema.attributes.items() if a.default_value.type
         }
         node = Node(self.values, proto, schema.since_version, inputs, outputs, defaults | written)
+        _inference.generalize(
+            node, [n for x in decisive.values() for n in self.values.elements(x).flat]
+        )
+        if outputs[0]:
+            outputs[0].fold = functools.partial(_folding.fold, node)
         if isinstance(expression := RULES[proto.op_type](node), str):
             node.give(0, expression)
         value = helper.get_attribute_value
@@ -123,17 +177,27 @@ class Translation:
             if output and not output.lines:
                 raise node.refusal(f"output {position}")
 
-    def _infer(self, schema: Any, proto: Any, inputs: Sequence[Value | None], version: int) -> Any:
+    def _infer(
+        self,
+        schema: Any,
+        proto: Any,
+        inputs: Sequence[Value | None],
+        decisive: Mapping[str, Value],
+        version: int,
+    ) -> Any:
+        """The types of the outputs in this run."""
         if not schema.has_type_and_shape_inference_function:
             # Versions such as GreaterOrEqual 12 are defined by a graph, and only later ones infer.
             schema = onnx.defs.get_schema(proto.op_type)
         types, data = {}, {}
-        for position, (name, value) in enumerate(zip(proto.input, inputs)):
+        for name, value in zip(proto.input, inputs):
             if value:
                 code = helper.np_dtype_to_tensor_dtype(value.dtype.numpy)
-                types[name] = helper.make_tensor_type_proto(code, value.shape)
-                if _decides_shapes(proto.op_type, position, value):
-                    array = self.values.evaluate(value)
+                types[name] = helper.make_tensor_type_proto(code, list(map(peek, value.shape)))
+                if name in decisive:
+                    elements = self.values.elements(value)
+                    array = np.array(list(map(peek, elements.flat)), value.dtype.numpy)
+                    array = array.reshape(elements.shape)
                     # The inference for Pad reads only 64-bit axes.
                     wide = array.astype(np.int64) if proto.op_type == "Pad" else array
                     data[name] = numpy_helper.from_array(wide)
@@ -162,5 +226,6 @@ class Translation:
 
 def _decides_shapes(operator: str, position: int, value: Value) -> bool:
     is_element = (operator, position) in (("Pad", 2), ("OneHot", 2))
-    short = math.prod(value.shape) <= _MAX_SHAPE_INPUT_LENGTH
-    return position >= _SHAPE_INPUTS.get(operator, math.inf) and short and not is_element
+    if position < _SHAPE_INPUTS.get(operator, math.inf) or is_element:
+        return False
+    return math.prod(value.shape) <= _MAX_SHAPE_INPUT_LENGTH

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from einsmith.frontend.ir.dtypes import I64
 from einsmith.onnx._node import Node, Rule
+from einsmith.onnx._sizes import Extent
 from einsmith.onnx._values import indices, listed, literal, ranges, replaced
 
 
-def _from_either_end(index: str, extent: int) -> str:
+def _from_either_end(index: str, extent: Extent) -> str:
     return f"{index} + where({index} < 0, {extent}, 0)"
 
 

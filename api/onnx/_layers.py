@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from einsmith._subscripts import parse
+from einsmith._subscripts import Term, parse
 from einsmith.onnx._node import Node, Rule
+from einsmith.onnx._sizes import Extent
 from einsmith.onnx._values import indices, literal, ranges, reduced
 
 _ACTIVATIONS = {
@@ -37,9 +39,14 @@ def _gemm(node: Node) -> str:
     return f"{alpha}sum[k]({a} * {b}){bias}"
 
 
+def parse_equation(node: Node) -> tuple[list[Term], Term, Mapping[str, Extent]]:
+    shapes: list[Any] = [x.shape for x in node.inputs if x]
+    return parse(node.get("equation"), shapes)
+
+
 def _einsum(node: Node) -> str:
     operands = [value for value in node.inputs if value]
-    terms, output, sizes = parse(node.get("equation"), [x.shape for x in operands])
+    terms, output, sizes = parse_equation(node)
     summed = {index: f"r{n}" for n, index in enumerate(sizes) if index not in output}
     names = summed | dict(zip(output, node.i)) | {"0": "0"}
     product = " * ".join(x.at([names[i] for i in term]) for x, term in zip(operands, terms))
@@ -67,7 +74,7 @@ def _lstm(node: Node) -> None:
         "direction", {"forward": "false", "reverse": "true", "bidirectional": "i1 == 1"}
     )
     batch_first, (directions, _, units) = node.get("layout"), r.shape
-    on_gate, on_candidate, on_output = _activations(node, directions)
+    on_gate, on_candidate, on_output = _activations(node, int(directions))
 
     def swapped(items: Sequence[object]) -> list[object]:
         return [items[1], items[0], *items[2:]] if batch_first else list(items)

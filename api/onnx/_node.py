@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 
 from einsmith.frontend.ir.dtypes import DType
+from einsmith.onnx._sizes import Extent
 from einsmith.onnx._values import UnsupportedError, Value, Values, indices, literal
 
 
@@ -77,9 +78,9 @@ class Node:
     def numbers(self, position: int, attribute: str = "") -> Any:
         """The elements of an input that decides shapes, or the attribute that it once was."""
         value = self.optional(position)
-        return self.values.evaluate(value).ravel().tolist() if value else self.get(attribute)
+        return self.values.elements(value).ravel().tolist() if value else self.get(attribute)
 
-    def local(self, hint: str, shape: Sequence[int], dtype: DType | None = None) -> Value:
+    def local(self, hint: str, shape: Sequence[Extent], dtype: DType | None = None) -> Value:
         return self.values.new(hint, dtype or self.x.dtype.computed, shape)
 
     def refusal(self, what: str) -> UnsupportedError:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from einsmith.frontend.ir.dtypes import F64
 from einsmith.onnx._node import Node
+from einsmith.onnx._sizes import Extent
 from einsmith.onnx._values import Value, indices, literal, reduced
 
 
-def norm(node: Node, shape: Sequence[int], bound: Sequence[str], element: str, p: int) -> Value:
+def norm(node: Node, shape: Sequence[Extent], bound: Sequence[str], element: str, p: int) -> Value:
     """The norm of `element` over the ranges `bound`. Its gradient at the zero vector is zero.
 
     The elements are divided by the largest, so that their powers neither overflow nor vanish.

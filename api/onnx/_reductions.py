@@ -10,6 +10,7 @@ from einsmith.dsl.diagnostics import ShapeError
 from einsmith.frontend.ir.dtypes import BOOL, I64, U64
 from einsmith.onnx._node import Node, Rule
 from einsmith.onnx._norms import norm
+from einsmith.onnx._sizes import Extent
 from einsmith.onnx._values import Value, indices, literal, quotient, reduced, replaced
 
 # The reducer and its body.
@@ -23,7 +24,9 @@ _REDUCTIONS = {
 }
 
 
-def _over(shape: Sequence[int], axes: Collection[int], keep: bool) -> tuple[list[str], list[str]]:
+def _over(
+    shape: Sequence[Extent], axes: Collection[int], keep: bool
+) -> tuple[list[str], list[str]]:
     """The ranges of a reducer over `axes`, and the subscripts in its body."""
     kept = iter(indices(len(shape)))
     subscripts = [
@@ -32,13 +35,13 @@ def _over(shape: Sequence[int], axes: Collection[int], keep: bool) -> tuple[list
     return [f"r{a} < {shape[a]}" for a in sorted(axes)], subscripts
 
 
-def _axes(node: Node) -> set[int]:
+def reduced_axes(node: Node) -> set[int]:
     rank, every = node.x.rank, not node.get("noop_with_empty_axes")
-    return {axis % rank for axis in node.numbers(1, "axes") or range(rank * every)}
+    return {int(axis) % rank for axis in node.numbers(1, "axes") or range(rank * every)}
 
 
 def _reduce(reducer: str, body: str, node: Node) -> str:
-    bound, subscripts = _over(node.x.shape, _axes(node), node.get("keepdims"))
+    bound, subscripts = _over(node.x.shape, reduced_axes(node), node.get("keepdims"))
     reducer = {"max": "any", "min": "all"}[reducer] if node.x.dtype is BOOL else reducer
     return reduced(reducer, bound, body.format(node.x.at(subscripts)))
 
@@ -53,13 +56,13 @@ def _reduce_mean(node: Node) -> str:
         return _reduce("mean", "{}", node)
     total = node.local("total", node.y.shape, U64 if node.x.dtype is U64 else I64)
     total.define(_reduce("sum", "{}", node))
-    return quotient(total.at(node.i), str(math.prod(node.x.shape[a] for a in _axes(node))))
+    return quotient(total.at(node.i), str(math.prod(node.x.shape[a] for a in reduced_axes(node))))
 
 
 def _reduce_l2(node: Node) -> str:
     if not node.x.dtype.is_float:
         return f"sqrt({_reduce('sum', 'f64({}) ** 2', node)})"
-    bound, subscripts = _over(node.x.shape, _axes(node), node.get("keepdims"))
+    bound, subscripts = _over(node.x.shape, reduced_axes(node), node.get("keepdims"))
     return norm(node, node.y.shape, bound, node.x.at(subscripts), 2).at(node.i)
 
 
@@ -87,7 +90,7 @@ def _top_k(node: Node) -> None:
 
 
 def _running_sum(node: Node) -> str:
-    x, axis = node.x, node.numbers(1)[0] % node.x.rank
+    x, axis = node.x, int(node.numbers(1)[0]) % node.x.rank
     step, order = ("+ 1", " reversed") if node.get("reverse") else ("- 1", "")
     total, before = node.local("total", x.shape), replaced(node.i, axis, f"i{axis} {step}")
     statement = f"{total.at(node.i)} = ({total.at(before)} ?? 0) + {x.at(node.i)}"

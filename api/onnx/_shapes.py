@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 
 from einsmith.onnx._node import Node, Rule
+from einsmith.onnx._sizes import Extent
 from einsmith.onnx._values import literal, replaced
 
 
@@ -37,7 +38,8 @@ def _concat(node: Node) -> str:
 
 def _split(node: Node) -> None:
     node.read |= {"num_outputs", "split"}
-    axis, start = node.axis(), 0
+    axis = node.axis()
+    start: Extent = 0
     for part in node.outputs:
         if part is None:
             raise node.refusal("an unnamed output")
@@ -45,13 +47,30 @@ def _split(node: Node) -> None:
         start += part.shape[axis]
 
 
-def _slice(node: Node) -> str:
-    node.get("ends")
-    starts, subscripts = node.numbers(1, "starts"), node.i
-    axes = node.numbers(3, "axes") or range(len(starts))
-    for axis, start, step in zip(axes, starts, node.numbers(4) or itertools.repeat(1)):
+def slices(node: Node) -> dict[int, tuple[Extent, Extent, int]]:
+    """For each axis that a Slice cuts, the first position, the count and the step."""
+    starts, ends, found = node.numbers(1, "starts"), node.numbers(2, "ends"), {}
+    axes, steps = node.numbers(3, "axes") or range(len(starts)), node.numbers(4)
+    for axis, start, end, step in zip(axes, starts, ends, map(int, steps or [1] * len(starts))):
         extent = node.x.shape[axis]
-        first = min(max(start + extent * (start < 0), 0), extent - (step < 0))
+        last = extent - (step < 0)
+        first, stop = _within(start, extent, 0, last), _within(end, extent, -(step < 0), last)
+        distance, stride = stop - first if step > 0 else first - stop, abs(step)
+        count = (distance + stride - 1) // stride if distance >= 0 and extent else 0
+        found[int(axis) % node.x.rank] = first, count, step
+    return found
+
+
+def _within(position: Extent, extent: Extent, low: int, high: Extent) -> Extent:
+    """A position that may count from the end, clamped. It asks only what it must about sizes."""
+    if position < 0:
+        return min(low if extent < low - position else position + extent, high)
+    return min(position, high)
+
+
+def _slice(node: Node) -> str:
+    subscripts = node.i
+    for axis, (first, _, step) in slices(node).items():
         subscripts[axis] = f"{first} + {literal(step)} * {subscripts[axis]}"
     return node.x.at(subscripts)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,11 @@ from einsmith.dsl.diagnostics import BackendError
 from einsmith.frontend.ir import dtypes
 from einsmith.frontend.ir.dtypes import DType
 from einsmith.frontend.ir.semantics import Array
+from einsmith.onnx._sizes import Extent, Size, is_one
 
-Shape = tuple[int, ...]
-_NAME = re.compile(r"\bv\d+_\w*")
+Shape = tuple[Extent, ...]
+_NAME = re.compile(r"\b[sv]\d+_\w*")
+"""Of a size or of a value."""
 
 
 class UnsupportedError(BackendError):
@@ -58,7 +60,7 @@ def replaced(items: Sequence[Any], axis: int, *new: Any) -> list[Any]:
     return [*items[:axis], *new, *items[axis + 1 :]]
 
 
-def ranges(names: Sequence[str], shape: Sequence[int]) -> list[str]:
+def ranges(names: Sequence[str], shape: Sequence[Extent]) -> list[str]:
     return [f"{name} < {extent}" for name, extent in zip(names, shape)]
 
 
@@ -78,6 +80,8 @@ class Value:
     shape: Shape
     lines: list[str] = field(default_factory=list)
     """Empty for an input of the op."""
+    fold: Callable[[], Any] = lambda: None
+    """Gives the elements, if they follow from sizes and constants without running anything."""
 
     @property
     def rank(self) -> int:
@@ -93,7 +97,7 @@ class Value:
     def spread(self, subscripts: Sequence[object]) -> str:
         """The element that broadcasts to `subscripts`."""
         own = subscripts[len(subscripts) - self.rank :]
-        return self.at([0 if n == 1 else index for index, n in zip(own, self.shape)])
+        return self.at([0 if is_one(n) else index for index, n in zip(own, self.shape)])
 
     def define(self, expression: str, cast: bool = True) -> Value:
         """In terms of `indices`."""
@@ -119,10 +123,11 @@ class Values:
         self.seeds: list[Value] = []
         """The inputs that take a new random integer at each run."""
         self.assumed: dict[Value, Array] = {}
-        """Copies of the inputs whose elements `evaluate` has read."""
+        """Copies of the inputs whose `elements` have been read."""
         self._known: dict[Value, Array] = {}
+        self._sizes: dict[str, Size] = {}
 
-    def new(self, hint: str, dtype: DType, shape: Sequence[int]) -> Value:
+    def new(self, hint: str, dtype: DType, shape: Sequence[Extent]) -> Value:
         name = f"v{len(self._all)}_{re.sub('[^A-Za-z0-9]+', '_', hint).strip('_')[-40:]}"
         self._all[name] = Value(name, dtype, tuple(shape))
         return self._all[name]
@@ -137,15 +142,28 @@ class Values:
         self.arrays[value] = array
         return value
 
-    def evaluate(self, value: Value) -> Array:
-        """The elements of a value that the translation depends on, such as a shape."""
+    def vary(self, value: Value, axis: int, size: Size) -> None:
+        """Makes a size of an input a symbol. A statement that names it needs such an input."""
+        value.shape = tuple(replaced(value.shape, axis, size))
+        self._all.setdefault(str(size), value)
+        self._sizes[str(size)] = size
+
+    def elements(self, value: Value) -> Array:
+        """Those of a value that the translation depends on, such as a shape, as Python objects."""
         if value not in self._known:
-            source, inputs = self.source([value])
-            arrays = [np.array(self.arrays[x]) for x in inputs]
-            op = compile(source)["model"].on("reference") if value.lines else None
-            self._known[value] = op(*arrays) if op else arrays[0]
-            self.assumed |= zip(inputs, arrays)
+            folded = value.fold()
+            self._known[value] = self._evaluate(value).astype(object) if folded is None else folded
         return self._known[value]
+
+    def _evaluate(self, value: Value) -> Array:
+        source, inputs = self.source([value])
+        for name in filter(self._sizes.__contains__, _NAME.findall(source)):
+            self._sizes[name].fix()
+        arrays = [np.array(self.arrays[x]) for x in inputs]
+        self.assumed |= zip(inputs, arrays)
+        return np.asarray(
+            compile(source)["model"].on("reference")(*arrays) if value.lines else arrays[0]
+        )
 
     def source(self, outputs: Sequence[Value]) -> tuple[str, list[Value]]:
         """The op `model` for `outputs`, and its inputs."""
@@ -156,7 +174,7 @@ class Values:
                 order[stack.pop()] = None
             else:
                 seen.add(value)
-                reads = (self._all[n] for n in _NAME.findall(" ".join(value.lines)))
+                reads = (self._all[n] for n in _NAME.findall(" ".join([value.type, *value.lines])))
                 stack += reversed([read for read in reads if read not in seen])
         inputs = [value for value in self.arrays if value in order]
         lines = [line for value in order for line in value.lines]

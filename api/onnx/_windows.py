@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 from einsmith.onnx._node import Node, Rule
 from einsmith.onnx._norms import norm
+from einsmith.onnx._sizes import Extent
 from einsmith.onnx._values import indices, listed, literal, ranges, reduced
 
 _SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
 class _Window:
-    def __init__(self, node: Node, small: Sequence[int], large: Sequence[int]) -> None:
+    def __init__(self, node: Node, small: Sequence[Extent], large: Sequence[Extent]) -> None:
         """It has `small` positions along the spatial axes of the sizes `large`."""
         count = len(small)
         self.shape = node.get("kernel_shape") or list(node[1].shape[2:])
@@ -36,7 +37,7 @@ class _Window:
         return [f"{s} * i{axis} + {d} * {r} - {p}" for axis, (s, r, d, p) in parts]
 
 
-def _resize(node: Node, extents: Sequence[int]) -> None:
+def _resize(node: Node, extents: Sequence[Extent]) -> None:
     """Corrects the spatial sizes that ONNX's shape inference gave the outputs."""
     for output in filter(None, node.outputs):
         output.shape = (*output.shape[:2], *extents)

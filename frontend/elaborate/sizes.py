@@ -47,5 +47,11 @@ class Sizes:
         return value
 
     def extent(self, e: Expr) -> Expr:
-        """A size that is not negative, as the constant 0, the constant 1, or else at least 2."""
+        """A size that is not negative, as the constant 0, the constant 1, or else at least 2.
+
+        The exception is one from a parameter whose own bounds start at 1. Whoever makes such a
+        parameter has ruled out that the axis broadcasts.
+        """
+        if any(isinstance(p, Param) and p.bounds[0] == 1 for p in rewrite.walk(e)):
+            return e if self.holds(e >= 1) else ZERO
         return e if self.holds(e >= 2) else ONE if self.holds(e >= 1) else ZERO
