@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from einsmith.backends.llvm.builder import Builder, vector_type
 from einsmith.frontend.ir.dtypes import BOOL, F32, F64, DType
 from einsmith.frontend.ir.nodes import Number
 from einsmith.frontend.lazy import lazy
@@ -44,7 +45,7 @@ def element(value: Value) -> Type:
 
 def shaped(scalar: Type, lanes: int) -> Type:
     """A vector type, or `scalar` itself for one lane."""
-    return ir.VectorType(scalar, lanes) if lanes > 1 else scalar
+    return vector_type(scalar, lanes) if lanes > 1 else scalar
 
 
 def constant(value: Number, dtype: DType) -> Value:
@@ -61,12 +62,12 @@ def numbers(scalar: Type, values: Sequence[Number]) -> Value:
 @functools.lru_cache(maxsize=1 << 10)
 def _numbers(scalar: Type, values: tuple[Number, ...], text: str) -> Value:
     """Cached, since llvmlite prints each object only once. `text` tells 0.0 from -0.0."""
-    return ir.Constant(ir.VectorType(scalar, len(values)), [ir.Constant(scalar, v) for v in values])
+    return ir.Constant(vector_type(scalar, len(values)), [ir.Constant(scalar, v) for v in values])
 
 
 @functools.cache
 def _undefined(scalar: Type, lanes: int) -> Value:
-    return ir.Constant(ir.VectorType(scalar, lanes), ir.Undefined)
+    return ir.Constant(vector_type(scalar, lanes), ir.Undefined)
 
 
 def like(value: Value, number: Number) -> Value:
@@ -90,7 +91,7 @@ class Code:
     def __init__(self, function: Any) -> None:
         self.function = function
         self._entry = ir.IRBuilder(function.append_basic_block())
-        self.b = ir.IRBuilder(function.append_basic_block())
+        self.b = Builder(function.append_basic_block())
         self._entry.position_before(self._entry.branch(self.b.block))
 
     def variable(self, type_: Type, count: int | None = None) -> Value:
@@ -108,8 +109,9 @@ class Code:
 
     def call(self, name: str, result: Type, *args: Value) -> Value:
         module = self.function.module
-        signature = ir.FunctionType(result, [arg.type for arg in args])
-        return self.b.call(module.globals.get(name) or ir.Function(module, signature, name), args)
+        if name not in module.globals:
+            ir.Function(module, ir.FunctionType(result, [arg.type for arg in args]), name)
+        return self.b.call(module.globals[name], args)
 
     def intrinsic(self, name: str, *args: Value) -> Value:
         """Calls an intrinsic whose result has the type of its first operand."""
@@ -186,8 +188,11 @@ class Code:
         """Asks LLVM to unroll the loop whose last block is `latch`."""
         module = self.function.module
         count = module.add_metadata(["llvm.loop.unroll.count", I32(times)])
-        loop = ir.MDValue(module, [], str(len(module.metadata)))
-        loop.operands = (loop, count)
+        # Loops share the node, so that equal kernels have equal texts.
+        loop = next((node for node in module.metadata if node.operands[1:] == (count,)), None)
+        if loop is None:
+            loop = ir.MDValue(module, [], str(len(module.metadata)))
+            loop.operands = (loop, count)
         latch.terminator.set_metadata("llvm.loop", loop)
 
     @contextlib.contextmanager
