@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,13 +19,13 @@ from einsmith._dispatch.outputs import Names, result
 from einsmith._dispatch.residuals import Training, training
 from einsmith._dispatch.stored import Compiled, digest, stored
 from einsmith._dispatch.variants import Variant
-from einsmith.backends import Launch
+from einsmith.backends import Executable, Launch
 from einsmith.backends.cpu.arrays import allocator
 from einsmith.backends.cuda import arrays
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.backends.cuda.device import Device
 from einsmith.backends.state import STATE
-from einsmith.dsl.diagnostics import ShapeError, TooLargeError
+from einsmith.dsl.diagnostics import Error, ShapeError, TooLargeError
 from einsmith.frontend.autodiff.forward import forward
 from einsmith.frontend.autodiff.reverse import reverse
 from einsmith.frontend.ir import program as ir
@@ -33,6 +34,9 @@ from einsmith.frontend.ir.dtypes import BOOL, DType
 from einsmith.frontend.ir.job import Job, recomputing
 from einsmith.frontend.ir.nodes import Number, Param, Tensor
 from einsmith.frontend.lazy import lazy
+
+if TYPE_CHECKING:
+    from einsmith.lowering.loop_ir.loops import Module
 
 _Lazy = Callable[[], ir.Program]
 _Kept = Callable[[], Sequence[bool]]
@@ -114,14 +118,13 @@ class Plan:
         """Like `call`, with more outputs for `backward`."""
         both = functools.partial(self.training, wrt)
         return self._kernel(
-            ("forward", wrt), lambda: both().passes.forward, (), lambda: both().kept
+            ("forward", wrt), lambda: both().passes.forward, (), lambda: both().kept, wrt
         )
 
     def backward(
         self, wrt: Names, wanted: Names, given: Sequence[bool], adds: Sequence[bool]
     ) -> Kernel:
         """The gradients by `wanted`, from the cotangents that are `given`, of float outputs."""
-
         ran = self.forward(wrt).compiled
 
         def program() -> ir.Program:
@@ -129,17 +132,34 @@ class Plan:
             whole = (
                 passes.backward if digest(passes.forward) == ran.digest else self._alone(wrt, ran)
             )
-            cotangents = whole.inputs[len(whole.inputs) - len(given) :]
-            absent = [tensor for tensor, present in zip(cotangents, given) if not present]
-            return ir.Program(
-                tuple(tensor for tensor in whole.inputs if tensor not in absent),
-                (*(ir.zeros(tensor, self.span) for tensor in absent), *whole.body),
-                tuple(whole.outputs[wrt.index(name)] for name in wanted),
-            )
+            return self._restricted(whole, wrt, wanted, given)
 
-        return self._kernel(
-            ("backward", wrt, wanted, tuple(given), ran.digest), program, tuple(adds)
+        key = _backward_key(wrt, wanted, given, ran.digest)
+        return self._kernel(key, program, tuple(adds))
+
+    def _restricted(
+        self, whole: ir.Program, wrt: Names, wanted: Names, given: Sequence[bool]
+    ) -> ir.Program:
+        cotangents = whole.inputs[len(whole.inputs) - len(given) :]
+        absent = [tensor for tensor, present in zip(cotangents, given) if not present]
+        return ir.Program(
+            tuple(tensor for tensor in whole.inputs if tensor not in absent),
+            (*(ir.zeros(tensor, self.span) for tensor in absent), *whole.body),
+            tuple(whole.outputs[wrt.index(name)] for name in wanted),
         )
+
+    def _lower_backward(self, wrt: Names, ran: str) -> None:
+        """Lowers the backward pass that is almost sure to follow. Errors are left for its call."""
+        from einsmith.backends.cpu import backend as cpu
+
+        job = self.job(self._restricted(self.training(wrt).passes.backward, wrt, wrt, [True]), True)
+        with contextlib.suppress(Error, RecursionError):
+            self._check_sizes(job)
+            self._lowered[_backward_key(wrt, wrt, [True], ran)] = job, cpu.lower(job)
+
+    @property
+    def _lowered(self) -> dict[Hashable, tuple[Job, Module]]:
+        return self.variant.derived("lowered ahead", dict)
 
     def _alone(self, wrt: Names, ran: Compiled) -> ir.Program:
         """For a forward pass from another process, which may have chosen to save other things."""
@@ -161,13 +181,19 @@ class Plan:
         return self.variant.derived((self.backend, "training", wrt), make)
 
     def _kernel(
-        self, key: Hashable, program: _Lazy, adds: tuple[bool, ...] = (), kept: _Kept = tuple
+        self,
+        key: Hashable,
+        program: _Lazy,
+        adds: tuple[bool, ...] = (),
+        kept: _Kept = tuple,
+        wrt: Names = (),
     ) -> Kernel:
+        """A forward pass has the `wrt` of its backward pass."""
         if kernel := self._kernels.get((key, adds)):
             return kernel
         with STATE.compiling(self.span):
             own = self.variant.derived(
-                (self.backend, key), lambda: self._compiled(key, program, adds, kept)
+                (self.backend, key), lambda: self._compiled(key, program, adds, kept, wrt)
             )
             for tensor in own.temporaries:
                 self.shape(tensor)
@@ -182,23 +208,40 @@ class Plan:
             return allocator(shape, dtype)
         return functools.partial(arrays.empty, self.device, shape, dtype)
 
+    def _check_sizes(self, job: Job) -> list[Tensor]:
+        """Gives a tensor of each shape that is known before the job runs."""
+        tensors = {
+            stage.tensor.shape: stage.tensor
+            for stage in ir.stages(job.program.body)
+            if not stage.tensor.size.measures
+        }
+        for tensor in tensors.values():
+            self.shape(tensor)
+        return [*tensors.values()]
+
     def _compiled(
-        self, key: Hashable, program: _Lazy, adds: Sequence[bool], kept: _Kept
+        self, key: Hashable, program: _Lazy, adds: Sequence[bool], kept: _Kept, wrt: Names
     ) -> Compiled:
         def make() -> Compiled:
-            job = self.job(program(), bool(adds))
-            tensors = {
-                stage.tensor.shape: stage.tensor
-                for stage in ir.stages(job.program.body)
-                if not stage.tensor.size.measures
-            }
-            for tensor in tensors.values():
-                self.shape(tensor)
-            executable = backends.find(self.backend).build(job)
-            outputs, own = job.program.outputs, digest(job.program)
-            return Compiled(executable, outputs, [*tensors.values()], own, kept())
+            ahead = self._lowered.pop(key, None) if self.backend == "cpu" else None
+            job, loops = ahead or (self.job(program(), bool(adds)), None)
+            tensors, own = self._check_sizes(job), digest(job.program)
+            if self.backend == "cpu":
+                from einsmith.backends.cpu import backend as cpu
+
+                # With several float outputs, there is no telling which will have cotangents.
+                is_sure = wrt and sum(dtype.is_float for dtype in self.output_types) == 1
+                meanwhile = functools.partial(self._lower_backward, wrt, own) if is_sure else None
+                executable: Executable = cpu.load(loops or cpu.lower(job), (), meanwhile)
+            else:
+                executable = backends.find(self.backend).build(job)
+            return Compiled(executable, job.program.outputs, tensors, own, kept())
 
         return stored(self.definition, self.variant, key, make) if self.backend == "cpu" else make()
+
+
+def _backward_key(wrt: Names, wanted: Names, given: Sequence[bool], forward: str) -> Hashable:
+    return "backward", wrt, wanted, tuple(given), forward
 
 
 class _Case:
@@ -234,9 +277,14 @@ class _Refilled(Plan):
         return self._filled("call", self._case.plan.call)
 
     def _kernel(
-        self, key: Hashable, program: _Lazy, adds: tuple[bool, ...] = (), kept: _Kept = tuple
+        self,
+        key: Hashable,
+        program: _Lazy,
+        adds: tuple[bool, ...] = (),
+        kept: _Kept = tuple,
+        wrt: Names = (),
     ) -> Kernel:
-        return self._filled((key, adds), self._case.plan._kernel(key, program, adds, kept))
+        return self._filled((key, adds), self._case.plan._kernel(key, program, adds, kept, wrt))
 
     def _filled(self, key: Hashable, kernel: Kernel) -> Kernel:
         fillers, (_, outputs, allocators, compiled, values) = self._case.fillers, kernel

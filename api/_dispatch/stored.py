@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -48,9 +49,10 @@ def stored(
     key = *jit.identity(), repr(host()), _identity(definition, variant), repr(kernel)
     if entry := cache.read(key):
         header, _, code = entry.partition(b"\n")
-        layout, outputs, sites, *rest = json.loads(header)
+        ends, layout, outputs, sites, *rest = json.loads(header)
+        objects = [code[start:end] for start, end in itertools.pairwise([0, *ends])]
         STATE.count(cached=True)
-        executable = cpu.Executable(code, layout, Sites(_site(*site) for site in sites))
+        executable = cpu.Executable(objects, layout, Sites(_site(*site) for site in sites))
         return Compiled(executable, [_tensor(*output) for output in outputs], (), *rest)
     made = make()
     sizes = (n for tensor in (*made.outputs, *made.temporaries) for n in tensor.shape)
@@ -62,8 +64,9 @@ def stored(
             (s.span.source.name, s.span.source.text, s.span.start, s.span.end, s.subject, s.kind)
             for s in new.sites
         ]
-        header = json.dumps([new.layout, outputs, sites, made.digest, made.kept]).encode()
-        cache.write(key, header + b"\n" + new.code)
+        ends = list(itertools.accumulate(map(len, new.objects)))
+        header = json.dumps([ends, new.layout, outputs, sites, made.digest, made.kept]).encode()
+        cache.write(key, b"".join([header, b"\n", *new.objects]))
     return made
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from einsmith.backends import PASS_HOOKS
-from einsmith.backends.cpu import codegen, jit
+from einsmith.backends.cpu import codegen
+from einsmith.backends.cpu.compilers import Compilers
 from einsmith.backends.cpu.executable import Executable
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import LlvmModule
@@ -24,15 +25,27 @@ def _emit(module: Module) -> LlvmModule:
 
 
 def build(job: Job, schedule: Schedule | None = None) -> Executable:
-    return load(pipeline.lower(job, host().target, schedule, PASS_HOOKS))
+    return load(lower(job, schedule))
 
 
-def load(loops: Module, overlapping: Collection[Buffer] = ()) -> Executable:
-    """Compiles finished loops. No argument may overlap another, but for the `overlapping` ones."""
-    module = LlvmModule(loops, host(), overlapping)
-    code, cached = jit.object_code(module.text)
+def lower(job: Job, schedule: Schedule | None = None) -> Module:
+    return pipeline.lower(job, host().target, schedule, PASS_HOOKS)
+
+
+def load(
+    loops: Module,
+    overlapping: Collection[Buffer] = (),
+    meanwhile: Callable[[], None] | None = None,
+) -> Executable:
+    """Compiles finished loops. No argument may overlap another, but for the `overlapping` ones.
+
+    `meanwhile` is work that may be done while LLVM runs.
+    """
+    with STATE.lock, Compilers() as compilers:
+        module = LlvmModule(loops, host(), overlapping, compilers.add)
+        objects, cached = compilers.finish(module.last_part, meanwhile)
     STATE.count(cached)
-    return Executable(code, parameter_layout(loops.parameters), module.sites)
+    return Executable(objects, parameter_layout(loops.parameters), module.sites)
 
 
 def split(primal: Program, joint: Program) -> Passes:

@@ -1,17 +1,41 @@
-"""LLVM IR to assembly or object code, for any `Machine`. Nothing here depends on the host."""
+"""LLVM IR to assembly or object code, for any machine. Nothing here depends on the host.
+
+A worker process runs this file by itself, so it imports nothing of einsmith.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any
+import struct
+import sys
+from typing import IO, Any, NamedTuple, Protocol
 
+import llvmlite
 from llvmlite import binding
 
-from einsmith.backends.state import STATE
-from einsmith.lowering.target import Machine
+_LENGTH = struct.Struct("Q")
 
-# Whichever thread drops the last reference to an LLVM object takes this lock to free it.
-STATE.inner_locks.append(binding.ffi.lib._lock)
+
+class Machine(Protocol):
+    """What LLVM needs of `target.Machine`."""
+
+    @property
+    def triple(self) -> str: ...
+
+    @property
+    def cpu(self) -> str: ...
+
+    @property
+    def features(self) -> str: ...
+
+    def __hash__(self) -> int: ...
+
+
+class _Named(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
 
 
 def new_target_machine(machine: Machine, level: int = 2) -> Any:
@@ -54,3 +78,28 @@ def assembly(text: str, machine: Machine) -> str:
 
 def object_code(text: str, machine: Machine) -> bytes:
     return bytes(target_machine(machine).emit_object(optimized(text, machine)))
+
+
+def send(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(_LENGTH.pack(len(message)) + message)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> bytes:
+    """A message that is cut short raises `EOFError`."""
+
+    def read(length: int) -> bytes:
+        if len(found := pipe.read(length)) < length:
+            raise EOFError
+        return found
+
+    return read(*_LENGTH.unpack(read(_LENGTH.size)))
+
+
+def serve(triple: str, cpu: str, features: str) -> None:
+    """A worker's life: it sends its version, and then the object code for each text it gets."""
+    machine, requests, answers = _Named(triple, cpu, features), sys.stdin.buffer, sys.stdout.buffer
+    send(answers, llvmlite.__version__.encode())
+    with contextlib.suppress(EOFError):
+        while True:
+            send(answers, object_code(receive(requests).decode(), machine))

@@ -18,10 +18,10 @@ DONE, OUT_OF_RANGE, OUT_OF_MEMORY, WRONG_ARGUMENTS = range(4)
 
 
 class Executable:
-    def __init__(self, code: bytes, layout: str, sites: Sites) -> None:
+    def __init__(self, objects: Sequence[bytes], layout: str, sites: Sites) -> None:
         """`layout` is that of the parameters, as `struct` writes it."""
-        self.code, self.layout, self.sites = code, layout, sites
-        self._runtime, self._engine = runtime(), jit.load(code)
+        self.objects, self.layout, self.sites = objects, layout, sites
+        self._runtime, self._engine = runtime(), jit.load(*objects)
         self._entry = self._engine.get_function_address("run")
         self._pack = struct.Struct(f"q{layout}").pack
 

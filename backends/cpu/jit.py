@@ -14,6 +14,10 @@ from einsmith.backends.cache import cached, own_version
 from einsmith.backends.cpu import codegen
 from einsmith.backends.cpu.host import host
 from einsmith.backends.llvm.maths import LIBM
+from einsmith.backends.state import STATE
+
+# Whichever thread drops the last reference to an LLVM object takes this lock to free it.
+STATE.inner_locks.append(binding.ffi.lib._lock)
 
 _C_FUNCTIONS = ("memset", "memcpy", "memmove", "sched_yield")
 _ROUNDINGS = ("floor", "ceil", "rint", "fma")
@@ -39,13 +43,14 @@ def object_code(text: str) -> tuple[bytes, bool]:
     return cached((*identity(), text), lambda: codegen.object_code(text, host()))
 
 
-def load(code: bytes) -> Any:
-    """An engine that holds `code`, for as long as it is referred to."""
+def load(*objects: bytes) -> Any:
+    """An engine that holds `objects`, linked, for as long as it is referred to."""
     _link_c_library()
     engine = binding.create_mcjit_compiler(
         binding.parse_assembly(""), codegen.new_target_machine(host())
     )
-    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    for code in objects:
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
 

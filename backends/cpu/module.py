@@ -5,20 +5,21 @@
     kernelN(task, parameters, failure, buffers...)      is the body of kernel N
 
 If a kernel measures a size, `run` goes on in another such function, for the module's `rest`.
-Only `run` is exported. Its threads and its memory come from the `Caller`, and no symbol carries a
-user's name.
+Only `run` is called from outside. Its threads and its memory come from the `Caller`, and no symbol
+carries a user's name.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from llvmlite import ir
 
 from einsmith.backends.cpu import memory
 from einsmith.backends.cpu.executable import DONE, OUT_OF_MEMORY, OUT_OF_RANGE
+from einsmith.backends.cpu.parts import Parts
 from einsmith.backends.cpu.runtime import Caller
 from einsmith.backends.llvm.address import Address, Combine
 from einsmith.backends.llvm.code import I8, I64, Code, Value, memory_type
@@ -66,20 +67,33 @@ class LlvmModule:
     """`text` is the LLVM IR, and `sites` are the checks that a recorded failure refers to."""
 
     def __init__(
-        self, loop_module: Module, machine: Machine, overlapping: Collection[Buffer] = ()
+        self,
+        loop_module: Module,
+        machine: Machine,
+        overlapping: Collection[Buffer] = (),
+        take_part: Callable[[str], None] = lambda text: None,
     ) -> None:
+        """`take_part` gets each part of the text but the last, as soon as it is written."""
         self.sites = Sites()
         self._machine, self._overlapping = machine, overlapping
         self._module = ir.Module("einsmith")
+        self._parts, self._take_part = Parts(self._module), take_part
         numbers, rest = itertools.count(), None
         for depth, self._loops in reversed(list(enumerate(loop_module.chain()))):
             tasks = [self._task(next(numbers), kernel) for kernel in self._loops.kernels]
             rest = self._run(f"run{depth or ''}", tasks, rest)
-        self.text = str(self._module)
+
+    @property
+    def text(self) -> str:
+        return self._parts.whole("run")
+
+    @property
+    def last_part(self) -> str:
+        return self._parts.last("run")
 
     def _function(self, name: str, result: Any, *arguments: Any) -> Any:
         function = ir.Function(self._module, ir.FunctionType(result, arguments), name)
-        function.linkage = "external" if name == "run" else "internal"
+        function.linkage = "external" if name == "run" or name.startswith("kernel") else "internal"
         function.attributes.add("nounwind")
         function.attributes.add("noinline")
         if not name.startswith("kernel"):
@@ -98,6 +112,8 @@ class LlvmModule:
 
     def _kernel(self, number: int, kernel: Kernel, buffers: Sequence[Buffer]) -> Any:
         """A function of its own, since only arguments can be marked as not overlapping."""
+        if part := self._parts.next():
+            self._take_part(part)
         types = [memory_type(buffer.dtype).as_pointer() for buffer in buffers]
         function = self._function(f"kernel{number}", ir.VoidType(), I64, _WORDS, _WORDS, *types)
         task, parameters, failure, *pointers = function.args
@@ -109,7 +125,7 @@ class LlvmModule:
         emit.bound[kernel.task] = task
         emit_block(emit, kernel.body)
         code.b.ret_void()
-        return function
+        return self._parts.shared(function)
 
     def _task(self, number: int, kernel: Kernel) -> Any:
         loop_module, buffers = self._loops, loops.buffers(kernel.body)
