@@ -96,8 +96,10 @@ def _matmul(node: Node) -> _Shapes:
 
 
 def _gemm(node: Node) -> _Shapes:
-    _fix(n for x in (node[0], node[1]) if x.rank != 2 for n in (*node[0].shape, *node[1].shape))
-    a, b = (node[n].shape[:: -1 if node.get(f"trans{k}") else 1] for n, k in enumerate("AB"))
+    a, b = (
+        (*x.shape[:-2], *x.shape[-2:][:: -1 if node.get(flag) else 1])
+        for x, flag in ((node[0], "transA"), (node[1], "transB"))
+    )
     agreed(a[-1], b[0])
     shape, bias = (*a[:-1], *b[1:]), node.optional(2)
     return [_agreed(shape, broadcast(shape, bias.shape)) if bias else shape]

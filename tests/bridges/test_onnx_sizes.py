@@ -132,6 +132,14 @@ OPERATORS = [
     (ints("a", -1) + ints("b", 1 - 2**63) + "y = Slice(x, a, b, a, a)", 3),
     (ints("a", -3) + ints("b", 5) + ints("c", 2) + "y = Slice(x, a, b, c)", None),
     ("s = Size(x)\n f = Cast<to = 1>(s)\n y = Div(x, f)", 3),
+    ("f = Flatten<axis = 2>(x)\n y = Gemm<transA = 1>(f, f)", 3),
+    ("a = Constant<value_int = 2>()\n y = CumSum<reverse = 1>(x, a)", 3),
+    (ints("k", 1) + "y, at = TopK(x, k)", 3),
+    (
+        ints("r", 2, 1, 1) + ints("s", 1, 8, 2) + "u = Tile(w, r)\n v = Reshape(u, s)\n"
+        "t = Transpose<perm = [2, 0, 1]>(x)\n y = LSTM<hidden_size = 2>(t, v, v)",
+        3,
+    ),
     ("y = Squeeze(x)", None),
     ("y = ConvTranspose<strides = [2]>(x, w)", None),
     ("y = AveragePool<kernel_shape = [1], strides = [2], ceil_mode = 1>(x)", None),
