@@ -25,7 +25,7 @@ from einsmith.backends.cuda import arrays
 from einsmith.backends.cuda.arrays import AnyArray, DeviceArray
 from einsmith.backends.cuda.device import Device
 from einsmith.backends.state import STATE
-from einsmith.dsl.diagnostics import Error, ShapeError, TooLargeError
+from einsmith.dsl.diagnostics import ShapeError, TooLargeError
 from einsmith.frontend.autodiff.forward import forward
 from einsmith.frontend.autodiff.reverse import reverse
 from einsmith.frontend.ir import program as ir
@@ -153,7 +153,7 @@ class Plan:
         from einsmith.backends.cpu import backend as cpu
 
         job = self.job(self._restricted(self.training(wrt).passes.backward, wrt, wrt, [True]), True)
-        with contextlib.suppress(Error, RecursionError):
+        with contextlib.suppress(Exception):
             self._check_sizes(job)
             self._lowered[_backward_key(wrt, wrt, [True], ran)] = job, cpu.lower(job)
 

@@ -75,7 +75,8 @@ class Variant:
                 binders = (*parts(stage), *reductions)
                 axes = [*(scan.index for scan in scans), *(a for b in binders for a in b.axes)]
                 found += [*stage.tensor.shape, *(axis.bound for axis in axes)]
-        return list(dict.fromkeys(found))
+        # Of a size that comes from data, only the parts that do not are known before the run.
+        return [e for e in rewrite.walk(*found, enter=lambda e: bool(e.measures)) if not e.measures]
 
     def derived(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """Something that is made from the program once, such as machine code."""
