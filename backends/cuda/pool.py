@@ -12,6 +12,8 @@ from typing import SupportsInt
 
 _SIZE_BITS = 4
 """Sizes are rounded up to this many significant bits, so at most an eighth is wasted."""
+_MAX_RATIO = 2
+"""Idle blocks are freed before the pool would hold this many times the most that was in use."""
 
 
 class Block:
@@ -33,13 +35,25 @@ class Pool:
     def __init__(self, allocate: Callable[[int], SupportsInt]) -> None:
         self._allocate = allocate
         self._idle: defaultdict[int, list[SupportsInt]] = defaultdict(list)
+        self._held = self._peak = 0
 
     def allocate(self, size: int) -> Block:
         step = 1 << max(9, size.bit_length() - _SIZE_BITS)
         size = -(-max(size, 1) // step) * step
         idle = self._idle[size]
-        return Block(idle.pop() if idle else self._allocate(size), idle)
+        if idle:
+            return Block(idle.pop(), idle)
+        in_use = self._held - sum(each * len(blocks) for each, blocks in self._idle.items())
+        peak = max(self._peak, in_use + size)
+        if self._held + size > _MAX_RATIO * peak:
+            self.release()
+        block = Block(self._allocate(size), idle)
+        self._held, self._peak = self._held + size, peak
+        return block
 
     def release(self) -> None:
-        for idle in self._idle.values():
-            idle.clear()
+        for size, idle in self._idle.items():
+            # A block may come back meanwhile, from another thread or from the cycle collector.
+            while idle:
+                idle.pop()
+                self._held -= size

@@ -14,6 +14,7 @@ from support import TOUR, close, elementwise, normal, op, same
 
 import einsmith as es
 from einsmith.backends.cuda import arrays, driver, emulator
+from einsmith.backends.cuda.pool import Pool
 
 DOUBLE = elementwise("2 * x")
 
@@ -187,3 +188,21 @@ def test_complex_arrays_stay_on_the_device(device, dtype):
         np.testing.assert_array_equal(np.asarray(y), 2 * z)
     seed = arrays.uploaded(device, np.asfortranarray(z))
     np.testing.assert_array_equal(np.asarray(pull(seed)["x"]), 2 * z)
+
+
+def test_the_pool_reuses_memory_and_holds_at_most_twice_its_peak():
+    class Memory:
+        def __init__(self, size):
+            self.size = size
+            alive.add(self)
+
+        def __int__(self):
+            return id(self)
+
+    alive = weakref.WeakSet()
+    pool = Pool(Memory)
+    first = int(pool.allocate(1000))
+    assert int(pool.allocate(1000)) == first
+    for size in range(1 << 20, 1 << 24, 1 << 18):
+        pool.allocate(size)
+        assert sum(memory.size for memory in alive) <= 2 * size * 9 // 8
