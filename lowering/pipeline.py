@@ -29,6 +29,7 @@ from einsmith.lowering.passes.checkpoints.driver import checkpoint_long_scans
 from einsmith.lowering.passes.early_exits import simplify_early_exits
 from einsmith.lowering.passes.factor import factor_sums
 from einsmith.lowering.passes.inline import inline_cheap_stages
+from einsmith.lowering.passes.invariants import hoist_invariants
 from einsmith.lowering.passes.masks import skip_masked
 from einsmith.lowering.passes.materialize import materialize_expensive, materialize_reductions
 from einsmith.lowering.passes.networks import unroll_short_orders
@@ -74,7 +75,9 @@ NORMALIZE = (
     Pass("factor_sums", factor_sums),
     # This gives the new sums stages of their own, and shares an `exp` that inlining has copied.
     Pass("materialize_expensive", materialize_expensive),
-    # It moved out every expensive operation. Those that are evaluated only once go back.
+    # While each expensive operation is a stage, and before inlining counts how often it runs.
+    Pass("hoist_invariants", hoist_invariants),
+    # Every expensive operation was moved out. Those that are evaluated only once go back.
     Pass("inline_2", inline_cheap_stages),
 )
 """After these a reduction is a stage wherever it can be, and nothing expensive is repeated."""
