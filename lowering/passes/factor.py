@@ -25,6 +25,7 @@ from einsmith.frontend.ir import build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import TRUE, Apply, Const, Expr, Reduce, any_ragged, const, product
 from einsmith.lowering.contraction import Contraction
+from einsmith.lowering.passes import terms
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,11 @@ class _Factor:
 
 
 def factor_sums(program: ir.Program) -> ir.Program:
-    return program.with_body(s.map(lambda e: rewrite.transform(e, _factored)) for s in program.body)
+    return program.with_body(s.map(lambda e: rewrite.transform(e, factored)) for s in program.body)
 
 
-def _factored(e: Expr) -> Expr | None:
+def factored(e: Expr) -> Expr | None:
+    """`e` with its factors outside, if it is a float sum."""
     if not isinstance(e, Reduce) or e.reducer is not reducers.SUM or not e.dtype.is_float:
         return None
     varying, factors = _split(e.body, e, _scaled_partials(e), in_gradient=False)
@@ -48,11 +50,26 @@ def _factored(e: Expr) -> Expr | None:
         total = build.cast(product(axis.extent for axis in e.axes), e.dtype)
     else:
         total = _sum_of(e, const(1, e.dtype) if varying is None else varying)
+        if any(factor.is_cotangent for factor in factors):
+            total = _kept_whole(total)
     for factor in factors:
         total = build.apply(factor.op, total, factor.value)
         if factor.is_cotangent:
             total = build.where(factor.value.differs(0), total)
     return total
+
+
+def _kept_whole(e: Expr) -> Expr:
+    """A sum that has lost its cotangent, in a form from which a later run moves no scale.
+
+    Each half of a gradient is factored again. In `mul_no_nan(x[i], x[i] * r)` that run would take
+    the first partial for the cotangent, and leave `x[i] * x[i]`.
+    """
+    match e:
+        case Reduce(_, axes, Apply("mul_no_nan", (left, right)) as body, guard):
+            if _split(body, e, _scaled_partials(e), in_gradient=False)[1]:
+                return build.reduce(e.reducer, axes, left * right, guard & left.differs(0))
+    return e
 
 
 def _is_rectangular(e: Reduce) -> bool:
@@ -135,9 +152,7 @@ def _sum_of(e: Reduce, body: Expr) -> Expr:
         guard, body = build.all_of([guard, body.args[0]]), body.args[1]
     found = Contraction.match(e.reducer, e.axes, body)
     if found and found.zero_wins and found.rows and found.columns and not any_ragged(e.axes):
-        # A clamped read gives an element that the program never asked for, which may be NaN.
-        if not any(isinstance(x, Apply) and x.op == "clamp" for x in rewrite.walk(body)):
-            body, guard = _as_plain_product(found, guard)
+        body, guard = _as_plain_product(found, build.all_of([guard, terms.unclamped(body)]))
     return build.reduce(reducers.SUM, e.axes, body, guard)
 
 
