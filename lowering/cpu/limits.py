@@ -1,0 +1,78 @@
+"""Cuts a matrix product down to the rows or terms that data says are in use.
+
+    y[b, r < 64, o] = sum[c if r < used[b]](x[b, r, c] * w[b, o, c])
+
+becomes
+
+    for b {
+      if used[b] > 0 {
+        y[b, r, o] = sum[c](x[b, r, c] * w[b, o, c]) for r < minimum(used[b], 64)
+      }
+      y[b, r, o] = 0 for the other r
+    }
+
+A guard alone would shorten only the innermost loops. Here nothing is packed that is not used, and
+the register tiles test nothing. The limit may depend only on the axes that both operands have.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from einsmith.frontend.ir import build
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Var, const
+from einsmith.lowering.contraction import Contraction
+from einsmith.lowering.cpu.core import Core
+from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Block
+from einsmith.lowering.nests import ragged
+from einsmith.lowering.nests.nest import Nest, Result
+
+
+class Limited(NamedTuple):
+    nest: Nest
+    """Without the condition in its guard."""
+    axis: Var
+    count: Expr
+    """How many values of `axis` are in use."""
+
+
+def limited(nest: Nest) -> Limited | None:
+    """If the nest is one matrix product, a limit from data that its guard puts on an axis."""
+    result, *others = nest.results
+    if others or result.guard is TRUE or nest.ragged:
+        return None
+    found = Contraction.plain(result.reducer, nest.reduced, result.store.value)
+    if not (found and found.rows.intersection(nest.kept) and found.columns.intersection(nest.kept)):
+        return None
+    batch = found.lhs.free & found.rhs.free - found.reduction_axes
+    parts = build.conjuncts(result.guard)
+    for part in (part for part in parts if part.reads_memory):
+        own = [axis for axis in (*nest.kept, *nest.reduced) if axis in part.free - batch]
+        slope, last = ragged.linear_condition(part, own[0]) if len(own) == 1 else (ZERO, ZERO)
+        # A buffer is sized for the greatest extent over the loops around it, so there must be one.
+        if build.is_constant(slope, -1) and last.free:
+            rest = replace(result, guard=build.all_of(p for p in parts if p is not part))
+            count = build.minimum(build.maximum(last + 1, 0), own[0].extent)
+            return Limited(replace(nest, results=(rest,)), own[0], count)
+    return None
+
+
+def within(limit: Limited, core: Core, build_loops: Callable[[Nest], Block]) -> Block:
+    """The loops of the nest, which `build_loops` makes for the part in use and for the rest."""
+    nest, axis, count = limit
+    outer = [other for other in nest.kept if other in count.free]
+    nest = nest.without(outer)
+    # Later tiles cannot rely on what the first one packs, as it may be skipped.
+    tile, core.tile = core.tile, None
+    used = loops.when(count > 0, build_loops(nest.narrowed({axis: (ZERO, count)})[0]))
+    core.tile = tile
+    store = nest.results[0].store
+    zeros = Nest(nest.kept, (), (Result(replace(store, value=const(0, store.value.dtype))),))
+    if axis in nest.reduced:
+        rest = loops.when(count <= 0, build_loops(zeros))
+    else:
+        rest = build_loops(zeros.narrowed({axis: (count, axis.extent - count)})[0])
+    return loops.loops(outer, used + rest)
