@@ -24,7 +24,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from einsmith.dsl.diagnostics import Span
@@ -32,6 +32,7 @@ from einsmith.frontend.autodiff import stepwise_rules
 from einsmith.frontend.autodiff.adjoint import Adjoint, Contribution
 from einsmith.frontend.autodiff.invert import invert
 from einsmith.frontend.autodiff.products import products_as_scans
+from einsmith.frontend.autodiff.ragged_products import RaggedProduct, split_ragged_products
 from einsmith.frontend.autodiff.replay import Replay
 from einsmith.frontend.autodiff.rules import Instances, renamed
 from einsmith.frontend.ir import algebra, build, reducers
@@ -40,6 +41,7 @@ from einsmith.frontend.ir.dtypes import I64
 from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Tensor, Var, any_ragged, const, product
 from einsmith.frontend.transforms.activity import differentiable_reads
 from einsmith.frontend.transforms.materialize import materialize
+from einsmith.frontend.transforms.sinking import sink_sparse_reads
 
 
 def reverse(program: ir.Program, wrt: Sequence[Tensor], span: Span) -> ir.Program:
@@ -49,9 +51,11 @@ def reverse(program: ir.Program, wrt: Sequence[Tensor], span: Span) -> ir.Progra
     `wrt`. Nothing is pruned, as a gradient rule may yet need it.
     """
     # A partial that uses the value of a reduction then reads it, instead of reducing again.
-    body = materialize(program.body)
+    body = sink_sparse_reads(replace(program, body=materialize(program.body))).body
     body = products_as_scans(body, _active(body, program.rules, wrt))
-    sweep = _Sweep(_active(body, program.rules, wrt), program.rules)
+    active = _active(body, program.rules, wrt)
+    body, products = split_ragged_products(body, active)
+    sweep = _Sweep(active, program.rules, products)
     cotangents = []
     for output in program.outputs:
         if output.dtype.is_float:
@@ -101,8 +105,13 @@ def _element(tensor: Tensor, axes: Iterable[Var]) -> Expr:
 
 
 class _Sweep:
-    def __init__(self, active: set[Tensor], rules: Sequence[ir.GradientRule]) -> None:
-        self.active = active
+    def __init__(
+        self,
+        active: set[Tensor],
+        rules: Sequence[ir.GradientRule],
+        products: Mapping[Tensor, RaggedProduct],
+    ) -> None:
+        self.active, self.products = active, products
         self.rules = {output: rule for rule in rules for output in rule.outputs}
         self.instances = Instances(rules)
         self.pending: defaultdict[Tensor, list[ir.Update]] = defaultdict(list)
@@ -156,7 +165,10 @@ class _Sweep:
         adjoint = Adjoint(self.active, stage.span)
         if isinstance(stage, ir.Define):
             seed = cotangent.at([axis.value for axis in stage.axes])
-            yield from adjoint.contributions(stage.value, seed, stage.axes, TRUE)
+            if ragged := self.products.get(stage.tensor):
+                yield from ragged.contributions(adjoint, seed, stage.axes)
+            else:
+                yield from adjoint.contributions(stage.value, seed, stage.axes, TRUE)
             return
         assert isinstance(stage, ir.Scatter)
         updates = stage.updates if stage.reducer is reducers.SUM else _winners(stage, self.body)

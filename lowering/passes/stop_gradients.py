@@ -1,4 +1,4 @@
-"""Removes `stop_gradient`, which is the identity once differentiation is over.
+"""Removes `stop_gradient` and `less_order`, which are the identity once differentiation is over.
 
     y[i] = stop_gradient(x[i]) * w[i]   ->   y[i] = x[i] * w[i]
 
@@ -11,10 +11,12 @@ from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.nodes import Apply, Expr
 
+_MARKERS = ("stop_gradient", "less_order")
+
 
 def drop_stop_gradients(program: ir.Program) -> ir.Program:
     def rule(e: Expr) -> Expr | None:
-        return e.args[0] if isinstance(e, Apply) and e.op == "stop_gradient" else None
+        return e.args[0] if isinstance(e, Apply) and e.op in _MARKERS else None
 
     live = program.with_body(program.body).body
     return program.with_body(s.map(lambda e: rewrite.transform(e, rule)) for s in live)
