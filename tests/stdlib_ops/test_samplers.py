@@ -88,6 +88,19 @@ def test_multinomial():
     close(log_likelihood, np.log(np.take_along_axis(shares, samples, 1)))
 
 
+def test_multinomial_draws_the_same_with_its_guide_table(on):
+    """Many draws use the table and a few do not. The first draws have the same random numbers."""
+    f, peaked = on(std.random_multinomial), np.exp(8 * normal(50))
+    for weights in (peaked, peaked * (normal(50, seed=1) > 0), peaked * 0, peaked * np.nan):
+        same(f(weights, 3, shape=40)[0][:16], f(weights, 3, shape=16)[0])
+
+
+def test_a_million_draws_from_a_million_categories():
+    """A search from the first category for each would take minutes."""
+    samples, _ = std.random_multinomial(np.arange(10.0**6) % 2, 1, shape=10**6)
+    assert np.all(samples % 2 == 1) and abs(samples.mean() - 500_000) < 2000
+
+
 def test_shuffle_gives_every_order_alike(on):
     x = normal(37, 3)
     y, pull = on(std.shuffle).vjp(x, 4)
