@@ -12,9 +12,10 @@ from einsmith._dispatch import plan
 from einsmith.backends import PASS_HOOKS
 from einsmith.backends.cpu import backend
 from einsmith.backends.cuda import emulator, nvvm
+from einsmith.frontend.transforms import sinking
 from einsmith.lowering import hooks, mask_analysis
 from einsmith.lowering.cpu import outer_loop, prepack, summation
-from einsmith.lowering.passes import histories, parallel_scans, residuals
+from einsmith.lowering.passes import grouping, histories, pairs, parallel_scans, residuals
 from einsmith.lowering.passes.checkpoints import driver
 from einsmith.lowering.schedule import tiling
 from einsmith.lowering.target import Cpu
@@ -32,6 +33,10 @@ SEGMENTS = [(driver, name) for name in ("_MIN_STEPS", "_MIN_BYTES", "_MIN_RATIO"
 SEGMENTS += [(driver, "_LARGE_RATIO"), (residuals, "_SMALL_BYTES"), (residuals, "_MIN_RATIO")]
 SEGMENTS += [(histories, "_MIN_BYTES"), (histories, "_MIN_RATIO")]
 """The sizes from which scans run in segments, and up to which their histories are saved."""
+PRODUCTS = [(grouping, f"_MIN_{name}") for name in ("GROUP_ROWS", "GROUP_TERMS", "TERMS", "SIDE")]
+PRODUCTS += [(grouping, "_MIN_MATRIX_ELEMENTS"), (pairs, "_MIN_WORK"), (pairs, "_STORED")]
+PRODUCTS += [(sinking, "_MIN_WORK")]
+"""The sizes from which products are grouped and paired, and large locals sunk."""
 
 
 def pytest_addoption(parser):
@@ -132,6 +137,22 @@ def scramble(patch, seed):
     if rng.random() < 0.25:
         patch.setattr(parallel_scans, "_BLOCK_STEPS", 2)
         patch.setattr(parallel_scans, "_pays", lambda steps, *_: steps > 2)
+    if rng.random() < 0.5:
+        rewrite_small_products(patch, rng.choice([2, 3, 16]))
+
+
+def rewrite_small_products(patch, block_rows):
+    for module, limit in PRODUCTS:
+        patch.setattr(module, limit, 0)
+    patch.setattr(grouping, "_BLOCK_ROWS", [block_rows])
+    patch.setattr(grouping, "_MIN_REUSE", block_rows)
+    patch.setattr(sinking, "_MIN_RATIO", 1)
+
+
+@pytest.fixture
+def small_products(monkeypatch):
+    """Groups, pairs and sinks at any size."""
+    rewrite_small_products(monkeypatch, 4)
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ class Limited(NamedTuple):
     nest: Nest
     """Without the condition in its guard."""
     axis: Var
-    count: Expr
+    used: Expr
     """How many values of `axis` are in use."""
 
 
@@ -52,8 +52,8 @@ def limited(nest: Nest) -> Limited | None:
     for part in (part for part in parts if part.reads_memory):
         own = [axis for axis in (*nest.kept, *nest.reduced) if axis in part.free - batch]
         slope, last = ragged.linear_condition(part, own[0]) if len(own) == 1 else (ZERO, ZERO)
-        # A buffer is sized for the greatest extent over the loops around it, so there must be one.
-        if build.is_constant(slope, -1) and last.free:
+        # A buffer's size would depend on a load that no loop around it moves.
+        if build.is_constant(slope, -1) and all(load.free for load in loops.loads(last)):
             rest = replace(result, guard=build.all_of(p for p in parts if p is not part))
             count = build.minimum(build.maximum(last + 1, 0), own[0].extent)
             return Limited(replace(nest, results=(rest,)), own[0], count)

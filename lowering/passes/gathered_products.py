@@ -57,8 +57,9 @@ class Keys:
     @property
     def group(self) -> Expr:
         """The number of a row's group."""
-        values = [build.select(self._inside(key), key, n) for key, n in self.extents.items()]
-        return algebra.ravel(values, self._counts)
+        values = (build.select(self._inside(key), key, n) for key, n in self.extents.items())
+        # Clamping changes no value. It gives them bounds, and so a radix sort fewer digits.
+        return algebra.ravel(map(build.clamp, values, self._counts), self._counts)
 
     def of_group(self, group: Expr) -> dict[Expr, Expr]:
         """The value that each has in a group."""

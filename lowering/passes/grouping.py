@@ -136,7 +136,8 @@ class _Grouping:
 
     def _scattered(self, found: GatheredProduct, update: ir.Update) -> ir.Update:
         """`update` in the order of the blocks, so that their products need not all be kept."""
-        assert isinstance(e := update.value, Reduce)
+        e = update.value
+        assert isinstance(e, Reduce)
         blocks = _Blocks(found, self._routing(found))
         products, guard = self._products(found, blocks, e)
         outside = [replace(factor, value=blocks.at(factor.value)) for factor in found.outside]

@@ -27,6 +27,7 @@ from dataclasses import dataclass, replace
 from einsmith.frontend.ir import build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Read, Reduce, Var, any_ragged
+from einsmith.frontend.lazy import lazy
 from einsmith.lowering import cost
 from einsmith.lowering.contraction import Contraction
 from einsmith.lowering.passes import terms
@@ -79,7 +80,7 @@ class _Pairing:
     def __init__(self, program: ir.Program) -> None:
         self._program = program
 
-    @functools.cached_property
+    @lazy
     def _known(self) -> set[Hashable]:
         """The fingerprints of the sums that the program has."""
         roots = [e for statement in self._program.body for e in statement.expressions]

@@ -37,6 +37,7 @@ op blended(x: T[*S], h: U[*S]) -> y { y[*s] = T(sin(h[*s]) / 2 + x[*s]) }
 op halved(x: T[K]) -> y: T[K] { y[k // 2] += sin(x[k]) / 2 }
 op halved_rows(x: T[*B, K]) -> y { y[*b, :] = halved(x[*b, :]) }
 """
+STACK = "stack[m < 3, r < 5, s < 4] = sum[n < 10](sin((a[m + n, r] ?? 1) + (b[r, s + n] ?? 0) + s))"
 
 
 def listed(items):
@@ -78,6 +79,8 @@ class Program:
             outputs.append("whole")
             axes = self.indices(2)
             body.append(f"whole[{listed(ranged(axes))}] = {self.integer(axes, 3)}")
+        if any("stack[" in statement for statement in body):
+            body.insert(0, STACK)
         floats = listed(
             f"{name}: {type_}[{listed(axes.upper())}]"
             for type_, (name, axes) in zip("TTTUT", self.inputs.items())
@@ -299,6 +302,8 @@ class Program:
         ranges, inner = self.ranges(own, bound), bound + own
         body = self.pick(
             *[lambda: f"{self.read(inner)} * {self.read(inner)}"] * 3,
+            lambda: " * ".join(self.read(inner) for _ in range(self.rng.randint(3, 4))),
+            *[lambda: self.gathered(inner)] * ("i" in inner),
             *[lambda: self.value(inner, 1)] * 3,
             lambda: f"{self.read(inner)} * tanh({self.reduction(inner)})",
             lambda: f"folded({self.reduction(inner)}, {self.condition(inner)})",
@@ -311,6 +316,15 @@ class Program:
         some = f"any[{listed(ranges)}](true)"
         finite = {"max": f"maximum({text}, -7.7)", "min": f"minimum({text}, 7.7)"}
         return text if kind in ("sum", "prod") else finite.get(kind, f"where({some}, {text}, 0)")
+
+    def gathered(self, bound):
+        """A product with a matrix that `ids` chooses, if `bound` has the indices for one."""
+        rows, columns = self.rng.choice(bound), self.rng.choice(bound)
+        matrix = f"({self.pick('a', 'b')}[{self.pick('ids[i]', 'ids[i] - 1')}, {columns}] ?? 0)"
+        if len(others := [index for index in bound if index != "i"]) > 1:
+            rows, columns = self.rng.sample(others, 2)
+            matrix = f"(stack[{self.pick('ids[i]', 'ids[i] - 1')}, {rows}, {columns}] ?? 0)"
+        return f"{matrix} * (a[i, {rows}] ?? 0)"
 
     def ranked(self, kind, ranges, body, bound):
         """An order statistic, or 0 where its rank is out of range."""

@@ -93,3 +93,15 @@ def test_the_gradient_of_a_scaled_sum_does_not_overflow(on):
     f = on(op("op f(x: T[N], r: T[]) -> y { y = sum((x[i] * r) ** 2) }"))
     by_r = gradients(f, HUGE, np.float32(1e-30))["r"]
     np.testing.assert_allclose(by_r, 2e30 * (SCALED**2).sum(), 1e-5)
+
+
+def test_a_scale_stays_in_a_gradient_that_is_factored_twice(on):
+    f = on(op("op f(x: T[N], s: T[]) -> y { y = sum(((x[i] * 1e-30) * s) * x[i]) }"))
+    np.testing.assert_allclose(gradients(f, HUGE, np.float32(1))["s"], 1e30 * SCALED @ SCALED, 1e-5)
+
+
+def test_a_gathered_operand_is_masked_where_it_was_clamped():
+    signature = "(x: f32[4, 5], ids: i64[6], w: f32[5, 3]) -> y"
+    before = gradient_by_last_input(signature, "y[n, o] = sum(x[ids[n], c] * w[c, o])")
+    text = format_program(factor_sums(before))
+    assert "mul_no_nan" not in text and "(ids[n] < 4)" in text
