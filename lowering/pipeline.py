@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from einsmith.frontend.ir.job import Job, Passes
 from einsmith.frontend.ir.nodes import Tensor
 from einsmith.frontend.ir.program import Program
+from einsmith.frontend.transforms.sinking import sink_sparse_reads
 from einsmith.lowering.hooks import Form, Hook
 from einsmith.lowering.loop_ir.loops import Module
 from einsmith.lowering.loop_ir.memory import assign_buffers
@@ -28,6 +29,7 @@ from einsmith.lowering.passes.assertions import simplify_assertions
 from einsmith.lowering.passes.checkpoints.driver import checkpoint_long_scans
 from einsmith.lowering.passes.early_exits import simplify_early_exits
 from einsmith.lowering.passes.factor import factor_sums
+from einsmith.lowering.passes.grouping import group_rows
 from einsmith.lowering.passes.inline import inline_cheap_stages
 from einsmith.lowering.passes.invariants import hoist_invariants
 from einsmith.lowering.passes.masks import skip_masked
@@ -35,6 +37,7 @@ from einsmith.lowering.passes.materialize import materialize_expensive, material
 from einsmith.lowering.passes.networks import unroll_short_orders
 from einsmith.lowering.passes.orders import share_orders
 from einsmith.lowering.passes.outputs import write_outputs_in_place
+from einsmith.lowering.passes.pairs import contract_in_pairs
 from einsmith.lowering.passes.parallel_scans import parallelize_scans
 from einsmith.lowering.passes.phases import split_phases
 from einsmith.lowering.passes.residuals import split_at_residuals
@@ -66,6 +69,8 @@ NORMALIZE = (
     Pass("simplify_assertions", simplify_assertions),
     # Inlining leaves alone a stage that reduces. This frees the element-wise rest of it.
     Pass("materialize_reductions", materialize_reductions),
+    # It moves whole reductions, which inlining never does.
+    Pass("sink_sparse_reads", sink_sparse_reads),
     Pass("inline", inline_cheap_stages),
     # Each rank that is asked for is now a stage, and inlining has made equal rows look alike.
     Pass("share_orders", share_orders),
@@ -73,12 +78,17 @@ NORMALIZE = (
     Pass("sum_before_scattering", sum_before_scattering),
     # After inlining, which has put all the factors of a sum's term in one expression.
     Pass("factor_sums", factor_sums),
+    # After factoring, so that it weighs only the factors that vary within each sum.
+    Pass("contract_in_pairs", contract_in_pairs),
     # This gives the new sums stages of their own, and shares an `exp` that inlining has copied.
     Pass("materialize_expensive", materialize_expensive),
     # While each expensive operation is a stage, and before inlining counts how often it runs.
     Pass("hoist_invariants", hoist_invariants),
     # Every expensive operation was moved out. Those that are evaluated only once go back.
     Pass("inline_2", inline_cheap_stages),
+    # It needs each product as a stage, with its gathers inlined. Both passes of a gradient share
+    # the tables that it makes.
+    Pass("group_rows", group_rows),
 )
 """After these a reduction is a stage wherever it can be, and nothing expensive is repeated."""
 

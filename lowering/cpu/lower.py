@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from einsmith.frontend.ir.job import Job
 from einsmith.frontend.ir.nodes import ONE, ZERO, Var
-from einsmith.lowering.cpu import splitting
+from einsmith.lowering.cpu import limits, splitting
 from einsmith.lowering.cpu.assertions import assertion
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
@@ -50,6 +50,8 @@ class _Worker(Core):
     def loops(self, nest: Nest) -> Block:
         if any(axis.bound is ZERO for axis in nest.kept):
             return []
+        if limited := limits.limited(nest):
+            return limits.within(limited, self, self.loops)
         self.around, nest = splitting.without_padded_terms(nest)
         pieces = [self._piece(piece) for piece in splitting.pieces(nest)]
         return loops.loops(self.around, loops.interleaved(pieces))
