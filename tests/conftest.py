@@ -15,7 +15,7 @@ from einsmith.backends.cuda import emulator, nvvm
 from einsmith.frontend.transforms import sinking
 from einsmith.lowering import hooks, mask_analysis
 from einsmith.lowering.cpu import outer_loop, prepack, summation
-from einsmith.lowering.passes import grouping, histories, pairs, parallel_scans, residuals
+from einsmith.lowering.passes import grouping, histories, pairs, parallel_scans, residuals, triangular
 from einsmith.lowering.passes.checkpoints import driver
 from einsmith.lowering.schedule import tiling
 from einsmith.lowering.target import Cpu
@@ -35,8 +35,8 @@ SEGMENTS += [(histories, "_MIN_BYTES"), (histories, "_MIN_RATIO")]
 """The sizes from which scans run in segments, and up to which their histories are saved."""
 PRODUCTS = [(grouping, f"_MIN_{name}") for name in ("GROUP_ROWS", "GROUP_TERMS", "TERMS", "SIDE")]
 PRODUCTS += [(grouping, "_MIN_MATRIX_ELEMENTS"), (pairs, "_MIN_WORK"), (pairs, "_STORED")]
-PRODUCTS += [(sinking, "_MIN_WORK")]
-"""The sizes from which products are grouped and paired, and large locals sunk."""
+PRODUCTS += [(sinking, "_MIN_WORK"), (triangular, "_MIN_BLOCKS"), (triangular, "_MIN_ROWS")]
+"""The sizes from which products are grouped, paired and blocked, and large locals sunk."""
 
 
 def pytest_addoption(parser):
@@ -146,12 +146,13 @@ def rewrite_small_products(patch, block_rows):
         patch.setattr(module, limit, 0)
     patch.setattr(grouping, "_BLOCK_ROWS", [block_rows])
     patch.setattr(grouping, "_MIN_REUSE", block_rows)
+    patch.setattr(triangular, "_BLOCK_STEPS", block_rows)
     patch.setattr(sinking, "_MIN_RATIO", 1)
 
 
 @pytest.fixture
 def small_products(monkeypatch):
-    """Groups, pairs and sinks at any size."""
+    """Groups, pairs, blocks and sinks at any size."""
     rewrite_small_products(monkeypatch, 4)
 
 
