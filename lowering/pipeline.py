@@ -44,6 +44,7 @@ from einsmith.lowering.passes.residuals import split_at_residuals
 from einsmith.lowering.passes.scatter_sums import sum_before_scattering
 from einsmith.lowering.passes.split_complex import split_complex, with_parts
 from einsmith.lowering.passes.stop_gradients import drop_stop_gradients
+from einsmith.lowering.passes.triangular import block_triangular_scans
 from einsmith.lowering.passes.unroll import unroll_short_reductions
 from einsmith.lowering.schedule.choices import Schedule, Scheduled
 from einsmith.lowering.schedule.search import choose_schedule
@@ -124,7 +125,8 @@ def passes(job: Job, target: Cpu | Gpu, schedule: Schedule | None = None) -> lis
         from einsmith.lowering.cpu.prepack import prepack_small_operands
         from einsmith.lowering.cpu.streams import with_nontemporal_stores
 
-        # After the last inlining, which would undo the copy that this makes.
+        # After the last inlining, which would undo the copies that these make.
+        order.append(Pass("block_triangular_scans", block_triangular_scans))
         order.append(Pass("prepack", prepack_small_operands))
     else:
         from einsmith.lowering.gpu.epilogues import fuse_epilogues

@@ -50,7 +50,7 @@ class _Worker(Core):
     def loops(self, nest: Nest) -> Block:
         if any(axis.bound is ZERO for axis in nest.kept):
             return []
-        if limited := limits.limited(nest):
+        if limited := limits.limited(nest, self._scans):
             return limits.within(limited, self, self.loops)
         self.around, nest = splitting.without_padded_terms(nest)
         pieces = [self._piece(piece) for piece in splitting.pieces(nest)]
