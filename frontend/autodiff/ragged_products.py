@@ -26,7 +26,7 @@ from dataclasses import dataclass, replace
 from einsmith.frontend.autodiff.adjoint import Adjoint, Contribution
 from einsmith.frontend.ir import algebra, build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.dtypes import F32, F64, I64
+from einsmith.frontend.ir.dtypes import F64, I64, wider_float
 from einsmith.frontend.ir.nodes import (
     FALSE,
     ONE,
@@ -42,7 +42,7 @@ from einsmith.frontend.ir.nodes import (
 
 @dataclass(frozen=True)
 class RaggedProduct:
-    """The parts of a product, in `f64`, as expressions of its stage's axes."""
+    """The parts of a product, in a wide type, as expressions of its stage's axes."""
 
     apart: Expr
     """The reduction of the factors that are set apart."""
@@ -56,14 +56,14 @@ class RaggedProduct:
         self, adjoint: Adjoint, cotangent: Expr, axes: tuple[Var, ...]
     ) -> Iterator[Contribution]:
         assert isinstance(self.rest, Reduce)
-        cotangent = build.cast(cotangent, F64)
-        of_apart = build.apply("mul_no_nan", cotangent, self.rest_value)
+        cotangent = build.cast(cotangent, self.rest.dtype)
+        of_apart = build.apply("mul_no_nan", cotangent, build.conj(self.rest_value))
         yield from adjoint.contributions(self.apart, of_apart, axes, self.has_few_zeros)
         own, renamed = rewrite.fresh_axes(self.rest.axes, {})
         factor, guard = (rewrite.substitute(e, renamed) for e in (self.rest.body, self.rest.guard))
-        others = self.apart_value * build.where(self.has_few_zeros, const(1, F64))
+        others = self.apart_value * build.where(self.has_few_zeros, const(1, self.rest.dtype))
         for partial in (others, self.rest_value / factor):
-            cotangent = build.apply("mul_no_nan", cotangent, partial)
+            cotangent = build.apply("mul_no_nan", cotangent, build.conj(partial))
         yield from adjoint.contributions(factor, cotangent, (*axes, *own), guard)
 
 
@@ -78,9 +78,8 @@ def split_ragged_products(
         stage = _one_order_higher(stage)
         if isinstance(stage, ir.Define) and stage.tensor in active:
             e = stage.value
-            if isinstance(e, Reduce) and e.reducer is reducers.PROD and e.dtype in (F32, F64):
-                if any_ragged(e.axes):
-                    found[stage.tensor] = _split(stage, e, new)
+            if isinstance(e, Reduce) and e.reducer is reducers.PROD and any_ragged(e.axes):
+                found[stage.tensor] = _split(stage, e, new)
         return [*new, stage]
 
     return ir.expand(body, rule), found
@@ -105,8 +104,10 @@ def _split(stage: ir.Define, e: Reduce, new: list[ir.Stage]) -> RaggedProduct:
         least = stored(build.reduce(reducers.ARGMIN, e.axes, size, e.guard))
         is_least = algebra.ravel(e.axes, bounds).equals(least)
     is_apart = is_least | (is_zero & has_few_zeros) | (is_not_finite & are_few(is_not_finite))
+    # The product of the rest may be out of an `f32`'s range where a partial derivative is not.
+    wide = build.cast(e.body, wider_float(e.dtype, F64))
     apart, rest = (
-        build.reduce(reducers.PROD, e.axes, build.cast(e.body, F64), e.guard & condition)
+        build.reduce(reducers.PROD, e.axes, wide, e.guard & condition)
         for condition in (is_apart, ~is_apart & ~is_zero)
     )
     return RaggedProduct(apart, rest, stored(apart), stored(rest), has_few_zeros)

@@ -188,14 +188,17 @@ class _Sweep:
         for scan, _ in ir.stopping_scans([nest]):
             if not self.active.isdisjoint(ir.written(scan)):
                 replay = Replay(nest, scan, dict.fromkeys(self.rules.values()))
-                self.body += [replay.measure, replay.scan]
                 self.instances.add(replay.rules)
                 self.rules |= {output: rule for rule in replay.rules for output in rule.outputs}
                 self.active |= {new for old, new in replay.names.items() if old in self.active}
                 for old in [tensor for tensor in ir.written(nest) if tensor in self.pending]:
                     updates = [replay.contribution(old, u) for u in self.pending.pop(old)]
                     self.pending[replay.names[old]] = updates
-                return self._without_stops(replay.scan)
+                (copy,), products = split_ragged_products([replay.scan], self.active)
+                assert isinstance(copy, ir.Scan)
+                self.body += [replay.measure, copy]
+                self.products = {**self.products, **products}
+                return self._without_stops(copy)
         return nest
 
     def _scan(self, scan: ir.Scan) -> None:

@@ -222,7 +222,9 @@ def _pays(found: GatheredProduct) -> bool:
     rows, (height, width) = cost.points(found.rows), map(cost.points, found.matrix)
     count = cost.points(found.lhs.value.free | found.rhs.value.free)
     return (
-        rows >= _MIN_GROUP_ROWS * _groups(found)
+        # The length of a scan that stopped early has no hint worth sorting for.
+        not any(axis.measures for axis in found.rows)
+        and rows >= _MIN_GROUP_ROWS * _groups(found)
         and min(height, width) >= _MIN_SIDE
         and height * width >= _MIN_MATRIX_ELEMENTS
         and count >= max(_MIN_TERMS, _MIN_GROUP_TERMS * _groups(found))

@@ -65,6 +65,8 @@ def _history_sums(scan: ir.Scan) -> dict[Tensor, ir.Define]:
     stages = {s.tensor: s for s in scan.body if isinstance(s, ir.Define)}
     if len(stages) < len(scan.body) or cost.length(scan.index) < _MIN_BLOCKS * _BLOCK_STEPS:
         return {}
+    if scan.index.measures:
+        return {}
     found = {t: new for t, stage in stages.items() if (new := _history_sum(stage, scan, stages))}
     if not found:
         return {}

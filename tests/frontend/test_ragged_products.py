@@ -17,17 +17,20 @@ def packed(rows, dtype=np.float64):
 
 def derivative(row, *directions):
     """By each factor, of the derivative along `directions`, as a sum over distinct factors."""
-    found = np.zeros(len(row))
+    found = np.zeros(len(row), np.result_type(np.asarray(row), np.float64))
     for chosen in itertools.permutations(range(len(row)), len(directions) + 1):
         steps = np.prod([direction[p] for direction, p in zip(directions, chosen[1:])])
-        found[chosen[0]] += steps * np.prod(np.delete(np.float64(row), chosen))
+        found[chosen[0]] += steps * np.prod(np.delete(row, chosen))
     return found
 
 
 ZEROS = [[2, -3, 5, 7], [], [0], [2, 0, 3], [0, 2, 0, 3], [3, 0, 0, 2, 0], [0, 0, 5, 0, 0], [4]]
 
 
-@pytest.mark.parametrize("order", [1, 2, pytest.param(3, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "order",
+    [1, pytest.param(2, marks=pytest.mark.sampled(2)), pytest.param(3, marks=pytest.mark.full)],
+)
 def test_any_number_of_zeros(on, order):
     (x, ends), f = packed(ZEROS), on(op(SEGMENTS))
     directions = [normal(len(x), seed=n) for n in range(order - 1)]
@@ -53,13 +56,25 @@ def test_factors_that_a_quotient_would_lose(on, dtype, rows):
     np.testing.assert_allclose(found, expected, 1e-6)
 
 
-@pytest.mark.sampled(2)
-def test_in_a_scan(on):
-    f = op("""op f(x: T[L, K], n: I[L]) -> y {
-        scan t < L { y[t] = prod[k in 0..minimum(n[t], K)](x[t, k] * (y[t - 1] ?? 1)) }
-    }""")
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("ending", ["", "stop if y[t] == 0"], ids=["whole", "stopping"])
+def test_in_a_scan(on, ending):
+    f = op(f"""op f(x: T[L, K], n: I[L]) -> y {{
+        scan t < L {{
+            y[t] = prod[k in 0..minimum(n[t], K)](x[t, k] * (y[t - 1] ?? 1))
+            {ending}
+        }}
+    }}""")
     found = gradients(on(f), np.array([[2.0, 3, 9], [5, 0, 9]]), np.array([2, 2]))["x"]
     close(found, [[3, 2, 0], [0, 5 * 6**2, 0]])
+
+
+@pytest.mark.sampled(2)
+def test_complex_factors(on):
+    rows = [[2 + 1j, -3j, 0.5], [1j, 0, 3 - 1j]]
+    x, ends = packed(rows, np.complex128)
+    tangent = on(op(SEGMENTS)).jvp((x, ends), (np.ones_like(x),))[1]
+    np.testing.assert_allclose(tangent, [derivative(row).sum() for row in rows], 1e-12)
 
 
 def test_a_million_factors_with_many_zeros():

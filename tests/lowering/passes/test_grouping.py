@@ -205,6 +205,16 @@ def test_a_row_that_is_masked_spreads_no_nan(on, small_products):
 
 
 @pytest.mark.sampled(2)
+def test_complex_matrices(on, small_products):
+    x, w = (normal(*shape) + 1j * normal(*shape, seed=1) for shape in ((9, 4), (3, 5, 4)))
+    y, pull = on(op(ONE)).vjp(x, w, e := integers(3, 9))
+    np.testing.assert_allclose(y, np.einsum("noc,nc->no", w[e], x), 1e-12)
+    wanted = op(ONE).on("reference").vjp(x, w, e)[1](y)
+    for name, gradient in pull(y).items():
+        np.testing.assert_allclose(gradient, wanted[name], 1e-10)
+
+
+@pytest.mark.sampled(2)
 def test_integers_are_exact(on, small_products):
     x, w, e = integers(2**40, 9, 4), integers(2**40, 3, 5, 4), integers(3, 9)
     same(on(op(ONE))(x, w, e), np.einsum("noc,nc->no", w[e], x))

@@ -127,6 +127,14 @@ def test_integers_wrap_as_written(on):
     same(on(op(CHAIN))(a, b, c), a @ b @ c)
 
 
+@pytest.mark.sampled(2)
+def test_complex_factors(on, small_products):
+    a, b, c = normal(3, 5, 5) + 1j * normal(3, 5, 5, seed=1)
+    y, tangent = on(op(CHAIN)).jvp((a, b, c), (b, c, a))
+    np.testing.assert_allclose(y, a @ b @ c, 1e-10)
+    np.testing.assert_allclose(tangent, b @ b @ c + a @ c @ c + a @ b @ a, 1e-10)
+
+
 def test_a_masked_nan_stays_hidden():
     """Row 0 has no terms, so its first sum is zero, which must not meet the infinities of `c`."""
     before = program(
