@@ -128,7 +128,8 @@ class Adjoint:
         # The cotangent may hold `e` itself, so the scatter needs other indices than `e` binds.
         own, renamed = rewrite.fresh_axes(e.axes, {})
         if e.reducer is reducers.PROD:
-            # Quadratic, for the ragged products that `products` cannot turn into scans.
+            # Quadratic, for the few factors that `ragged_products` sets apart, and for a ragged
+            # product that no tensor can hold.
             same = build.all_of(a.equals(b) for a, b in zip(e.axes, own))
             others = build.reduce(reducers.PROD, e.axes, e.body, e.guard & ~same)
             cotangent = _scaled(cotangent, (others,))

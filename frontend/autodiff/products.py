@@ -8,7 +8,7 @@
 The usual derivative, `y / x[i]`, is NaN at a zero factor. The scan's has no division, so it is
 right there, to any order, and it takes linear time. It runs after `materialize`, which leaves each
 reduction as the whole right side of a definition. A ragged product has no shape for its running
-products, and is left to `adjoint`.
+products, and is left to `ragged_products`.
 """
 
 from __future__ import annotations
