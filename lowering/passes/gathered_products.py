@@ -111,7 +111,7 @@ def gathering(e: Expr) -> Iterator[GatheredProduct]:
 
 def _by(e: Reduce, matrix: Read, keys: Keys) -> GatheredProduct | None:
     contracted = (matrix.free - keys.axes).intersection(e.axes)
-    factors = _factors(e.body)
+    factors = _factors(e.body, keys)
     summed = [factor for factor in factors if not factor.value.free.isdisjoint(contracted)]
     lhs = [factor for factor in summed if not keys.decide(factor.value)]
     rhs = [factor for factor in summed if factor not in lhs]
@@ -138,7 +138,7 @@ def scattering(update: ir.Update, shape: Sequence[Expr]) -> GatheredProduct | No
         return None
     kept = _free(update.indices) - keys.axes
     rows = _in_order(keys, frozenset(update.axes) - kept - keys.axes)
-    factors = _factors(update.value)
+    factors = _factors(update.value, keys)
     outside = [f for f in factors if keys.decide(f.value) and f.value.free <= kept | keys.axes]
     summed = [factor for factor in factors if factor not in outside]
     own = [factor.value.free & kept for factor in summed]
@@ -154,9 +154,9 @@ def scattering(update: ir.Update, shape: Sequence[Expr]) -> GatheredProduct | No
     return GatheredProduct(keys, rows, sides, *operands, tuple(outside), conditions)
 
 
-def _factors(term: Expr) -> list[Factor]:
-    """All of them, except that a square stays whole."""
-    return terms.factors(term, lambda e: len(set(terms.operands(e))) < 2)
+def _factors(term: Expr, keys: Keys) -> list[Factor]:
+    """A square stays whole, and so does a matrix with the scales that are written beside it."""
+    return terms.factors(term, lambda e: len(set(terms.operands(e))) < 2 or keys.decide(e))
 
 
 def _conditions(guard: Expr, factors: Iterable[Factor], roots: Sequence[Expr]) -> tuple[Expr, ...]:
