@@ -15,7 +15,14 @@ from einsmith.backends.cuda import emulator, nvvm
 from einsmith.frontend.transforms import sinking
 from einsmith.lowering import hooks, mask_analysis
 from einsmith.lowering.cpu import outer_loop, prepack, summation
-from einsmith.lowering.passes import grouping, histories, pairs, parallel_scans, residuals, triangular
+from einsmith.lowering.passes import (
+    grouping,
+    histories,
+    pairs,
+    parallel_scans,
+    residuals,
+    triangular,
+)
 from einsmith.lowering.passes.checkpoints import driver
 from einsmith.lowering.schedule import tiling
 from einsmith.lowering.target import Cpu
