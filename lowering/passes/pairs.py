@@ -66,11 +66,11 @@ class _Order:
 def contract_in_pairs(program: ir.Program) -> ir.Program:
     pairing = _Pairing(program)
 
-    def rule(stage: ir.Stage, _: tuple[Var, ...]) -> list[ir.Statement]:
+    def rule(stage: ir.Stage, steps: tuple[Var, ...]) -> list[ir.Statement]:
         if any(e.reduces for e in stage.expressions):
             stage = stage.map(lambda e: rewrite.transform(e, pairing.paired))
         if isinstance(stage, ir.Scatter) and stage.reducer is reducers.SUM:
-            stage = replace(stage, updates=tuple(map(pairing.update, stage.updates)))
+            stage = replace(stage, updates=tuple(pairing.update(u, steps) for u in stage.updates))
         return [stage]
 
     return replace(program, body=ir.expand(program.body, rule))
@@ -87,8 +87,8 @@ class _Pairing:
         nodes = rewrite.walk(*roots, enter=lambda e: e.reduces)
         return {rewrite.fingerprint(e)[0] for e in nodes if isinstance(e, Reduce)}
 
-    def update(self, update: ir.Update) -> ir.Update:
-        summed = terms.with_inner_sum(update)
+    def update(self, update: ir.Update, steps: tuple[Var, ...]) -> ir.Update:
+        summed = terms.with_inner_sum(update, steps)
         value = None if summed is update else self.paired(summed.value)
         return update if value is None else replace(summed, value=value)
 

@@ -9,11 +9,11 @@ multiplies what holds `c` by `mul_no_nan`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
 from einsmith.frontend.ir import build, reducers, rewrite
-from einsmith.frontend.ir.nodes import Apply, Expr, Poly, Reduce, any_ragged, const
+from einsmith.frontend.ir.nodes import Apply, Expr, Poly, Reduce, Var, any_ragged, const
 from einsmith.frontend.ir.program import Update
 
 _MAX_FACTORS = 16
@@ -84,12 +84,14 @@ def unclamped(*roots: Expr) -> Expr:
     return build.all_of(build.in_range([index], [extent]) for index, extent in clamps)
 
 
-def with_inner_sum(update: Update) -> Update:
+def with_inner_sum(update: Update, steps: Collection[Var] = ()) -> Update:
     """An update that adds, with the axes that its subscripts lack as a sum in its value.
 
-    `y[ids[i]] += x[i, k] for i, k` becomes `y[ids[i]] += sum[k](x[i, k]) for i`.
+    `y[ids[i]] += x[i, k] for i, k` becomes `y[ids[i]] += sum[k](x[i, k]) for i`. The
+    `steps` of the scans around it stay.
     """
-    kept = tuple(a for a in update.axes if any(a in index.free for index in update.indices))
+    addressed = set(steps).union(*(index.free for index in update.indices))
+    kept = tuple(axis for axis in update.axes if axis in addressed)
     if kept == update.axes or any_ragged(update.axes):
         return update
     summed = [axis for axis in update.axes if axis not in kept]

@@ -11,6 +11,7 @@ from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.nodes import Reduce
 from einsmith.frontend.ir.printer import format_program
+from einsmith.frontend.ir.verify import verify
 from einsmith.lowering import cost
 from einsmith.lowering.passes.pairs import contract_in_pairs
 
@@ -72,6 +73,19 @@ def test_a_scatter_is_paired_too():
     before = program(SIGNATURE, body)
     after = contract_in_pairs(before)
     assert "+= sum[k < 32](sum[j < 32](a[i, j] * b[j, k]) * c[k, l])" in format_program(after)
+    assert_equivalent(before, after)
+
+
+def test_a_scatter_in_a_scan_keeps_its_steps():
+    given = program(
+        SIGNATURE, "let t: f64[32, 32]\nt[ids[i], l] += a[i, j] * b[j, k] * c[k, l]\ny = t"
+    )
+    scatter = next(stage for stage in given.body if isinstance(stage, ir.Scatter))
+    step = next(axis for axis in scatter.updates[0].axes if axis.name == "j")
+    scan = ir.Scan(step, False, (scatter,), scatter.span)
+    before = given.with_body(scan if stage is scatter else stage for stage in given.body)
+    after = contract_in_pairs(before)
+    verify(after)
     assert_equivalent(before, after)
 
 
