@@ -14,9 +14,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from einsmith.frontend.ir import build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import Var, any_ragged
+from einsmith.frontend.ir import reducers, rewrite
+from einsmith.frontend.ir.nodes import Var
+from einsmith.lowering.passes.terms import with_inner_sum
 
 
 def sum_before_scattering(program: ir.Program) -> ir.Program:
@@ -29,15 +30,6 @@ def sum_before_scattering(program: ir.Program) -> ir.Program:
 
 
 def _summed(update: ir.Update, steps: tuple[Var, ...]) -> ir.Update:
-    addressed = set(steps).union(*(index.free for index in update.indices))
-    summed = [axis for axis in update.axes if axis not in addressed]
     own = set(update.axes).difference(steps)
     spanned = any(own <= read.free for read in rewrite.reads(update.value))
-    if not summed or not spanned or any_ragged(update.axes) or not update.value.dtype.is_float:
-        return update
-    conditions = build.conjuncts(update.guard)
-    outer = [condition for condition in conditions if condition.free.isdisjoint(summed)]
-    inner = build.all_of(condition for condition in conditions if condition not in outer)
-    kept = tuple(axis for axis in update.axes if axis in addressed)
-    total = build.reduce(reducers.SUM, summed, update.value, inner)
-    return ir.Update(kept, update.indices, total, build.all_of(outer))
+    return with_inner_sum(update, steps) if spanned and update.value.dtype.is_float else update
