@@ -80,7 +80,7 @@ def test_a_scatter_in_a_scan_keeps_its_steps():
     given = program(
         SIGNATURE, "let t: f64[32, 32]\nt[ids[i], l] += a[i, j] * b[j, k] * c[k, l]\ny = t"
     )
-    scatter = next(stage for stage in given.body if isinstance(stage, ir.Scatter))
+    scatter = next(stage for stage in given.body if getattr(stage, "updates", ()))
     step = next(axis for axis in scatter.updates[0].axes if axis.name == "j")
     scan = ir.Scan(step, False, (scatter,), scatter.span)
     before = given.with_body(scan if stage is scatter else stage for stage in given.body)
