@@ -16,6 +16,10 @@ from llvmlite import binding
 
 _LENGTH = struct.Struct("Q")
 
+# This pass crashes on a load with a constant mask, if a shuffle takes only lanes that are masked
+# off. The emitter chooses its own shuffles for strided accesses, so nothing is lost.
+binding.set_option("einsmith", "-lower-interleaved-accesses=false")
+
 
 class Machine(Protocol):
     """What LLVM needs of `target.Machine`."""

@@ -69,3 +69,18 @@ def test_a_load_whose_mask_is_partly_constant(machine, compiled, lanes, size, st
         found = np.empty(masks.shape, given.dtype)
         run(found.ctypes.data, given.ctypes.data, flag)
         same(found, 2 * given[lanes + stride * count] * masks * bool(flag))
+
+
+DEAD_LANES = """
+declare <16 x double> @llvm.masked.load.v16f64.p0(ptr, <16 x i1>, <16 x double>)
+define <2 x double> @f(ptr %p) {
+  %wide = call <16 x double> @llvm.masked.load.v16f64.p0(ptr %p, <16 x i1> <i1 0, i1 0, i1 0, i1 0, i1 0, i1 0, i1 0, i1 0, i1 1, i1 0, i1 0, i1 0, i1 0, i1 0, i1 0, i1 0>, <16 x double> zeroinitializer)
+  %first = shufflevector <16 x double> %wide, <16 x double> poison, <2 x i32> <i32 0, i32 4>
+  ret <2 x double> %first
+}
+"""
+
+
+def test_a_strided_load_whose_used_lanes_are_all_masked_off_compiles(machine):
+    code = codegen.target_machine(host()).emit_object(codegen.parsed(DEAD_LANES, host()))
+    assert jit.load(code).get_function_address("f")
