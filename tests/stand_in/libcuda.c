@@ -5,7 +5,7 @@
 #include <string.h>
 
 #define MEMORY (4ull << 30)
-#define NEEDS_CONTEXT if (!depth) return CUDA_ERROR_INVALID_CONTEXT
+#define NEEDS_CONTEXT if (!depth || fault) return depth ? fault : CUDA_ERROR_INVALID_CONTEXT
 
 typedef struct { const char *ptx, *name; } Function;
 
@@ -15,6 +15,8 @@ int (*stand_in_launch)(const char *ptx, const char *name, unsigned blocks, unsig
 
 static char context;
 static __thread int depth;
+// As on a GPU, a kernel's fault is reported by a later call, and then by every call.
+static CUresult fault;
 
 CUresult cuInit(unsigned flags) { return 0; }
 CUresult cuDriverGetVersion(int *version) { *version = CUDA_VERSION; return 0; }
@@ -39,11 +41,17 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *handle, CUdevice device) {
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) { return 0; }
 CUresult cuCtxPushCurrent(CUcontext handle) { depth++; return 0; }
 CUresult cuCtxPopCurrent(CUcontext *handle) {
-    NEEDS_CONTEXT;
+    if (!depth) return CUDA_ERROR_INVALID_CONTEXT;
     depth--, *handle = (CUcontext)&context;
     return 0;
 }
 CUresult cuCtxSynchronize(void) { NEEDS_CONTEXT; return 0; }
+CUresult cuStreamSynchronize(CUstream stream) { NEEDS_CONTEXT; return 0; }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+    NEEDS_CONTEXT;
+    *status = CU_STREAM_CAPTURE_STATUS_NONE;
+    return 0;
+}
 
 CUresult cuMemGetInfo(size_t *left, size_t *total) { *left = *total = MEMORY; return 0; }
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
@@ -53,6 +61,20 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
     return 0;
 }
 CUresult cuMemFree(CUdeviceptr address) { NEEDS_CONTEXT; free((void *)address); return 0; }
+CUresult cuMemHostAlloc(void **address, size_t size, unsigned flags) {
+    return cuMemAlloc((CUdeviceptr *)address, size);
+}
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *address, void *host, unsigned flags) {
+    NEEDS_CONTEXT;
+    *address = (CUdeviceptr)host;
+    return 0;
+}
+CUresult cuMemFreeHost(void *address) { return cuMemFree((CUdeviceptr)address); }
+CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t size, CUstream stream) {
+    NEEDS_CONTEXT;
+    memset((void *)target, value, size);
+    return 0;
+}
 CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream stream) {
     NEEDS_CONTEXT;
     memcpy((void *)target, (void *)source, size);
@@ -64,6 +86,12 @@ CUresult cuMemcpyHtoD(CUdeviceptr target, const void *source, size_t size) {
 CUresult cuMemcpyDtoH(void *target, CUdeviceptr source, size_t size) {
     return cuMemcpyDtoDAsync((CUdeviceptr)target, source, size, 0);
 }
+CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void *source, size_t size, CUstream stream) {
+    return cuMemcpyHtoD(target, source, size);
+}
+CUresult cuMemcpyDtoHAsync(void *target, CUdeviceptr source, size_t size, CUstream stream) {
+    return cuMemcpyDtoH(target, source, size);
+}
 
 CUresult cuModuleLoadDataEx(CUmodule *module, const void *ptx, unsigned count, CUjit_option *options,
                             void **values) {
@@ -74,6 +102,7 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *ptx, unsigned count, C
     *module = (CUmodule)strdup(ptx);
     return 0;
 }
+CUresult cuModuleLoadData(CUmodule *module, const void *ptx) { return cuModuleLoadDataEx(module, ptx, 0, 0, 0); }
 CUresult cuModuleUnload(CUmodule module) { return 0; }
 CUresult cuModuleGetFunction(CUfunction *handle, CUmodule module, const char *name) {
     if (!strstr((char *)module, name)) return CUDA_ERROR_NOT_FOUND;
@@ -90,5 +119,6 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned rows, unsig
     if (!blocks || threads > 1024 || rows * layers * height * thickness != 1 || shared > 48 << 10)
         return CUDA_ERROR_INVALID_VALUE;
     Function *function = (Function *)handle;
-    return stand_in_launch(function->ptx, function->name, blocks, threads, shared, extra[1], *(size_t *)extra[3]);
+    fault = stand_in_launch(function->ptx, function->name, blocks, threads, shared, extra[1], *(size_t *)extra[3]);
+    return 0;
 }
