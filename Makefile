@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-full test-large test-stand-in fuzz gpu oracle lint bench
+.PHONY: demo test test-full test-large test-stand-in fuzz gpu gpu-bundle test-gpu-bundle oracle lint bench
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/digits.py
@@ -29,6 +29,41 @@ test-stand-in: .venv/test.installed
 gpu: .venv/test.installed .venv/cuda.installed .venv/bench.installed
 	$(BIN)/python -m pytest -n 8 --gpu --full
 	$(BIN)/python benchmarks/race.py --gpu
+
+# What an offline GPU machine lacks. GPU_PYTHON must be of the version that the machine has.
+GPU_PYTHON ?= python3.12
+PYCUDA_OPTIMISATION ?= -O2
+BUNDLE := .gpu-bundle
+STAGE := .venv-gpu
+ARCHIVES := $(foreach name,packages llvmlite nvvm,$(BUNDLE)/$(name).tar.xz)
+
+gpu-bundle: $(ARCHIVES)
+	git ls-files -z --cached --others --exclude-standard | \
+		tar --null --files-from - --ignore-failed-read -czf $(BUNDLE)/source.tar.gz
+	cp tests/gpu_bundle/run.sh $(BUNDLE)/run
+	@size=$$(du -sk $(BUNDLE) | cut -f1); echo "$(BUNDLE) takes $$size KiB of 61440"; [ $$size -lt 61440 ]
+
+# The bundle's smoke test, on the stand-in and with little else installed.
+BUNDLE_ARGUMENTS ?= smoke
+test-gpu-bundle: gpu-bundle stand-in-for-bundle
+	LD_LIBRARY_PATH=$(abspath $(STAGE)/stand-in) PYTHONPATH=$(abspath tests/stand_in) PYTEST_PLUGINS=plugin \
+		PYTHON=$(STAGE)/bin/python $(BUNDLE)/run --report $(STAGE)/report $(BUNDLE_ARGUMENTS)
+
+$(BUNDLE)/%.tar.xz: tests/gpu_bundle/pack.sh pyproject.toml | $(STAGE)/installed
+	mkdir -p $(BUNDLE)
+	PATH="$(abspath $(STAGE)/bin):$$PATH" $< $* $(STAGE) $@
+
+$(BUNDLE)/packages.tar.xz: | stand-in-for-bundle
+
+.PHONY: stand-in-for-bundle
+stand-in-for-bundle: $(STAGE)/installed
+	PATH="$(abspath $(STAGE)/bin):$$PATH" tests/stand_in/build.sh $(STAGE)/stand-in $(PYCUDA_OPTIMISATION)
+
+# JAX brings all of these to a machine but setuptools, which only builds pycuda.
+$(STAGE)/installed:
+	$(GPU_PYTHON) -m venv $(STAGE)
+	$(STAGE)/bin/python -m pip install --quiet --no-compile ml_dtypes numpy opt_einsum scipy setuptools
+	touch $@
 
 # The tests that compare with PyTorch are skipped without it.
 oracle: .venv/oracle.installed

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds the stand-in driver, and pycuda against it, into the folder $1. Needs g++ and a CUDA toolkit.
+# pycuda's wheel stays there, and works with a real driver too. $2 is the level of optimisation.
 set -euo pipefail
 python=$(command -v python) cuda=${CUDA_HOME:-/usr/local/cuda} here=$(cd "$(dirname "$0")" && pwd)
 mkdir -p "$1" && cd "$1"
@@ -18,7 +19,8 @@ CUDA_ROOT = "$cuda"
 CUDA_ENABLE_CURAND = CUDA_ENABLE_GL = False
 CUDADRV_LIB_DIR = ["$PWD"]
 CUDADRV_LIBNAME = ["cuda"]
-CXXFLAGS = ["-O0", "-g0"]
+CXXFLAGS = ["${2:--O0}", "-g0"]
 CONF
-    "$python" -m pip install --quiet --no-build-isolation --target . ./source
+    "$python" -m pip wheel --quiet --no-deps --no-build-isolation ./source
+    "$python" -m pip install --quiet --no-compile --target . pycuda-*.whl
 fi
