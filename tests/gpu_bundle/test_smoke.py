@@ -6,6 +6,8 @@ import pytest
 from support import TOUR, close, elementwise, integers, normal, same
 
 import einsmith as es
+from einsmith.backends.cuda import arrays, driver
+from einsmith.backends.cuda.guest import Guest
 
 pytestmark = pytest.mark.gpu
 
@@ -49,6 +51,18 @@ def test_a_kernel_and_its_gradient_with(feature):
 def test_a_bounds_error_reaches_the_host():
     with pytest.raises(es.BoundsError, match="index 9"):
         np.asarray(TOUR.embedding(es.to_gpu(normal(5, 3)), es.to_gpu([1, 9])))
+
+
+def test_the_runtime_for_tensors_without_pytorch():
+    def allocate(size):
+        with driver.device(0).active():
+            return driver.device(0).allocate(size)
+
+    guest = Guest(0, lambda: 0, allocate)
+    table, good, bad = (arrays.uploaded(guest, np.array(x)) for x in (normal(5, 3), [1, 4], [1, 9]))
+    same(np.asarray(TOUR.embedding(table, good)), normal(5, 3)[[1, 4]])
+    with pytest.raises(es.BoundsError, match="index 9"):
+        np.asarray(TOUR.embedding(table, bad))
 
 
 @pytest.mark.parametrize("compiled", ["eager", "compiled"])
