@@ -183,8 +183,9 @@ def test_what_is_missing_is_named(monkeypatch, pycuda, message):
 @pytest.mark.parametrize("dtype", ["c8", "c16"])
 def test_complex_arrays_stay_on_the_device(device, dtype):
     z = (normal(5, 9) + 1j * normal(5, 9, seed=1)).astype(dtype)
+    double = op("op f(x: T[M, N]) -> y { y[i, j] = 2 * x[i, j] }")
     for borrowed in (by_dlpack, by_interface):
-        y, pull = DOUBLE.vjp(borrowed(es.to_gpu(z)))
+        y, pull = double.vjp(borrowed(es.to_gpu(z)))
         np.testing.assert_array_equal(np.asarray(y), 2 * z)
     seed = arrays.uploaded(device, np.asfortranarray(z))
     np.testing.assert_array_equal(np.asarray(pull(seed)["x"]), 2 * z)
