@@ -118,6 +118,7 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned rows, unsig
     NEEDS_CONTEXT;
     if (!blocks || threads > 1024 || rows * layers * height * thickness != 1 || shared > 48 << 10)
         return CUDA_ERROR_INVALID_VALUE;
+    if (!stand_in_launch) return CUDA_ERROR_NOT_SUPPORTED;
     Function *function = (Function *)handle;
     fault = stand_in_launch(function->ptx, function->name, blocks, threads, shared, extra[1], *(size_t *)extra[3]);
     return 0;
