@@ -43,9 +43,10 @@ def prepare(bundle: Path, tree: Path, site: Path) -> tuple[dict[str, str], list[
     lines.append(f"llvmlite: the bundle's {ours}; the machine has {_version('llvmlite') or 'none'}")
     # A second `nvidia` folder could hide the first from JAX, so the machine's libNVVM goes first.
     found, library = python(_FIND_NVVM)
-    if not found:
-        _unpack(bundle / "nvvm.tar.xz", site)
-    lines.append(f"libNVVM: {library if found else 'that of the bundle'}")
+    if not found and (archive := bundle / "nvvm.tar.xz").exists():
+        _unpack(archive, site)
+        found, library = True, "that of the bundle"
+    lines.append(f"libNVVM: {library}" if found else "WARNING: libNVVM is missing")
 
     lines += _differences(project["project"])
     for module in ("einsmith, lark, llvmlite.binding, ml_dtypes, opt_einsum", "pycuda.driver"):
