@@ -100,6 +100,11 @@ def _index(op: str, args: tuple[Expr, ...]) -> Expr | None:
             return ~a.equals(b)
         case "and" if a.bounds[0] >= 0 or b.bounds[0] >= 0:
             return node(op, args, I64, (0, min(x.bounds[1] for x in args if x.bounds[0] >= 0)))
+        case "or" | "xor" if a.bounds[0] >= 0 and b.bounds[0] >= 0:
+            return node(op, args, I64, (0, 2 ** max(a.bounds[1], b.bounds[1]).bit_length() - 1))
+        case "shr" | "shl" if b.bounds[0] >= 0 and b.bounds[1] < I64.bits:
+            corners = [x >> n if op == "shr" else x << n for x in a.bounds for n in b.bounds]
+            return node(op, args, I64, (min(corners), max(corners)))
     return None
 
 
