@@ -40,6 +40,8 @@ class InnerLoop:
 
     axis: str
     width: int
+    words: str | None = None
+    """A reduced axis whose terms go to a dot-product instruction, a word of them at a time."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,20 @@ class OuterLoop:
     packs: bool
     fused_with: str | None = None
     unroll_factor: int = 1
+    words: str | None = None
+    """As in `InnerLoop`."""
 
 
-NestForm = InnerLoop | OuterLoop
+@dataclass(frozen=True)
+class MatrixTiles:
+    """The product runs in matrix registers, whose rows lie along the kept axis `column`."""
+
+    column: str
+    words: str | None = None
+    """As in `InnerLoop`."""
+
+
+NestForm = InnerLoop | OuterLoop | MatrixTiles
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from einsmith.lowering.schedule.choices import (
     AxisSchedule,
     GroupSchedule,
     InnerLoop,
+    MatrixTiles,
     NestForm,
     Schedule,
 )
@@ -51,6 +52,12 @@ def _axis(axis: AxisSchedule, parallel: bool) -> str:
 
 
 def format_nest_form(form: NestForm) -> str:
+    return _vectors(form) + (f", dot products along {form.words}" if form.words else "")
+
+
+def _vectors(form: NestForm) -> str:
+    if isinstance(form, MatrixTiles):
+        return f"matrix registers along {form.column}"
     lanes = count(form.width, "lane")
     if isinstance(form, InnerLoop):
         return f"inner-loop vectorized along {form.axis}, {lanes}"
