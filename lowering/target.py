@@ -2,7 +2,24 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
+
+
+class DotProducts(enum.Flag):
+    """The sets of x86 instructions that multiply narrow numbers and add up the products."""
+
+    NONE = 0
+    PMADDWD = enum.auto()
+    """Pairs of `i16`. Every x86 processor has it."""
+    VNNI = enum.auto()
+    """Fours of `u8` by `i8`, and pairs of `i16`, added to an accumulator."""
+    BF16 = enum.auto()
+    """Pairs of `bf16`, added to an accumulator."""
+    AMX_INT8 = enum.auto()
+    AMX_BF16 = enum.auto()
+    """Whole matrices of those fours and pairs."""
+    AMX = AMX_INT8 | AMX_BF16
 
 
 @dataclass(frozen=True)
@@ -20,6 +37,8 @@ class Cpu:
     """How many threads to divide work for. A kernel is right on any number."""
     streams: bool = False
     """Whether non-temporal stores are the faster way to fill memory. They need AVX."""
+    dot_products: DotProducts = DotProducts.NONE
+    """Those that are worth using."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +54,8 @@ class Machine:
     register_bytes: int
     """The size of a vector register. LLVM splits the vectors of a schedule that are wider."""
     target: Cpu
+    dot_products: DotProducts = DotProducts.NONE
+    """Those that it has. Any other that `target` uses is emulated, slowly, which tests rely on."""
 
     @property
     def x86(self) -> bool:

@@ -117,8 +117,8 @@ class Code:
         """Calls an intrinsic whose result has the type of its first operand."""
         return self.call(f"llvm.{name}.{mangled(args[0].type)}", args[0].type, *args)
 
-    def prefetch(self, pointer: Value) -> None:
-        read, keep, data = I32(0), I32(3), I32(1)
+    def prefetch(self, pointer: Value, distant: bool = False) -> None:
+        read, keep, data = I32(0), I32(2 if distant else 3), I32(1)
         line = self.b.bitcast(pointer, I8.as_pointer())
         self.call("llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
 

@@ -50,6 +50,7 @@ from einsmith.lowering.loop_ir.loops import (
     LazySelect,
     Load,
     Local,
+    Matrix,
     Store,
     lane_of,
 )
@@ -108,6 +109,10 @@ class Expressions(abc.ABC):
 
     def collective(self, statement: Collective) -> list[Value]:
         """The values of the statement's results. Only a GPU has collectives."""
+        raise NotImplementedError
+
+    def matrix(self, statement: Matrix) -> None:
+        """Only a CPU has matrix registers."""
         raise NotImplementedError
 
     def counting(

@@ -19,6 +19,7 @@ from einsmith.lowering.loop_ir.loops import (
     For,
     ForWhile,
     If,
+    Matrix,
     Mode,
     Prefetch,
     Statement,
@@ -46,8 +47,10 @@ def emit_block(emit: Expressions, body: Iterable[Statement]) -> None:
                 emit.assign(dict(zip(values, new)))
             case Collective():
                 emit.assign(dict(zip(statement.results, emit.collective(statement))))
+            case Matrix():
+                emit.matrix(statement)
             case Prefetch(buffer, offset):
-                code.prefetch(code.b.gep(emit.pointers[buffer], [emit(offset)]))
+                code.prefetch(code.b.gep(emit.pointers[buffer], [emit(offset)]), statement.distant)
             case Assert():
                 _assert(emit, statement)
             case Store():

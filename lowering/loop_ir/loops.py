@@ -12,13 +12,14 @@ of its tasks. This kernel sums the rows of `x: f32[4, 64]` with vectors of eight
     }
 
 Expressions are those of the tensor IR, and are as pure. `Load` takes the place of `Read`, and
-`Lane`, `Local`, `LaneReduce` and `LazySelect` are new. There is no vector type: an expression that
-depends on a `Lane` is a vector, with one element for each value of the lane, and any other operand
-is broadcast. A statement has at most one lane.
+`Lane`, `Local`, `LaneReduce`, `LazySelect`, `Word` and `Dot` are new. There is no vector type: an
+expression that depends on a `Lane` is a vector, with one element for each value of the lane, and
+any other operand is broadcast. A statement has at most one lane.
 
 Statements have the effects. `Store` writes memory, `Assign` writes registers, `Assert` records a
-failure, `Prefetch` warms the cache, and `Collective` involves other threads. `For`, `ForWhile` and
-`If` hold blocks. Each lists its own `expressions`, which leave out those of its blocks.
+failure, `Prefetch` warms the cache, `Collective` involves other threads, and `Matrix` works on a
+CPU's matrix registers. `For`, `ForWhile` and `If` hold blocks. Each lists its own `expressions`,
+which leave out those of its blocks.
 
 `LazySelect`, `ForWhile` and the `otherwise` of an `If` are made by `loop_passes`, last of all. What
 runs earlier need not handle them, but may meet a `Reduce` inside an expression.
@@ -30,12 +31,14 @@ import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from einsmith.frontend.ir import build, rewrite
-from einsmith.frontend.ir.dtypes import DType
+from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir.dtypes import BF16, F32, I32, U32, DType
 from einsmith.frontend.ir.nodes import (
     FALSE,
     ONE,
     TRUE,
+    ZERO,
+    Const,
     Expr,
     Interval,
     Param,
@@ -157,6 +160,70 @@ class LazySelect(Expr):
 def lazy_select(needed: Expr, condition: Expr, chosen: Expr, other: Expr) -> Expr:
     args = needed, condition, chosen, other
     return intern((LazySelect, args), lambda: LazySelect(*args))
+
+
+class Part(Var):
+    """The place of a narrow number within a `Word`, which binds it."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__("part", const(count))
+        self.count = count
+
+
+class Word(Expr):
+    """32 bits that hold `value` at each value of `part`: two numbers of 16 bits, or four of 8.
+
+    The first is in the lowest bits, so `word(x[k * 4 + part])` is four bytes as they lie in memory.
+    """
+
+    def __init__(self, value: Expr, part: Part) -> None:
+        assert value.dtype.bits * part.count == U32.bits
+        super().__init__(U32, (value,))
+        self.value, self.part = value, part
+        self.free -= {part}
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return word(args[0], self.part)
+
+    def is_run(self, axis: Var | None) -> bool:
+        """Whether the parts of successive words along `axis` load neighbouring elements."""
+
+        def step(offset: Expr, index: Var | None) -> int | None:
+            """None if it is irregular, as where two parts share a byte."""
+            found = algebra.linear(offset, index) if index else (ZERO, offset)
+            return found and (int(found[0].value) if isinstance(found[0], Const) else -1)
+
+        offsets = [load.offset for load in loads(self.value) if self.part in load.offset.free]
+        steps = {(step(offset, self.part), step(offset, axis)) for offset in offsets}
+        count = self.part.count
+        return all(
+            (within == 1 and across in (0, count))
+            or (within is None and (across is None or 0 <= across <= count))
+            for within, across in steps
+        )
+
+
+def word(value: Expr, part: Part) -> Expr:
+    return intern((Word, value, part), lambda: Word(value, part))
+
+
+class Dot(Expr):
+    """The sum of the products of the parts of two words, which hold numbers of the two `types`.
+
+    Those are `u8` and `i8` in either order, or both `i16`, for an `i32` that wraps. Or they are
+    both `bf16`, for an `f32`.
+    """
+
+    def __init__(self, lhs: Expr, rhs: Expr, types: tuple[DType, DType]) -> None:
+        super().__init__(F32 if BF16 in types else I32, (lhs, rhs))
+        self.types = types
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return dot(args[0], args[1], self.types)
+
+
+def dot(lhs: Expr, rhs: Expr, types: tuple[DType, DType]) -> Expr:
+    return intern((Dot, lhs, rhs, types), lambda: Dot(lhs, rhs, types))
 
 
 class Mode(enum.Enum):
@@ -322,18 +389,49 @@ class Prefetch:
 
     buffer: Buffer
     offset: Expr
+    distant: bool = False
+    """Whether it is not needed soon, and so should stay out of L1."""
 
     @property
     def expressions(self) -> list[Expr]:
         return [self.offset]
 
     def map(self, change: Callable[[Expr], Expr]) -> Prefetch:
-        return Prefetch(self.buffer, change(self.offset))
+        return replace(self, offset=change(self.offset))
+
+
+MATRIX_ROWS = 16
+"""A matrix register has so many rows, each of so many words."""
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """An instruction on a CPU's eight matrix registers, which Intel's AMX calls tiles.
+
+    acquire, release: enclose all the others. The registers hold nothing before or after.
+    zero: clears a register.
+    load, store: moves a register's rows, which start at `offset` and lie `stride` elements apart.
+    multiply: adds `Dot(a[m, k], b[k, n], types)` to `c[m, n]`, for the registers `c`, `a` and `b`.
+    """
+
+    op: str
+    registers: tuple[int, ...] = ()
+    buffer: Buffer | None = None
+    offset: Expr = ZERO
+    stride: Expr = ZERO
+    types: tuple[DType, ...] = ()
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.offset, self.stride]
+
+    def map(self, change: Callable[[Expr], Expr]) -> Matrix:
+        return replace(self, offset=change(self.offset), stride=change(self.stride))
 
 
 BARRIER = Collective("barrier")
 
-Statement = Store | Assert | Assign | For | ForWhile | If | Collective | Prefetch
+Statement = Store | Assert | Assign | For | ForWhile | If | Collective | Prefetch | Matrix
 Block = list[Statement]
 
 
@@ -462,11 +560,17 @@ def asserts(body: Iterable[Statement]) -> bool:
 
 
 def written(body: Iterable[Statement]) -> set[Buffer]:
-    return {s.buffer for s in statements(body) if isinstance(s, Store)}
+    stores = (
+        s
+        for s in statements(body)
+        if isinstance(s, Store) or (isinstance(s, Matrix) and s.op == "store")
+    )
+    return {s.buffer for s in stores if s.buffer}
 
 
 def buffers(body: Iterable[Statement]) -> list[Buffer]:
     """The buffers that `body` loads from or stores to."""
     found = list(statements(body))
     nodes = rewrite.walk(*(e for statement in found for e in statement.expressions))
-    return list(dict.fromkeys(x.buffer for x in (*nodes, *found) if isinstance(x, Load | Store)))
+    accesses = (x for x in (*nodes, *found) if isinstance(x, Load | Store | Matrix))
+    return list(dict.fromkeys(x.buffer for x in accesses if x.buffer))

@@ -12,6 +12,7 @@ from einsmith.lowering.loop_ir.loops import (
     Assign,
     Buffer,
     Collective,
+    Dot,
     For,
     ForWhile,
     If,
@@ -20,10 +21,12 @@ from einsmith.lowering.loop_ir.loops import (
     LazySelect,
     Load,
     Local,
+    Matrix,
     Mode,
     Module,
     Prefetch,
     Store,
+    Word,
 )
 
 
@@ -38,6 +41,10 @@ class _Printer(Printer):
                 return self.name(e, e.name)
             case LaneReduce():
                 return f"reduce_{e.op}({self.text(e.args[0])})"
+            case Word() if e not in self._shared:
+                return f"word({self.text(e.value)})"
+            case Dot() if e not in self._shared:
+                return f"dot_{'_'.join(map(str, e.types))}({self.listed(e.args)})"
             case LazySelect() if e not in self._shared:
                 needed, condition, chosen, other = map(self.text, e.args)
                 return f"select({condition}, {chosen} only if {needed}, {other})"
@@ -70,11 +77,21 @@ class _Printer(Printer):
                     results = f"{self.listed(s.results)} = " if s.results else ""
                     yield f"{indent}{results}{s.op}({self.listed(s.operands)})"
                 case Prefetch(buffer, offset):
-                    yield f"{indent}prefetch {self.name(buffer, buffer.name)}[{self.text(offset)}]"
+                    line = f"{self.name(buffer, buffer.name)}[{self.text(offset)}]"
+                    yield f"{indent}prefetch {line}{' into L2' * s.distant}"
+                case Matrix():
+                    yield indent + self._matrix(s)
                 case Assert():
                     yield indent + self.line(s.expressions, self._assert, s)
                 case Store():
                     yield indent + self.line(s.expressions, self._store, s)
+
+    def _matrix(self, s: Matrix) -> str:
+        operands = [f"matrix{n}" for n in s.registers]
+        if s.buffer:
+            name = self.name(s.buffer, s.buffer.name)
+            operands.append(f"{name}[{self.text(s.offset)} by {self.text(s.stride)}]")
+        return f"{'_'.join(['matrix', s.op, *map(str, s.types)])}({', '.join(operands)})"
 
     def _assert(self, s: Assert) -> str:
         return f"assert 0 <= {self.text(s.index)} < {self.text(s.extent)}{self.guard(s.guard)}"

@@ -1,0 +1,66 @@
+"""A `Dot` as x86's dot-product instructions, or in plain arithmetic on a machine that lacks them.
+
+None of these instructions saturates.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from einsmith.backends.llvm.code import I32, Code, Value, like, shaped, width
+from einsmith.frontend.ir.dtypes import BF16, I8, I16, DType
+from einsmith.lowering.target import DotProducts, Machine
+
+_WORD_BITS = 32
+_MIN_LANES = 4
+_PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+
+def add_dot(
+    code: Code, total: Value, lhs: Value, rhs: Value, types: Sequence[DType], machine: Machine
+) -> Value:
+    """`total` plus the products of the parts of the words `lhs` and `rhs`, lane by lane."""
+    total, lhs, rhs = code.alike(total, lhs, rhs)
+    lanes = width(total)
+    has = machine.dot_products
+    if not _MIN_LANES <= lanes <= machine.register_bytes // 4:
+        has = DotProducts.NONE
+
+    def call(name: str, *args: Value) -> Value:
+        # LLVM's parser gives vectors of words the element types that its intrinsics now have.
+        return code.call(f"llvm.x86.{name}.{lanes * _WORD_BITS}", total.type, total, *args)
+
+    if BF16 in types:
+        if DotProducts.BF16 in has:
+            return call("avx512bf16.dpbf16ps", lhs, rhs)
+    elif DotProducts.VNNI in has:
+        # The unsigned bytes go first.
+        name = "avx512.vpdpwssd" if I16 in types else "avx512.vpdpbusd"
+        return call(name, rhs, lhs) if types[0] is I8 else call(name, lhs, rhs)
+    elif I16 in types and DotProducts.PMADDWD in has:
+        halves = (code.b.bitcast(x, shaped(ir.IntType(16), 2 * lanes)) for x in (lhs, rhs))
+        return code.b.add(total, code.call(f"llvm.x86.{_PMADDWD[lanes]}", total.type, *halves))
+    return emulated(code, total, lhs, rhs, types)
+
+
+def emulated(code: Code, total: Value, lhs: Value, rhs: Value, types: Sequence[DType]) -> Value:
+    """The same, one part after the other. All three values have the same number of lanes."""
+    b = code.b
+    for n in range(_WORD_BITS // types[0].bits):
+        x, y = _part(code, lhs, n, types[0]), _part(code, rhs, n, types[1])
+        total = (
+            code.intrinsic("fmuladd", x, y, total) if BF16 in types else b.add(total, b.mul(x, y))
+        )
+    return total
+
+
+def _part(code: Code, words: Value, n: int, dtype: DType) -> Value:
+    """Part `n` of each word, as an `i32` or an `f32`."""
+    b = code.b
+    bits = code.resized(b.lshr(words, like(words, n * dtype.bits)), dtype.bits, False)
+    whole = code.resized(bits, I32.width, dtype.signed)
+    if dtype is not BF16:
+        return whole
+    return b.bitcast(b.shl(whole, like(whole, dtype.bits)), shaped(ir.FloatType(), width(words)))
