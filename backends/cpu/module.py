@@ -19,6 +19,7 @@ from llvmlite import ir
 
 from einsmith.backends.cpu import memory
 from einsmith.backends.cpu.executable import DONE, OUT_OF_MEMORY, OUT_OF_RANGE
+from einsmith.backends.cpu.narrow import NarrowExpressions
 from einsmith.backends.cpu.parts import Parts
 from einsmith.backends.cpu.runtime import Caller
 from einsmith.backends.llvm.address import Address, Combine
@@ -37,7 +38,7 @@ _CONTEXT = ir.LiteralStructType([_BYTES.as_pointer(), _WORDS, _WORDS, _BYTES])
 """The arrays, the parameters, the record of a failure, and the temporaries."""
 
 
-class _CpuExpressions(Expressions):
+class _CpuExpressions(NarrowExpressions):
     def __init__(
         self,
         code: Code,
@@ -46,8 +47,8 @@ class _CpuExpressions(Expressions):
         sites: Sites,
         machine: Machine,
     ) -> None:
-        super().__init__(code, pointers)
-        self._failure, self._sites, self._machine = failure, sites, machine
+        super().__init__(code, pointers, machine)
+        self._failure, self._sites = failure, sites
         self.native_f16 = machine.native_f16
 
     def load(self, at: Address, mask: Value | None) -> Value:
