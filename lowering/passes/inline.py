@@ -7,6 +7,9 @@ A stage goes into all its readers or into none. The cost is the arithmetic that 
 `t` would stay for a reader such as `t[i] * w[j]`, which would compute `exp` again for each `j`.
 Outputs, sizes, reductions and stages that read themselves always stay. So do scatters, except
 that one whose updates change nothing is a constant. The result has no dead stages.
+
+Numbers that are unpacked from four bits or fewer always go into the sums that read them. They were
+packed to save memory, and a product evaluates an operand only once for each of its blocks.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from dataclasses import replace
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.build import is_constant
-from einsmith.frontend.ir.nodes import Expr, Read, Reduce, Tensor, Var
+from einsmith.frontend.ir.nodes import Apply, Expr, Read, Reduce, Tensor, Var
 from einsmith.lowering import cost
 from einsmith.lowering.passes.histories import wasteful_histories
 
@@ -29,6 +32,7 @@ _MAX_NODES = 200
 """In the value of a stage that is inlined."""
 _MAX_READER_DEPTH = 100
 """Each substitution rebuilds the reader, so one that kept growing would take quadratic time."""
+_MAX_PACKED_VALUES = 16
 
 
 def inline_cheap_stages(program: ir.Program) -> ir.Program:
@@ -90,6 +94,9 @@ def _is_profitable(stage: ir.Define, users: Collection[ir.Stage], is_wasteful: b
             return False
     if stage.value.reduces or len(nodes := list(rewrite.walk(stage.value))) > _MAX_NODES:
         return False
+    if all(isinstance(u, ir.Define) and isinstance(u.value, Reduce) for u in users):
+        if any(map(_is_bit_field, nodes)):
+            return True
     # One read takes the place of the read of the temporary, and so costs nothing.
     reads = sum(isinstance(e, Read) for e in nodes)
     cycles = cost.arithmetic(stage.value) + cost.OPERATION * max(0, reads - 1)
@@ -102,6 +109,13 @@ def _is_profitable(stage: ir.Define, users: Collection[ir.Stage], is_wasteful: b
     )
     repeats = evaluations / cost.points(stage.axes) - 1
     return repeats * cycles <= _MAX_EXTRA_CYCLES or (is_wasteful and repeats <= _MAX_REPEATS)
+
+
+def _is_bit_field(e: Expr) -> bool:
+    """Whether `e` takes a few bits out of an integer from memory."""
+    if not isinstance(e, Apply) or e.op not in ("and", "shr", "mod", "floordiv"):
+        return False
+    return e.dtype.is_integer and e.reads_memory and e.bounds[1] - e.bounds[0] < _MAX_PACKED_VALUES
 
 
 def _evaluated(part: ir.Part) -> list[Expr]:
