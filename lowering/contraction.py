@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from einsmith.frontend.ir import reducers
+from einsmith.frontend.ir.dtypes import DType
 from einsmith.frontend.ir.nodes import Apply, Expr, Reduce, Reducer, Var
 
 
@@ -55,3 +56,8 @@ class Contraction:
     def columns(self) -> frozenset[Var]:
         """The kept axes along which `lhs` is reused."""
         return self.rhs.free - self.lhs.free - self.reduction_axes
+
+
+def fits(e: Expr, dtype: DType) -> bool:
+    """Whether every value of the integer `e` is one of `dtype`."""
+    return dtype.range[0] <= e.bounds[0] and e.bounds[1] <= dtype.range[1]
