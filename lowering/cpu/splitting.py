@@ -28,6 +28,8 @@ _MIN_PIECE_LENGTH = 8
 _MAX_PIECES = 6
 _MIN_PERIOD_LENGTH = 4
 _MAX_PHASES = 4
+_MAX_TAPS = 6
+"""Of a longer sum, a term or two are not worth the reuse that the phases would lose."""
 
 
 def pieces(nest: Nest) -> list[Nest]:
@@ -77,7 +79,8 @@ def without_padded_terms(nest: Nest) -> tuple[list[Var], Nest]:
             (axis,), (phase,) = reduced, kept
             slope, offset = ragged.linear_condition(condition, axis)
             limits_above = slope.bounds[1] < 0 and not slope.free
-            if limits_above and not axis.is_ragged and cost.length(phase) <= _MAX_PHASES:
+            short = cost.length(phase) <= _MAX_PHASES and cost.length(axis) <= _MAX_TAPS
+            if limits_above and short and not axis.is_ragged:
                 # One term always stays, masked if need be, so that the result is stored.
                 count = build.maximum(build.minimum(offset // -slope + 1, axis.extent), 1)
                 shortened, _ = nest.without([phase]).narrowed({axis: (ZERO, count)})
