@@ -21,7 +21,7 @@ from typing import NamedTuple
 from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir.nodes import TRUE, Const, Expr, Var, any_ragged
 from einsmith.lowering import cost
-from einsmith.lowering.cpu import peeling
+from einsmith.lowering.cpu import peeling, prefetch, words
 from einsmith.lowering.cpu.core import Core, max_vector_width
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Assign, Block, Lane, Local, Mode, Store
@@ -53,7 +53,8 @@ def elementwise(nest: Nest, core: Core) -> Block:
     outer = vectors.in_loop_order(others, nest.accesses, core.private)
     stores = [result.store for result in nest.results]
     if along and stored_along:
-        return loops.loops(outer, _transposed(stores[0], along, stored_along, Lane(max_width)))
+        squares = _transposed(stores[0], along, stored_along, Lane(max_width), core)
+        return loops.loops(outer, squares)
     lane = Lane(vectors.width_for(along, max_width))
     return nested(stores, outer, [along] if along else [], lambda s: _innermost(s, along, lane))
 
@@ -61,7 +62,7 @@ def elementwise(nest: Nest, core: Core) -> Block:
 def cheapest(nest: Nest, max_width: int) -> Vectorization:
     """The best way to vectorise `nest` with up to `max_width` lanes."""
     stores = [result.store for result in nest.results]
-    arithmetic = cost.arithmetic(*nest.expressions)
+    arithmetic, loads = cost.arithmetic(*nest.expressions), words.loads(*nest.expressions)
     # A ragged loop goes inside the axes on which its limits depend, so those cannot be innermost.
     limits = [part.free for part in build.conjuncts(stores[0].guard) if any_ragged(part.free)]
     candidates = [
@@ -72,13 +73,13 @@ def cheapest(nest: Nest, max_width: int) -> Vectorization:
 
     def plain(axis: Var | None) -> Vectorization:
         width = vectors.width_for(axis, max_width)
-        cycles = arithmetic + vectors.load_cycles(nest.loads, axis, width)
+        cycles = arithmetic + words.load_cycles(loads, axis, width)
         cycles += sum(vectors.access_cycles(s.offset, axis, width, store=True) for s in stores)
         overhead = _LOOP_CYCLES / cost.length(axis) if axis else 0
         return Vectorization(cycles * vectors.per_element(axis, width) + overhead, axis)
 
     def transposed(axis: Var, other: Var) -> Vectorization:
-        cycles = arithmetic + vectors.load_cycles(nest.loads, axis, max_width) + _TRANSPOSE_CYCLES
+        cycles = arithmetic + words.load_cycles(loads, axis, max_width) + _TRANSPOSE_CYCLES
         squares = vectors.per_element(axis, max_width) * vectors.per_element(other, max_width)
         return Vectorization(cycles * (squares * max_width), axis, other)
 
@@ -116,7 +117,7 @@ def _vector_loop(stores: Sequence[Store], along: Var, piece: peeling.Piece, lane
     return vectors.sweep(piece.extent, lane, 2 if light and regular else 1, body)
 
 
-def _transposed(store: Store, along: Var, stored_along: Var, lane: Lane) -> Block:
+def _transposed(store: Store, along: Var, stored_along: Var, lane: Lane, core: Core) -> Block:
     """Square blocks, computed along one axis, transposed in registers, stored along the other."""
     width = lane.width
     row, column = (Var("square", algebra.ceildiv(a.extent, width)) for a in (stored_along, along))
@@ -137,7 +138,10 @@ def _transposed(store: Store, along: Var, stored_along: Var, lane: Lane) -> Bloc
             offset = rewrite.substitute(store.offset, {stored_along: top + lane, along: left + n})
             guard = inside(left + n, along) & inside(top + lane, stored_along)
             stores.append(replace(store, offset=offset, value=register, guard=guard))
-        return [Assign(values, transposed=True), *stores]
+        # The rows are too many and too short for the processor's own prefetcher.
+        places = ({stored_along: top + width + n, along: left + lane} for n in range(width))
+        fetches = prefetch.of_large_loads(store.value, places, core.target) if whole else []
+        return [*fetches, Assign(values, transposed=True), *stores]
 
     whole = (top + width <= stored_along.extent) & (left + width <= along.extent)
     edge = [] if whole is TRUE else loops.when(~whole, square(False))

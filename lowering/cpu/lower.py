@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from einsmith.frontend.ir.job import Job
 from einsmith.frontend.ir.nodes import ONE, ZERO, Var
-from einsmith.lowering.cpu import limits, splitting
+from einsmith.lowering.cpu import limits, splitting, summation
 from einsmith.lowering.cpu.assertions import assertion
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
@@ -59,8 +59,7 @@ class _Worker(Core):
     def _piece(self, nest: Nest) -> Block:
         if not nest.reduced:
             return elementwise(without_reduction(nest), self)
-        nest = flattened(nest)
-        return self._forms.take(nest, self).loops(nest, self)
+        return summation.in_exact_blocks(flattened(nest), lambda n: self._forms.loops(n, self))
 
     def assertion(self, nest: AssertNest) -> Block:
         return assertion(nest, self)

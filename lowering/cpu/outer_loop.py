@@ -26,12 +26,14 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from einsmith.frontend.ir.nodes import Expr, Var
+from einsmith.frontend.ir import rewrite
+from einsmith.frontend.ir.nodes import Const, Expr, Var, const
 from einsmith.lowering import cost
-from einsmith.lowering.cpu import pack, summation
+from einsmith.lowering.cpu import pack, summation, words
 from einsmith.lowering.cpu.core import Core
+from einsmith.lowering.cpu.next_block import NextBlock
 from einsmith.lowering.cpu.outer_loop_cost import Packing, TileModel
-from einsmith.lowering.cpu.register_tile import RegisterTile
+from einsmith.lowering.cpu.register_tile import MAX_ROWS, RegisterTile
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import Block
 from einsmith.lowering.nests import vectors
@@ -65,20 +67,26 @@ class OuterLoopVectorized:
     """An axis that packing fuses with the columns, which would not fill the tile alone."""
     unroll_factor: int = 1
     """How many terms to take between two branches."""
+    next_block: NextBlock | None = None
+    """What its tiles prefetch. It is set for one block."""
 
     def loops(self, nest: Nest, core: Core) -> Block:
         streams = not self.packs and self._streams_from_memory(nest, core)
-        depth = summation.reduction_blocks(nest, _STREAMED_TERMS if streams else _PACKED_TERMS)
+        limit = _STREAMED_TERMS if streams else _PACKED_TERMS
+        # Where the last axis is cut, blocks of whole vectors pack without masks.
+        is_cut = self.packs and cost.length(nest.reduced[-1]) > limit >= self.width
+        depth = summation.reduction_blocks(nest, limit, self.width if is_cut else 1)
         build = self._packed if self.packs else self._in_place
         along = [axis for axis in (self.fused_with, self.column) if axis]
         return summation.with_scratch_totals(
-            nest, depth, core, lambda whole: build(whole, depth, core), along
+            nest, depth, core, lambda whole: build(whole, depth, core), along, self.packs
         )
 
     @property
     def _tile(self) -> RegisterTile:
         shape = self.rows, self.vectors, self.width
-        return RegisterTile(self.row, self.column, *shape, self.unroll_factor)
+        packing = self.packs, self.next_block
+        return RegisterTile(self.row, self.column, *shape, self.unroll_factor, *packing)
 
     def _lhs(self, nest: Nest) -> list[Expr]:
         assert self.row and self.column
@@ -152,8 +160,10 @@ class OuterLoopVectorized:
         assert self.column
         rhs = self._rhs(nest)
         if self.fused_with not in nest.kept:
+            # A step that is short enough to unroll has no time for more loads.
+            ahead = NextBlock.of(nest, rhs, self.column, core) if self.unroll_factor == 1 else None
             packing, nest = pack.as_panels(nest, rhs, self.column, self.vectors * self.width, core)
-            return packing + self._row_blocks(nest, core)
+            return packing + replace(self, next_block=ahead)._row_blocks(nest, core)
         assert self.fused_with
         packing, nest = pack.as_rows(nest, rhs, (self.fused_with, self.column), core)
         fused = fuse_axes(nest, self.fused_with, self.column)
@@ -171,9 +181,14 @@ class OuterLoopVectorized:
         def row_block(block: Nest, axes: dict[Var, Var]) -> Block:
             option = self._for_block(axes)
             lhs = option._lhs_to_pack(block, core)
-            packing, block = pack.as_rows(block, lhs, block.reduced, core)
+            assert option.row
+            spare = {}
+            if not isinstance(option.row.extent, Const) and _hold_all_of(lhs, option.row, block):
+                spare[option.row] = max(self.rows, MAX_ROWS)
+            tile = replace(option._tile, spare_rows=bool(spare))
+            packing, block = pack.as_rows(block, lhs, block.reduced, core, spare)
             outer = [a for a in block.kept if a not in (*outer_columns, option.column, option.row)]
-            return packing + option._tile.loops(flattened(block, kept=False), outer, outer_columns)
+            return packing + tile.loops(flattened(block, kept=False), outer, outer_columns)
 
         sizes = {}
         if self._lhs_to_pack(nest, core):
@@ -182,6 +197,13 @@ class OuterLoopVectorized:
 
     def _lhs_to_pack(self, nest: Nest, core: Core) -> list[Expr]:
         return [e for e in self._lhs(nest) if pack.lhs_needs_packing(e, nest, core)]
+
+
+def _hold_all_of(operands: list[Expr], axis: Var, nest: Nest) -> bool:
+    """Whether the terms of `nest` depend on `axis` through `operands` alone."""
+    blanks: dict[Expr, Expr] = {e: const(1, e.dtype) for e in operands}
+    roots = (e for r in nest.results for e in (r.store.value, r.guard, r.position, r.support))
+    return all(axis not in rewrite.replace(e, blanks).free for e in roots)
 
 
 def options(nest: Nest, max_width: int, core: Core) -> Iterator[OuterLoopVectorized]:
@@ -225,8 +247,8 @@ def _packing(
 ) -> Packing | None:
     """How to pack `rhs`, if it is reused enough. One that needs gathers pays from two uses on."""
     reuse = pack.reuse(nest, rhs) * (_MIN_REUSE if pack.can_hoist(nest, rhs, core) else 1)
-    loads, width = loops.loads(*rhs), vectors.width_for(column, max_width)
-    scattered = vectors.load_cycles(loads, column, width) > 2 * len(loads)
+    loads, width = words.loads(*rhs), vectors.width_for(column, max_width)
+    scattered = words.load_cycles(loads, column, width) > 2 * len(loads)
     if nest.ragged or reuse < (2 if scattered else _MIN_REUSE):
         return None
     # A short axis, such as the width of a 7 x 7 image, would leave many lanes of a tile unused.

@@ -14,24 +14,30 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from einsmith.frontend.ir import reducers
+from einsmith.frontend.ir.dtypes import I32
 from einsmith.frontend.ir.nodes import TRUE, Expr, Var
 from einsmith.lowering import cost
 from einsmith.lowering.contraction import Contraction
-from einsmith.lowering.cpu import pack
+from einsmith.lowering.cpu import pack, words
 from einsmith.lowering.cpu.core import Core
+from einsmith.lowering.cpu.register_tile import MAX_ROWS
 from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir.loops import Dot
 from einsmith.lowering.nests import accumulate, vectors
 from einsmith.lowering.nests.nest import Nest, Result
+from einsmith.lowering.target import DotProducts
 
 _LATENCY = 4
 """The cycles until an accumulator can take its next term."""
-_MAX_ROWS = 12
 _MAX_VECTORS = 4
 _MAX_STEP_CYCLES = 48
 """A step with more arithmetic than this already hides its loads, and would only be more code."""
 _SHORT_STEP_CYCLES = 7
 """In a step up to this long, as with 16 registers, counting the loop takes a noticeable share."""
 _SHORT_STEP_UNROLL_FACTOR = 4
+_TRANSPOSED_STORE_CYCLES = 10
+_SLOW_PACKING_CYCLES = 6
+"""What packing a vector costs in addition, into short rows or transposed from beyond L2."""
 
 
 class Packing(NamedTuple):
@@ -70,24 +76,39 @@ class TileModel:
         roots = [e for r in nest.results for e in (r.store.value, r.guard)]
         self._arithmetic = cost.arithmetic(*roots) - cost.arithmetic(*rhs, *lhs)
         self._arithmetic += sum(_accumulation_cycles(r, nest.reduced) for r in nest.results)
-        shared = loops.loads(*rhs, *lhs)
-        unshared = [load for load in loops.loads(*roots) if load not in shared]
-        self._per_accumulator = vectors.load_cycles(unshared, column, column_width)
+        self._temporaries = 1 if self._arithmetic <= cost.OPERATION else 3
+        term = nest.results[0].store.value
+        if isinstance(term, Dot) and term.dtype is I32:
+            if DotProducts.VNNI not in core.target.dot_products:
+                # `pmaddwd` leaves the addition to another instruction.
+                self._arithmetic += cost.OPERATION / 2
+                self._temporaries += 1
+        shared = words.loads(*rhs, *lhs)
+        unshared = [load for load in words.loads(*roots) if load not in shared]
+        self._per_accumulator = words.load_cycles(unshared, column, column_width)
         if packing:
             self._per_vector, self._per_row = cost.OPERATION * len(rhs), cost.OPERATION * len(lhs)
         else:
-            rhs_loads = vectors.load_cycles(loops.loads(*rhs), column, column_width)
+            rhs_loads = words.load_cycles(words.loads(*rhs), column, column_width)
             self._per_vector = cost.arithmetic(*rhs) + rhs_loads
-            self._per_row = cost.arithmetic(*lhs) + cost.OPERATION * len(loops.loads(*lhs))
+            self._per_row = cost.arithmetic(*lhs) + words.load_cycles(words.loads(*lhs), None, 1)
 
         # The cycles outside the steps, for one term.
         self._overhead = 0.0
-        if packing:
-            self._overhead += self._packing_cycles(rhs, column) / packing.reuse
+        if packing and column:
+            self._overhead += packing_cycles(rhs, nest, column, self.width) / packing.reuse
+            large = (x for x in loops.loads(*rhs) if x.buffer.usual_bytes > core.target.l2_bytes)
+            if packing.fused_with or any(vectors.stride(x.offset, column) != 1 for x in large):
+                self._overhead += _SLOW_PACKING_CYCLES / self.width / packing.reuse
             packed = [e for e in lhs if pack.lhs_needs_packing(e, nest, core)]
-            self._overhead += self._packing_cycles(packed, nest.reduced[-1]) / pack.reuse(nest, lhs)
+            lhs_cycles = packing_cycles(packed, nest, nest.reduced[-1], self.width)
+            self._overhead += lhs_cycles / pack.reuse(nest, lhs)
         offsets = [result.store.offset for result in nest.results]
         stores = sum(vectors.access_cycles(x, column, column_width, store=True) for x in offsets)
+        if packing and column and not packing.fused_with and stores > _TRANSPOSED_STORE_CYCLES:
+            # `summation` collects the sums in a buffer, and transposes them once.
+            self._overhead += _TRANSPOSED_STORE_CYCLES / self.width / cost.points(nest.reduced)
+            stores = 2 * cost.OPERATION
         self._overhead += (1 + stores) * vectors.per_element(column, column_width) / depth
 
     def shapes(self) -> Iterator[tuple[int, int]]:
@@ -97,12 +118,12 @@ class TileModel:
         the rows evenly. One row of one vector is offered if nothing fits.
         """
         per_accumulator = sum(map(accumulate.register_count, self._nest.results))
-        temporaries = 1 if self._arithmetic <= cost.OPERATION else 3
+        free = self._registers - self._temporaries
         for count in range(1, min(_MAX_VECTORS, self._total_vectors) + 1):
             # Each vector of the rhs takes a register too.
-            by_registers = (self._registers - count - temporaries) // (count * per_accumulator)
+            by_registers = (free - count) // (count * per_accumulator)
             by_cycles = int(_MAX_STEP_CYCLES / (count * max(self._arithmetic, cost.OPERATION)))
-            tallest = min(by_registers, by_cycles, _MAX_ROWS, self._rows)
+            tallest = min(by_registers, by_cycles, MAX_ROWS, self._rows)
             if count == 1:
                 tallest = max(tallest, 1)
             for rows in range(max(1, tallest - 2), tallest + 1):
@@ -132,17 +153,20 @@ class TileModel:
         # Of two tiles that arithmetic limits, the one with fewer loads is a little faster.
         return max(accumulators * self._arithmetic, loads, _LATENCY) + 0.1 * loads
 
-    def _packing_cycles(self, operands: Sequence[Expr], stored_along: Var | None) -> float:
-        """For one element of each operand, computed along whichever axis is cheapest."""
 
-        def along(axis: Var, operand: Expr) -> float:
-            loads = vectors.load_cycles(loops.loads(operand), axis, self.width)
-            store = 2 if axis is stored_along else 5  # Any other axis needs a transpose.
-            cycles = loads + cost.arithmetic(operand) + store
-            return cycles * vectors.per_element(axis, self.width)
+def packing_cycles(
+    operands: Sequence[Expr], nest: Nest, stored_along: Var | None, width: int
+) -> float:
+    """For one element of each operand, computed along whichever axis is cheapest."""
 
-        axes = (*self._nest.kept, *self._nest.reduced)
-        return sum(min(along(axis, e) for axis in axes if axis in e.free) for e in operands)
+    def along(axis: Var, operand: Expr) -> float:
+        loads = words.load_cycles(words.loads(operand), axis, width)
+        # Any other axis needs a transpose, of squares that a short axis does not fill.
+        store = 2 if axis is stored_along else 5 * width * vectors.per_element(stored_along, width)
+        return (loads + cost.arithmetic(operand) + store) * vectors.per_element(axis, width)
+
+    axes = (*nest.kept, *nest.reduced)
+    return sum(min(along(axis, e) for axis in axes if axis in e.free) for e in operands)
 
 
 def _accumulation_cycles(result: Result, reduced: Sequence[Var]) -> float:

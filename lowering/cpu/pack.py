@@ -16,16 +16,18 @@ are padded, so that a tile loads whole vectors from them without masks.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from einsmith.frontend.ir import algebra, rewrite
+from einsmith.frontend.ir.dtypes import DType
 from einsmith.frontend.ir.nodes import ONE, TRUE, ZERO, Expr, Var, const, product
 from einsmith.lowering import cost
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
-from einsmith.lowering.loop_ir.loops import Block, Load, Store, load
+from einsmith.lowering.loop_ir.loops import Block, Load, Part, Store, Word, load
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.nests.nest import Nest, Result, flattened, operands, upper
 
@@ -41,12 +43,18 @@ class Operands(NamedTuple):
 
 def lhs_of(nest: Nest, row: Var, column: Var) -> list[Expr]:
     """The operands that vary along `row`, and that all columns share."""
-    return operands((r.store.value for r in nest.results), nest.reduced, [row], [column])
+    return _operands(nest, row, column)
 
 
 def rhs_of(nest: Nest, row: Var, column: Var) -> list[Expr]:
     """The operands that vary along `column`, and that all rows share."""
-    return operands((r.store.value for r in nest.results), nest.reduced, [column], [row])
+    return _operands(nest, column, row)
+
+
+def _operands(nest: Nest, along: Var, reused_by: Var) -> list[Expr]:
+    found = operands((r.store.value for r in nest.results), nest.reduced, [along], [reused_by])
+    # What depends on a part cannot leave its word.
+    return [e for e in found if not any(isinstance(index, Part) for index in e.free)]
 
 
 def axes_in(chosen: Sequence[Expr], axes: Iterable[Var]) -> list[Var]:
@@ -72,6 +80,8 @@ def lhs_needs_packing(operand: Expr, nest: Nest, core: Core) -> bool:
 
     Unlike in BLIS, a plain row-major lhs stays in place: a broadcast loads one element anyway.
     """
+    if isinstance(operand, Word) and operand.is_run(None):
+        operand = operand.value
     if not isinstance(operand, Load) or operand.guard is not TRUE:
         return True
     strides = [vectors.stride(operand.offset, a) for a in nest.reduced if a in operand.free]
@@ -85,7 +95,19 @@ def lhs_needs_packing(operand: Expr, nest: Nest, core: Core) -> bool:
     # Packing lets reduced axes fuse into one loop, which pays if the innermost is short.
     alone = Nest((), nest.reduced, (Result(Store(operand.buffer, ZERO, operand)),))
     terms = flattened(alone).reduced
-    return len(terms) > 1 and cost.length(terms[-1]) < _MIN_RUN_LENGTH
+    is_short = len(terms) > 1 and cost.length(terms[-1]) < _MIN_RUN_LENGTH
+    return is_short and not _is_window(operand, nest)
+
+
+def _is_window(operand: Load, nest: Nest) -> bool:
+    """Whether a kept and a reduced axis reach the same elements, which packing would repeat."""
+
+    def steps(axes: Iterable[Var]) -> list[tuple[int, int]]:
+        strides = ((vectors.stride(operand.offset, axis), cost.length(axis)) for axis in axes)
+        return [(abs(stride), length) for stride, length in strides if stride]
+
+    pairs = map(sorted, itertools.product(steps(nest.kept), steps(nest.reduced)))
+    return any(long < short * length for (short, length), (long, _) in pairs)
 
 
 def fusable_with(nest: Nest, column: Var, rhs: Sequence[Expr]) -> Var | None:
@@ -136,25 +158,36 @@ def as_panels(
 
 
 def as_rows(
-    nest: Nest, chosen: Sequence[Expr], along: Sequence[Var], core: Core
+    nest: Nest,
+    chosen: Sequence[Expr],
+    along: Sequence[Var],
+    core: Core,
+    spare: Mapping[Var, int] | None = None,
 ) -> tuple[Block, Nest]:
-    """Packs operands as padded rows, each of which is contiguous `along` some axes."""
+    """Packs operands as padded rows, each of which is contiguous `along` some axes.
+
+    Some other axes may get room for `spare` values past their end.
+    """
     block: Block = []
     packed = {}
     for operand in chosen:
         outer = [a for a in (*nest.kept, *nest.reduced) if a in operand.free and a not in along]
         terms = [a for a in along if a in operand.free]
         inner = [upper(axis.extent) for axis in terms]
-        # An odd number of cache lines keeps the rows of a tile in different sets.
-        line = _LINE_BYTES // operand.dtype.size
-        pitch = (algebra.ceildiv(product(inner), 2 * line) * 2 + 1) * line
-        shape = [upper(axis.extent) for axis in outer]
+        pitch = odd_lines(product(inner), operand.dtype)
+        shape = [upper(axis.extent) + (spare or {}).get(axis, 0) for axis in outer]
         buffer = core.scratch("rows", operand.dtype, product(shape) * pitch, padded=True)
         offset = algebra.ravel(outer, shape) * pitch + algebra.ravel(terms, inner)
         copy = Nest((*outer, *terms), (), (Result(Store(buffer, offset, operand)),))
         block += elementwise(copy, core)
         packed[operand] = load(buffer, offset)
     return block, _with_replaced(nest, packed)
+
+
+def odd_lines(length: Expr, dtype: DType) -> Expr:
+    """A pitch for rows of `length`. An odd number of cache lines keeps them in different sets."""
+    line = _LINE_BYTES // dtype.size
+    return (algebra.ceildiv(length, 2 * line) * 2 + 1) * line
 
 
 def _with_replaced(nest: Nest, packed: dict[Expr, Expr]) -> Nest:

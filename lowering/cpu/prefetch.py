@@ -1,4 +1,4 @@
-"""Software prefetching, for three patterns that the processor's own prefetcher does not foresee.
+"""Software prefetching, for four patterns that the processor's own prefetcher does not foresee.
 
 A `Prefetch` changes no result and cannot fault, so its address needs no guard.
 
@@ -19,15 +19,18 @@ Indirect rows (`prefetch_indirect_rows`). A gather or a scatter fetches the row 
 
 Later terms (`for_later_terms`). A register tile whose rhs is packed as long rows takes only a few
 vectors from each, and fetches those of a later row.
+
+The next squares (`of_large_loads`). A transposition reads 16 rows at once, and fetches the next 16.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from einsmith.frontend.ir import algebra, build, rewrite
-from einsmith.frontend.ir.nodes import Apply, Const, Expr, Var
+from einsmith.frontend.ir.nodes import ZERO, Apply, Const, Expr, Var
 from einsmith.lowering import cost
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import (
@@ -35,7 +38,9 @@ from einsmith.lowering.loop_ir.loops import (
     Buffer,
     For,
     If,
+    Lane,
     Load,
+    Part,
     Prefetch,
     Statement,
     Store,
@@ -149,13 +154,25 @@ def for_later_terms(terms: Iterable[Expr], strides: Mapping[Buffer, int]) -> Blo
     return fetches
 
 
+def of_large_loads(value: Expr, places: Iterable[Mapping[Var, Expr]], target: Cpu) -> Block:
+    """Prefetches what `value` loads at each of `places`, from buffers too large for L2."""
+    large = [x for x in loops.loads(value) if x.buffer.usual_bytes > target.l2_bytes]
+    lines: dict[tuple[Buffer, Expr], None] = {}
+    for place, load in itertools.product(places, large):
+        offset = rewrite.substitute(load.offset, place)
+        if lane_of(offset) and not offset.reads_memory:
+            within: list[Var] = [index for index in offset.free if isinstance(index, Lane | Part)]
+            lines[load.buffer, rewrite.substitute(offset, dict.fromkeys(within, ZERO))] = None
+    return [Prefetch(*line) for line in lines]
+
+
 def _line_start(access: Load | Store) -> Expr | None:
     """The offset of lane 0, if `access` is a dense vector that is worth a prefetch.
 
     Of the vectors that an unrolled body has side by side, only the first in each cache line is.
     """
     lane, line = lane_of(access.offset), _LINE_BYTES // access.buffer.dtype.size
-    if lane is None:
+    if lane is None or any(isinstance(index, Part) for index in access.offset.free):
         return None
     slope, first = algebra.linear(access.offset, lane) or (None, access.offset)
     dense = isinstance(slope, Const) and 1 <= slope.value <= 2

@@ -21,7 +21,7 @@ from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.elementwise import elementwise
 from einsmith.lowering.cpu.inner_loop import InnerLoopVectorized
 from einsmith.lowering.cpu.outer_loop import OuterLoopVectorized
-from einsmith.lowering.cpu.prepack import prepack_small_operands
+from einsmith.lowering.cpu.prepack import prepack_operands
 from einsmith.lowering.cpu.register_tile import RegisterTile
 from einsmith.lowering.cpu.streams import with_nontemporal_stores
 from einsmith.lowering.loop_ir import loops
@@ -332,7 +332,7 @@ def contraction_of(weights, read, length):
 
 def test_scattered_weights_are_prepacked():
     before = contraction_of([4, 2, 3], "w[c, o, r]", 256)
-    after = prepack_small_operands(before)
+    after = prepack_operands(before, TARGET)
     expected = """
         terms[o < 2, c < 4, r < 3]: f32 = w[c, o, r]
         y[o.1 < 2, p < 256]: f32 = sum[c.1 < 4, r.1 < 3](terms[o.1, c.1, r.1] * x[c.1, r.1, p])"""
@@ -347,7 +347,7 @@ def test_scattered_weights_are_prepacked():
 )
 def test_weights_are_not_prepacked(weights, read, length):
     before = contraction_of(weights, read, length)
-    assert prepack_small_operands(before).body == before.body
+    assert prepack_operands(before, TARGET).body == before.body
 
 
 # Index-set splitting
