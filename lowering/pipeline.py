@@ -31,6 +31,7 @@ from einsmith.lowering.passes.early_exits import simplify_early_exits
 from einsmith.lowering.passes.factor import factor_sums
 from einsmith.lowering.passes.grouping import group_rows
 from einsmith.lowering.passes.inline import inline_cheap_stages
+from einsmith.lowering.passes.integer_sums import narrow_integer_sums
 from einsmith.lowering.passes.invariants import hoist_invariants
 from einsmith.lowering.passes.masks import skip_masked
 from einsmith.lowering.passes.materialize import materialize_expensive, materialize_reductions
@@ -106,6 +107,8 @@ def passes(job: Job, target: Cpu | Gpu, schedule: Schedule | None = None) -> lis
         Pass("unroll_short_reductions", unroll_short_reductions),
         Pass("unroll_short_orders", unroll_short_orders),
         Pass("split_phases", split_phases),
+        # Before inlining, which moves the corrections that this adds into the sum's readers.
+        Pass("narrow_integer_sums", partial(narrow_integer_sums, target=target)),
         # An unrolled reduction is element-wise, so it may now be cheap enough to inline.
         Pass("inline_3", inline_cheap_stages),
         # Inlining has changed the subscripts that assertions check, and may have made two equal.
@@ -122,12 +125,12 @@ def passes(job: Job, target: Cpu | Gpu, schedule: Schedule | None = None) -> lis
     builder: type[KernelBuilder[Any]]
     if isinstance(target, Cpu):
         from einsmith.lowering.cpu.lower import CpuBuilder as builder
-        from einsmith.lowering.cpu.prepack import prepack_small_operands
+        from einsmith.lowering.cpu.prepack import prepack_operands
         from einsmith.lowering.cpu.streams import with_nontemporal_stores
 
         # After the last inlining, which would undo the copies that these make.
         order.append(Pass("block_triangular_scans", block_triangular_scans))
-        order.append(Pass("prepack", prepack_small_operands))
+        order.append(Pass("prepack", partial(prepack_operands, target=target)))
     else:
         from einsmith.lowering.gpu.epilogues import fuse_epilogues
         from einsmith.lowering.gpu.lower import GpuBuilder as builder

@@ -97,7 +97,7 @@ def test_attention_never_holds_all_its_scores():
     ],
 )
 def test_contractions_get_a_packed_register_tile(f, inputs, least):
-    (only,) = kernel(f, *inputs).kernels
+    *_, only = kernel(f, *inputs).kernels
     updates = [
         s
         for s, _ in executed(only.body)
@@ -305,8 +305,8 @@ def test_large_rows_are_prefetched_and_their_results_streamed():
 
 
 def test_a_register_tile_prefetches_packed_rows_but_not_panels():
-    rows = kernel(TOUR.conv, shaped(8, 64, 30, 30), shaped(64, 64, 3, 3), pad=1)
-    panels = kernel(es.std.batch_dot, shaped(512, 512), shaped(512, 512))
+    rows = kernel(TOUR.conv, shaped(1, 64, 10, 10), shaped(64, 64, 3, 3), pad=1)
+    panels = kernel(es.std.batch_dot, shaped(256, 256), shaped(256, 256))
     assert {s.buffer.name for s in found_in(rows, loops.Prefetch)} == {"rows"}
     assert not found_in(panels, loops.Prefetch)
 
