@@ -14,7 +14,7 @@ from einsmith.backends.cpu import backend
 from einsmith.backends.cuda import emulator, nvvm
 from einsmith.frontend.transforms import sinking
 from einsmith.lowering import hooks, mask_analysis
-from einsmith.lowering.cpu import outer_loop, prepack, summation
+from einsmith.lowering.cpu import matrix_tiles, outer_loop, prepack, summation, windows
 from einsmith.lowering.passes import (
     grouping,
     histories,
@@ -25,7 +25,7 @@ from einsmith.lowering.passes import (
 )
 from einsmith.lowering.passes.checkpoints import driver
 from einsmith.lowering.schedule import tiling
-from einsmith.lowering.target import Cpu
+from einsmith.lowering.target import Cpu, DotProducts
 
 VARIATIONS = ("scrambled", "sim", "sim-reversed", "sim-scrambled")
 LIMITS = [
@@ -35,6 +35,7 @@ LIMITS = [
 ]
 LIMITS += [(summation, "_MAX_CHAIN_LENGTH"), (prepack, "_MIN_REUSE")]
 LIMITS += [(mask_analysis, "_MIN_EXTENT")]
+LIMITS += [(windows, name) for name in ("_MIN_REUSE", "_MIN_USES", "_MIN_USES_TO_REORDER")]
 """The lengths from which reductions are cut, packed and masked."""
 SEGMENTS = [(driver, name) for name in ("_MIN_STEPS", "_MIN_BYTES", "_MIN_RATIO", "_MIN_GAIN")]
 SEGMENTS += [(driver, "_LARGE_RATIO"), (residuals, "_SMALL_BYTES"), (residuals, "_MIN_RATIO")]
@@ -124,7 +125,9 @@ def scramble(patch, seed):
     streams = (
         backend.host().target.streams and 32 <= vector_bytes <= backend.host().target.vector_bytes
     )
-    target = Cpu(vector_bytes, registers, *caches, threads, streams)
+    # The emitter emulates the instructions that the host lacks.
+    dot_products = DotProducts(random.Random(seed).randrange((~DotProducts.NONE).value + 1))
+    target = Cpu(vector_bytes, registers, *caches, threads, streams, dot_products)
     host = dataclasses.replace(backend.host(), target=target)
     patch.setattr(tiling.Tiler, "best", best)
     patch.setattr(plan, "stored", lambda definition, variant, key, make: make())
@@ -134,6 +137,8 @@ def scramble(patch, seed):
     )
     patch.setattr(emulator.Emulator, "target", gpu)
     patch.setenv("EINSMITH_SIM_ORDER", rng.choice(["forward", "reversed"]))
+    patch.setattr(matrix_tiles, "_START_CYCLES", 0)
+    patch.setattr(matrix_tiles, "_MULTIPLY_CYCLES", 0)
     for module, limit in LIMITS:
         patch.setattr(module, limit, rng.choice([2, 5, getattr(module, limit)]))
     if rng.random() < 0.5:
