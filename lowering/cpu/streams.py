@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from einsmith.frontend.ir import algebra
-from einsmith.frontend.ir.nodes import ONE, TRUE
+from einsmith.frontend.ir.nodes import FALSE, ONE, TRUE
 from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import (
     Buffer,
@@ -55,6 +55,8 @@ def _fills_a_vector(store: Store, target: Cpu) -> bool:
     """Whether `store` writes a whole register of adjacent elements, once, and may be aligned."""
     lane = lane_of(store.offset)
     if lane is None or store.mode is not Mode.EXCLUSIVE or store.overwrite.free:
+        return False
+    if store.overwrite is FALSE:
         return False
     slope, rest = algebra.linear(store.offset, lane) or (None, store.offset)
     # A product such as `i * N` may be aligned. The emitted code tests the address.
