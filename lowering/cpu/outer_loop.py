@@ -246,10 +246,12 @@ def _packing(
     nest: Nest, column: Var, rhs: list[Expr], max_width: int, core: Core
 ) -> Packing | None:
     """How to pack `rhs`, if it is reused enough. One that needs gathers pays from two uses on."""
+    if nest.ragged:
+        return None
     reuse = pack.reuse(nest, rhs) * (_MIN_REUSE if pack.can_hoist(nest, rhs, core) else 1)
     loads, width = words.loads(*rhs), vectors.width_for(column, max_width)
     scattered = words.load_cycles(loads, column, width) > 2 * len(loads)
-    if nest.ragged or reuse < (2 if scattered else _MIN_REUSE):
+    if reuse < (2 if scattered else _MIN_REUSE):
         return None
     # A short axis, such as the width of a 7 x 7 image, would leave many lanes of a tile unused.
     columns = cost.length(column)
