@@ -7,6 +7,7 @@ A nest is the work of one stage over one tile, before its loops have an order or
     tile_body    lists the nests of one tile, and gives them to a target's `worker`
     storage      maps each tensor to a buffer, and reads to loads
     from_stage   makes the nest of a stage
+    windows      fits it to the columns that a mask leaves its rows
     nest         defines a nest, and splits and fuses its axes
     siblings     merges nests that load the same data
 

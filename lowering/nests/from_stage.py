@@ -23,6 +23,8 @@ from einsmith.lowering.loop_ir.loops import Mode, Store
 from einsmith.lowering.mask_analysis import StoredMasks, zero_outside
 from einsmith.lowering.nests.nest import Nest, Result
 from einsmith.lowering.nests.storage import View, with_loads
+from einsmith.lowering.nests.windows import fitted
+from einsmith.lowering.windows import windows_of
 
 
 class Slice(NamedTuple):
@@ -56,6 +58,8 @@ def nest_of(
         nest = _definition(part, sink)
     # Loads come first. It is evident that `i` is in range, but not that `tile * 8 + i` is.
     nest = nest.map(lambda e: with_loads(masks.without_repeats(e), views))
+    if windows := windows_of(part):
+        return fitted(nest, stage, part, windows, ranges, views)
     return nest.narrowed(ranges)[0]
 
 

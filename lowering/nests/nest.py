@@ -161,6 +161,9 @@ def operands(
 
 def upper(extent: Expr) -> Expr:
     """A bound on `extent` that holds in every iteration of the loops around it."""
+    # Data, such as the length of a window, varies like an index.
+    data = [e for e in loops.loads(extent) if not e.free]
+    extent = rewrite.replace(extent, {e: e.with_args((Var("datum", const(2)), TRUE)) for e in data})
     while extent.free:
         extent = algebra.extremes(extent, extent.free)[1]
     return extent

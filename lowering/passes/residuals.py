@@ -7,7 +7,8 @@ forward pass gives `y` and the sum, and the backward pass takes `x`, `y`, the su
 
 Inputs and outputs cost nothing to keep. A reduction or a scan is saved unless it is much larger
 than the arguments, as the scores of attention are. An element-wise stage is saved only if it is
-both small and slow to compute.
+both small and slow to compute. What a mask lets both passes keep as a band is never saved, as a
+residual would have to be whole.
 
 The backward pass repeats the forward pass's assertions only if it reads none of its results, or if
 it may run after their failure and has a loop that bad data could make endless.
@@ -20,6 +21,7 @@ from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.job import Passes
 from einsmith.frontend.ir.nodes import Reduce, Tensor
 from einsmith.lowering import cost
+from einsmith.lowering.passes.bands.driver import narrow_bands
 from einsmith.lowering.schedule.groups import Group
 
 _SMALL_BYTES = 1 << 16
@@ -40,11 +42,13 @@ def split_at_residuals(primal: ir.Program, joint: ir.Program, asynchronous: bool
     largest = max(map(cost.size_in_bytes, (*primal.inputs, *primal.outputs)))
     # The memory for residuals is allocated before the forward pass runs.
     sized_by_data = _dependents(joint, {s.tensor for s in joint.body if isinstance(s, ir.Measure)})
+    whole = {stage.tensor for stage in ir.stages(narrow_bands(joint).body)}
     worth_saving = [
         stage.tensor
         for stage, scans in ir.stages_in_scans(joint.body)
         if stage.tensor not in backward_only
         and stage.tensor not in sized_by_data
+        and stage.tensor in whole
         and not isinstance(stage, ir.Assert)
         and _is_worth_saving(stage, bool(scans), largest)
     ]

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 
 from einsmith.frontend.ir import algebra, ordering, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import Expr, Reduce, Tensor, Var
+from einsmith.frontend.ir.nodes import ZERO, Expr, Reduce, Tensor, Var
 from einsmith.frontend.lazy import lazy
 from einsmith.lowering import cost
+from einsmith.lowering.windows import windows_of
 
 
 @dataclass(frozen=True)
@@ -107,11 +108,20 @@ class Footprint:
             # A row is ordered once, so its ranks are no more points.
             reduction, roots, ranks = ranked, [*ranked.args], ordering.rank_axes(part)
             sorting = cost.sorting(ranked.axes, [axis for axis in ranks if axis not in steps])
+        if windows := windows_of(part):
+            # A tile has one window, so its place is a constant.
+            tables: dict[Expr, Expr] = dict.fromkeys(windows.tables, ZERO)
+            roots, written = ([rewrite.replace(e, tables) for e in es] for es in (roots, written))
+            if isinstance(part, ir.Update):
+                roots = [rewrite.replace(part.value, tables)]
         reads = rewrite.reads(*roots)
         self.accesses = [_Access(r.tensor, r.args, strides.get(r.tensor)) for r in reads]
         self.accesses.append(_Access(stage.tensor, written, None))
         self.kept = [axis for axis in part.axes if axis not in (*steps, *ranks)]
         self.reduced = reduction.axes if reduction is not None else ()
+        if windows and isinstance(part, ir.Update):
+            self.reduced = tuple(a for a in self.kept if a not in self.accesses[-1].free)
+            self.kept = [axis for axis in self.kept if axis not in self.reduced]
         self.whole = {axis: cost.length(axis) for axis in (*self.kept, *self.reduced)}
         self.steps = cost.points(steps)
         """How many times the scans run it."""

@@ -74,7 +74,10 @@ def _fuse(statements: Sequence[ir.Statement], tiler: Tiler, uses: Uses) -> list[
     @functools.cache
     def tiled_together(first: Group, second: Group) -> Tiling | None:
         both = groups.merged(first, second) if _are_related(first, second) else None
-        return tiled(both) if both else None
+        # A stage that no longer ran block by block would run over all columns.
+        if both and both.blocked_axes == first.blocked_axes + second.blocked_axes:
+            return tiled(both)
+        return None
 
     order = [tiler.single(statement) for statement in statements]
     best = {group: [tiled(group)] for group in order}

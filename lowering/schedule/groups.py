@@ -11,6 +11,7 @@ module says only what is legal. `fusion.py` decides what pays.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from einsmith.frontend.ir import ordering, rewrite
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import ONE, Expr, Read, Reduce, Tensor, Var, any_ragged
 from einsmith.frontend.lazy import lazy
+from einsmith.lowering.windows import Table, Windows, windows_of
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,37 @@ class Group:
             for n, part in enumerate(ir.parts(stage))
             for read in rewrite.reads(*part.expressions)
         ]
+
+    @lazy
+    def windows(self) -> list[tuple[Tensor, int, Windows]]:
+        """For each part that runs over a window: its stage's tensor, its number, and that."""
+        return [
+            (tensor, n, windows)
+            for tensor, stage in self.stages.items()
+            for n, part in enumerate(ir.parts(stage))
+            if (windows := windows_of(part))
+        ]
+
+    @lazy
+    def fixed_tiles(self) -> dict[SharedAxis, int | None]:
+        """The sizes that give each tile one window, and all of it. None is the whole axis."""
+        fixed: dict[SharedAxis, int | None] = {}
+        for axis in self.axes:
+            for tensor, n, windows in self.windows:
+                index = axis.mappings[tensor].indices[n]
+                if size := windows.blocks.get(index):
+                    fixed[axis] = math.gcd(size, fixed.get(axis) or size)
+                elif windows.limit and index is windows.limit.axis:
+                    fixed.setdefault(axis, None)
+        return fixed
+
+    @property
+    def blocked_axes(self) -> int:
+        """How many indices of its parts have tiles that follow a window."""
+        shared = [
+            (axis.mappings[t].indices[n], w) for axis in self.axes for t, n, w in self.windows
+        ]
+        return sum(index in windows.blocks for index, windows in shared)
 
     @lazy
     def asserts(self) -> bool:
@@ -144,7 +177,8 @@ def _mappings(stage: ir.Stage, steps: set[Var]) -> Iterator[tuple[Expr, AxisMapp
                 yield axis.extent, AxisMapping((axis,), n)
         # The tiles of an argmax could not be combined, as they keep no values to compare.
         if isinstance(stage.value, Reduce) and not stage.value.reducer.positional:
-            reduced = stage.value.axes
+            # The search for a window skips most of its axis, which tiles would visit.
+            reduced = () if isinstance(stage.tensor, Table) else stage.value.axes
     elif isinstance(stage, ir.Assert):
         yield from ((a.extent, AxisMapping((a,), None)) for a in stage.axes if usable(a))
     else:

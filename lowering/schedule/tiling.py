@@ -9,7 +9,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import Expr, Tensor
@@ -105,16 +105,19 @@ class Tiler(abc.ABC):
         def cheapest(tiles: Iterable[Tile]) -> Tile:
             return min(tiles, key=lambda tile: rate(tile).cycles)
 
-        best = tile = whole
-        while any(size > 1 for size in tile):
-            halves = (_resized(tile, n, _halved(size)) for n, size in enumerate(tile) if size > 1)
-            tile = cheapest(halves)
+        fixed = group.fixed_tiles
+        free = [n for n, axis in enumerate(group.axes) if axis not in fixed]
+        best = tile = tuple(min(n, fixed.get(axis) or n) for axis, n in zip(group.axes, whole))
+        while long := [n for n in free if tile[n] > 1]:
+            tile = cheapest(_resized(tile, n, _halved(tile[n])) for n in long)
             best = cheapest([best, tile])
             if rate(tile).cycles > _MAX_SLOWDOWN * rate(best).cycles:
                 break
-        for n, extent in enumerate(whole):
-            best = cheapest([best, *(_resized(best, n, size) for size in _candidates(extent))])
-        return rate(best)
+        for n in free:
+            best = cheapest([best, *(_resized(best, n, size) for size in _candidates(whole[n]))])
+        # A size that varies may be more than one block, though the one to tune for is not.
+        sizes = (fixed.get(axis, size) for axis, size in zip(group.axes, rate(best).sizes))
+        return replace(rate(best), sizes=tuple(sizes))
 
 
 def _resized(tile: Tile, axis: int, size: int) -> Tile:
