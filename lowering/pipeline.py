@@ -26,6 +26,7 @@ from einsmith.lowering.loop_passes.overwrites import hoist_overwrites
 from einsmith.lowering.loop_passes.reductions import expand_reductions
 from einsmith.lowering.nests.kernels import KernelBuilder
 from einsmith.lowering.passes.assertions import simplify_assertions
+from einsmith.lowering.passes.bands.driver import narrow_bands
 from einsmith.lowering.passes.checkpoints.driver import checkpoint_long_scans
 from einsmith.lowering.passes.early_exits import simplify_early_exits
 from einsmith.lowering.passes.factor import factor_sums
@@ -102,6 +103,8 @@ def passes(job: Job, target: Cpu | Gpu, schedule: Schedule | None = None) -> lis
         *NORMALIZE,
         # After factoring, which could not see through the parts of a product. All else is real.
         Pass("split_complex", partial(split_complex, job=job)),
+        # Before `skip_masked`, which keeps a term of each row only for the masks that it sees.
+        Pass("narrow_bands", partial(narrow_bands, target=target)),
         # It needs each mask inlined into the sum that it zeroes, and that sum not yet unrolled.
         Pass("skip_masked", skip_masked),
         Pass("unroll_short_reductions", unroll_short_reductions),

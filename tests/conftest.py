@@ -23,6 +23,8 @@ from einsmith.lowering.passes import (
     residuals,
     triangular,
 )
+from einsmith.lowering.passes.bands import choices as bands
+from einsmith.lowering.passes.bands import search, shifted
 from einsmith.lowering.passes.checkpoints import driver
 from einsmith.lowering.schedule import tiling
 from einsmith.lowering.target import Cpu, DotProducts
@@ -45,6 +47,10 @@ PRODUCTS = [(grouping, f"_MIN_{name}") for name in ("GROUP_ROWS", "GROUP_TERMS",
 PRODUCTS += [(grouping, "_MIN_MATRIX_ELEMENTS"), (pairs, "_MIN_WORK"), (pairs, "_STORED")]
 PRODUCTS += [(sinking, "_MIN_WORK"), (triangular, "_MIN_BLOCKS"), (triangular, "_MIN_ROWS")]
 """The sizes from which products are grouped, paired and blocked, and large locals sunk."""
+BANDS = {(bands, "_MIN_EXTENT"): 2, (bands, "_MIN_BLOCK_POINTS"): 0, (bands, "_MAX_SHARE"): 0.9}
+BANDS |= {(bands, "_MIN_BLOCKED_EXTENT"): 3, (search, "_STRETCH"): 4, (search, "_MIN_STRETCHES"): 1}
+BANDS |= {(shifted, "_MIN_BYTES"): 0, (shifted, "_MIN_GROWTH"): 0}
+"""The sizes from which masks are narrowed to bands, and values that small inputs reach."""
 
 
 def pytest_addoption(parser):
@@ -116,6 +122,8 @@ def scramble(patch, seed):
         extents = [tiling.cost.elements([axis.extent]) for axis in group.axes]
         sizes = [rng.choice([None, 1, 2, 3, 4, 8, 16, 24]) for _ in extents]
         sizes = tuple(size if size and size < n else None for size, n in zip(sizes, extents))
+        if group.fixed_tiles and rng.random() < 0.7:
+            sizes = tuple(map(group.fixed_tiles.get, group.axes, sizes))
         # A contraction or a scatter on a GPU, which has no axes, cannot be serial.
         parallel = rng.random() < 0.8 or not group.axes
         return tiling.Tiling(group, sizes, parallel, rng.uniform(1, 1.6))
@@ -151,6 +159,11 @@ def scramble(patch, seed):
         patch.setattr(parallel_scans, "_pays", lambda steps, *_: steps > 2)
     if rng.random() < 0.5:
         rewrite_small_products(patch, rng.choice([2, 3, 16]))
+    if rng.random() < 0.5:
+        for (module, limit), value in BANDS.items():
+            patch.setattr(module, limit, value)
+        patch.setattr(bands, "_MIN_BLOCKED_WIDTH", rng.choice([1, 12]))
+        patch.setattr(bands, "_BLOCK_ROWS", (rng.choice([2, 3, 4, 8]),))
 
 
 def rewrite_small_products(patch, block_rows):
