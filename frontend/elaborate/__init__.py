@@ -15,6 +15,7 @@ would give the same answers.
     signature     binds sizes and type variables to the arguments
     expressions   evaluates to `values` in a `scope`, with `arithmetic`, `integers`, `tuples`,
                   `random`, `reads` and `reducers`
-    inference     finds the extents of indices, with `linked_ranges`; `ranges` makes the indices
+    inference     finds the extents of indices, with `linked_ranges`; `ranges` makes the indices,
+                  and `masked_ranges` turns some that data limits into masks
     checks        bounds checks, which travel with values until `assertions` makes them statements
 """

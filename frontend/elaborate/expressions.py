@@ -16,6 +16,7 @@ from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, ShapeError
 from einsmith.frontend.elaborate import arithmetic, integers, random, reads, reducers, tuples
 from einsmith.frontend.elaborate.inference import Ranges, Use, uses_in
+from einsmith.frontend.elaborate.masked_ranges import as_mask
 from einsmith.frontend.elaborate.ranges import SourceIndex, between, up_to
 from einsmith.frontend.elaborate.scope import Scope, integer, require_integer
 from einsmith.frontend.elaborate.values import (
@@ -353,7 +354,7 @@ def _reducer(node: s.Reducer, scope: Scope) -> Scalar:
         if isinstance(items, Scalar) and not isinstance(node.body, s.Name) and not items.static:
             raise indices.binds_nothing(node)
         return tuples.fold(node, as_vector(items, node.span))
-    bound = bind(binders, uses_in([node.body], scope), scope)
+    bound = bind(binders, uses := uses_in([node.body], scope), scope)
     body = scalar(node.body, bound.scope)
     if node.kind in ("max", "min", "argmax", "argmin", "logsumexp"):
         refuse = arithmetic.refuse_complex if node.kind == "logsumexp" else arithmetic.refuse_order
@@ -361,4 +362,8 @@ def _reducer(node: s.Reducer, scope: Scope) -> Scalar:
     if node.rank:
         rank = integer(scalar(node.rank, scope), node.rank.span, "a rank")
         return reducers.ranked(node, bound.all, body, rank, scope)
-    return reducers.reduce(node.kind, bound.all, body)
+    result = reducers.reduce(node.kind, bound.all, body)
+    if len(bound.all) == 1 and bound.all[0].axis.is_ragged and not scope.steps:
+        locals_ = {use.tensor.tensor for use in uses if not use.tensor.is_input}
+        return as_mask(result, bound.all[0], body, locals_)
+    return result

@@ -41,7 +41,7 @@ def elaborate(
     """The program for `op`. Its inputs are the tensors among `arguments`, in their order."""
     inputs = tuple(value for value in arguments.values() if isinstance(value, Tensor))
     values = {
-        name: TensorValue(v, v.dtype, v.shape) if isinstance(v, Tensor) else v
+        name: TensorValue(v, v.dtype, v.shape, is_input=True) if isinstance(v, Tensor) else v
         for name, v in arguments.items()
     }
     frame = Frame(signature.bind(unit, op, values, sizes), [], [], Assertions())

@@ -145,6 +145,8 @@ class TensorValue:
     deferred: Deferred | None = field(default=None, compare=False)
     below_one: bool = False
     """Whether it holds uniform draws."""
+    is_input: bool = False
+    """Whether the caller of the whole program gives it."""
 
     def read(self, indices: tuple[Expr, ...]) -> Scalar:
         axes = range(len(indices)) if self.axes is None else self.axes
