@@ -182,6 +182,10 @@ def _searched(
 def _pays(region: Region) -> bool:
     """Whether windows from data gain over loops that guards end, as those over ragged rows do."""
     band, nests = region.band, region.nests.values()
+    if not band.row and not region.needs_a_column:
+        # A product of gathered rows comes from `group_rows`, and its nest ends at its own limit.
+        if any(i.reads_memory for site, _ in nests for read in site.reads for i in read.args):
+            return False
     if _has_product(region):
         return True
     if not band.row:

@@ -175,9 +175,17 @@ def test_a_softmax_that_is_an_output_keeps_the_nan_of_a_masked_row():
         (SOFTMAX.format("q[i, 0] < k[j, 0]"), TARGET),
         ("y[i, c] = sum(where(j == a[i], q[i, 0], 0) * k[j, c])", TARGET),
         ("y[i] = sum[j](where(abs(i - j) < 3, q[i, 0] * k[j, 0], 1))", TARGET),
+        ("y[c, e] = sum(where(j < n[], q[j, c], 0) * k[a[j], e])", TARGET),
         (SOFTMAX.format("a[i] == a[j]"), Gpu(4)),
     ],
-    ids=["a triangle", "floats", "a lookup", "terms that count", "blocks on a GPU"],
+    ids=[
+        "a triangle",
+        "floats",
+        "a lookup",
+        "terms that count",
+        "gathered rows",
+        "blocks on a GPU",
+    ],
 )
 def test_nothing_is_narrowed(body, target):
     before, after = narrowed(SIGNATURE, body, target)
