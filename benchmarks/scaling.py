@@ -33,7 +33,7 @@ class Case(NamedTuple):
     """For a size."""
     op: str = ""
     """`std.name`, or an op of `masks.ein`, which by default has the case's name."""
-    attributes: tuple[tuple[str, Any], ...] = ()
+    attributes: Callable[[int], dict[str, Any]] = lambda size: {}
     gradient: bool = True
 
 
@@ -55,6 +55,19 @@ def starts(length: int) -> np.ndarray:
     return np.searchsorted(ids := segments(length), ids)
 
 
+def edges(nodes: int) -> list[np.ndarray]:
+    """Four for each node, to nearby ones, so that the caches serve both sizes alike."""
+    source = np.arange(4 * nodes) // 4
+    return [source, (source + np.random.default_rng(1).integers(0, 1000, 4 * nodes)) % nodes]
+
+
+def factors(length: int) -> list[np.ndarray]:
+    """Four segments, of which one has no zero, and the others one, two and many."""
+    x, quarter = 1 + normal(length) / length, length // 4
+    x[[quarter + 1, 2 * quarter + 1, 2 * quarter + 5]] = x[3 * quarter :: 10] = 0
+    return [x, np.arange(5) * quarter]
+
+
 CASES = {
     "window_sum": Case(1_000_000, lambda n: [normal(n)]),
     "nested_windows": Case(26_000, lambda n: [normal(n)]),
@@ -70,6 +83,15 @@ CASES = {
     "ranged_attention": Case(3072, lambda n: [*heads(n), starts(n)]),
     "padded_attention": Case(4096, lambda n: [*heads(n), np.arange(1, 9) * 32]),
     "neighbourhood_attention": Case(128, lambda n: list(normal(3, n, 128, 64))),
+    "edge_scores": Case(200_000, lambda n: [normal(n, 16), *edges(n)]),
+    "segment_products": Case(1_000_000, factors),
+    "random_multinomial": Case(
+        2_000_000,
+        lambda n: [abs(normal(n)), np.array(7)],
+        "std.random_multinomial",
+        lambda n: {"shape": n},
+        gradient=False,
+    ),
 }
 
 
@@ -83,10 +105,10 @@ def measure(name: str, size: int, rounds: int) -> None:
     def step(inputs: list[np.ndarray]) -> float:
         start = clock()
         if case.gradient:
-            y, pull = op.vjp(*inputs, **dict(case.attributes))
+            y, pull = op.vjp(*inputs, **case.attributes(size))
             pull(y)
         else:
-            op(*inputs, **dict(case.attributes))
+            op(*inputs, **case.attributes(size))
         return clock() - start
 
     # A tiny op first loads the compiler, whose memory is not the step's.
