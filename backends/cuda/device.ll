@@ -71,35 +71,108 @@ define linkonce_odr i16 @gpu_f32_to_f16(float %value) alwaysinline {
   ret i16 %bits
 }
 
-define linkonce_odr <4 x i32> @gpu_load_matrices(i8* %row) alwaysinline convergent {
-  %offset = call i32 @shared_offset(i8* %row)
+define linkonce_odr i32 @gpu_pair_to_f16(float %low, float %high) alwaysinline {
+  %word = call i32 asm "cvt.rn.f16x2.f32 $0, $1, $2;", "=r,f,f"(float %high, float %low) readnone nounwind
+  ret i32 %word
+}
+
+define linkonce_odr i32 @gpu_pair_to_bf16(float %low, float %high) alwaysinline {
+  %word = call i32 asm "cvt.rn.bf16x2.f32 $0, $1, $2;", "=r,f,f"(float %high, float %low) readnone nounwind
+  ret i32 %word
+}
+
+define linkonce_odr float @gpu_exp2(float %exponent) alwaysinline {
+  %power = call float asm "ex2.approx.ftz.f32 $0, $1;", "=f,f"(float %exponent) readnone nounwind
+  ret float %power
+}
+
+; Unless `reads`, it stores zeros. Only a copy of 16 bytes may bypass the processor's own cache.
+define linkonce_odr void @gpu_copy(i8* %buffer, i32 %place, i8* %source, i1 %reads, i32 %bytes) alwaysinline {
+  %offset = call i32 @shared_offset(i8* %buffer, i32 %place)
+  %global = addrspacecast i8* %source to i8 addrspace(1)*
+  %flag = zext i1 %reads to i32
+  %whole = icmp eq i32 %bytes, 16
+  br i1 %whole, label %wide, label %narrow
+wide:
+  call void asm sideeffect "{ .reg .pred ignores; setp.eq.u32 ignores, $2, 0;\0A\09cp.async.cg.shared.global [$0], [$1], 16, ignores; }", "r,l,r,~{memory}"(i32 %offset, i8 addrspace(1)* %global, i32 %flag)
+  ret void
+narrow:
+  call void asm sideeffect "{ .reg .pred ignores; setp.eq.u32 ignores, $2, 0;\0A\09cp.async.ca.shared.global [$0], [$1], $3, ignores; }", "r,l,r,n,~{memory}"(i32 %offset, i8 addrspace(1)* %global, i32 %flag, i32 %bytes)
+  ret void
+}
+
+define linkonce_odr void @gpu_commit_copies() alwaysinline {
+  call void asm sideeffect "cp.async.commit_group;", "~{memory}"()
+  ret void
+}
+
+define linkonce_odr void @gpu_await_copies(i32 %pending) alwaysinline {
+  call void asm sideeffect "cp.async.wait_group $0;", "n,~{memory}"(i32 %pending)
+  ret void
+}
+
+define linkonce_odr <4 x i32> @gpu_load_matrices(i8* %buffer, i32 %row) alwaysinline convergent {
+  %offset = call i32 @shared_offset(i8* %buffer, i32 %row)
   %words = call %words asm sideeffect "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,r,~{memory}"(i32 %offset) convergent
   %vector = call <4 x i32> @vector_of_words(%words %words)
   ret <4 x i32> %vector
 }
 
-define linkonce_odr <4 x i32> @gpu_load_matrices_transposed(i8* %row) alwaysinline convergent {
-  %offset = call i32 @shared_offset(i8* %row)
+define linkonce_odr <4 x i32> @gpu_load_matrices_transposed(i8* %buffer, i32 %row) alwaysinline convergent {
+  %offset = call i32 @shared_offset(i8* %buffer, i32 %row)
   %words = call %words asm sideeffect "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,r,~{memory}"(i32 %offset) convergent
   %vector = call <4 x i32> @vector_of_words(%words %words)
   ret <4 x i32> %vector
 }
 
-define linkonce_odr <4 x float> @gpu_multiply_f16(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, float %c0, float %c1, float %c2, float %c3) alwaysinline convergent {
+; Of each two transposed matrices, it gives the even bytes and then the odd ones.
+define linkonce_odr <4 x i32> @gpu_load_bytes_transposed(i8* %buffer, i32 %row) alwaysinline convergent {
+  %offset = call i32 @shared_offset(i8* %buffer, i32 %row)
+  %words = call %words asm sideeffect "{ .reg .b32 m<4>;\0A\09ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {m0, m1, m2, m3}, [$4];\0A\09prmt.b32 $0, m0, m1, 0x6420; prmt.b32 $1, m0, m1, 0x7531; prmt.b32 $2, m2, m3, 0x6420; prmt.b32 $3, m2, m3, 0x7531; }", "=r,=r,=r,=r,r,~{memory}"(i32 %offset) convergent
+  %vector = call <4 x i32> @vector_of_words(%words %words)
+  ret <4 x i32> %vector
+}
+
+define linkonce_odr <4 x float> @gpu_multiply_f16_f16(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, float %c0, float %c1, float %c2, float %c3) alwaysinline convergent {
   %sums = call %sums asm sideeffect "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};", "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, float %c0, float %c1, float %c2, float %c3) convergent
   %vector = call <4 x float> @vector_of_sums(%sums %sums)
   ret <4 x float> %vector
 }
 
-define linkonce_odr <4 x float> @gpu_multiply_bf16(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, float %c0, float %c1, float %c2, float %c3) alwaysinline convergent {
+define linkonce_odr <4 x float> @gpu_multiply_bf16_bf16(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, float %c0, float %c1, float %c2, float %c3) alwaysinline convergent {
   %sums = call %sums asm sideeffect "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};", "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, float %c0, float %c1, float %c2, float %c3) convergent
   %vector = call <4 x float> @vector_of_sums(%sums %sums)
   ret <4 x float> %vector
 }
 
-define internal i32 @shared_offset(i8* %generic) alwaysinline {
-  %shared = addrspacecast i8* %generic to i8 addrspace(3)*
-  %offset = ptrtoint i8 addrspace(3)* %shared to i32
+define linkonce_odr <4 x i32> @gpu_multiply_i8_i8(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, i32 %c0, i32 %c1, i32 %c2, i32 %c3) alwaysinline convergent {
+  %sums = call %words asm sideeffect "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};", "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r,r"(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, i32 %c0, i32 %c1, i32 %c2, i32 %c3) convergent
+  %vector = call <4 x i32> @vector_of_words(%words %sums)
+  ret <4 x i32> %vector
+}
+
+define linkonce_odr <4 x i32> @gpu_multiply_i8_u8(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, i32 %c0, i32 %c1, i32 %c2, i32 %c3) alwaysinline convergent {
+  %sums = call %words asm sideeffect "mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};", "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r,r"(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, i32 %c0, i32 %c1, i32 %c2, i32 %c3) convergent
+  %vector = call <4 x i32> @vector_of_words(%words %sums)
+  ret <4 x i32> %vector
+}
+
+define linkonce_odr <4 x i32> @gpu_multiply_u8_i8(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, i32 %c0, i32 %c1, i32 %c2, i32 %c3) alwaysinline convergent {
+  %sums = call %words asm sideeffect "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};", "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r,r"(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, i32 %c0, i32 %c1, i32 %c2, i32 %c3) convergent
+  %vector = call <4 x i32> @vector_of_words(%words %sums)
+  ret <4 x i32> %vector
+}
+
+define linkonce_odr <4 x i32> @gpu_multiply_u8_u8(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, i32 %c0, i32 %c1, i32 %c2, i32 %c3) alwaysinline convergent {
+  %sums = call %words asm sideeffect "mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};", "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r,r"(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1, i32 %c0, i32 %c1, i32 %c2, i32 %c3) convergent
+  %vector = call <4 x i32> @vector_of_words(%words %sums)
+  ret <4 x i32> %vector
+}
+
+define internal i32 @shared_offset(i8* %buffer, i32 %bytes) alwaysinline {
+  %shared = addrspacecast i8* %buffer to i8 addrspace(3)*
+  %start = ptrtoint i8 addrspace(3)* %shared to i32
+  %offset = add i32 %start, %bytes
   ret i32 %offset
 }
 

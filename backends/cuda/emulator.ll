@@ -1,7 +1,7 @@
 ; A GPU's threads as fibers on x86-64, and the functions of device.ll for them.
 ;
 ; A fiber runs until it gives its reason for stopping: 0 it is done, 1 it waits for its block,
-; 2 it waits for its warp.
+; 2 it waits for its warp, 3 it has misused an asynchronous copy.
 
 module asm ".text"
 module asm "switch_fiber:"
@@ -34,6 +34,12 @@ declare void @llvm.x86.sse.ldmxcsr(ptr)
 @fibers = global [1024 x ptr] zeroinitializer
 @offers = global [32 x [8 x i32]] zeroinitializer, align 8
 
+; A copy in flight: its target, its size, how many groups have been committed since, and its bytes.
+%copy = type { ptr, i32, i32, [16 x i8] }
+; A thread's copies in flight, oldest first, after their number.
+%queue = type { i32, [128 x %copy] }
+@queues = global [1024 x %queue] zeroinitializer
+
 define internal void @stop(i64 %reason) {
   %thread = load i64, ptr @thread
   %own = getelementptr ptr, ptr @fibers, i64 %thread
@@ -47,7 +53,11 @@ define internal void @fiber() {
   %arguments = load ptr, ptr @arguments
   %count = load i64, ptr @count
   call void @call_with(ptr %entry, ptr %arguments, i64 %count)
-  call void @stop(i64 0)
+  %queue = call ptr @queue()
+  %pending = load i32, ptr %queue
+  %abandoned = icmp ne i32 %pending, 0
+  %reason = select i1 %abandoned, i64 3, i64 0
+  call void @stop(i64 %reason)
   unreachable
 }
 
@@ -110,8 +120,8 @@ done:
   ret i64 %reasons
 }
 
-; Gives whether the threads diverged.
-define internal i1 @run_block(i64 %threads, i64 %reversed, ptr %stacks, i64 %stack_bytes) {
+; Gives a bit for each reason with which a thread stopped, once they do not all wait for the block.
+define internal i64 @run_block(i64 %threads, i64 %reversed, ptr %stacks, i64 %stack_bytes) {
 start:
   %warps = udiv i64 %threads, 32
   br label %create
@@ -125,6 +135,8 @@ create:
   %frame = call ptr @new_fiber(ptr %top)
   %own = getelementptr ptr, ptr @fibers, i64 %t
   store ptr %frame, ptr %own
+  %queue = getelementptr %queue, ptr @queues, i64 %t
+  store i32 0, ptr %queue
   %creating = icmp slt i64 %t.next, %threads
   br i1 %creating, label %create, label %run
 run:
@@ -140,10 +152,10 @@ met:
   %again = icmp eq i64 %reasons, 2
   br i1 %again, label %run, label %done
 done:
-  %diverged = icmp ne i64 %reasons, 1
-  ret i1 %diverged
+  ret i64 %reasons
 }
 
+; Gives the reasons of the last block that ran, which are 1 if all is well.
 define i64 @run_grid(i64 %blocks, i64 %threads, i64 %reversed, ptr %shared, i64 %shared_bytes,
                      ptr %stacks, i64 %stack_bytes) {
 start:
@@ -159,16 +171,16 @@ run:
   %block = call i64 @in_order(i64 %n, i64 %blocks, i64 %reversed)
   store i64 %block, ptr @block
   call void @llvm.memset.p0.i64(ptr %shared, i8 -1, i64 %shared_bytes, i1 false)
-  %diverged = call i1 @run_block(i64 %threads, i64 %reversed, ptr %stacks, i64 %stack_bytes)
-  br i1 %diverged, label %done, label %ran
+  %reasons = call i64 @run_block(i64 %threads, i64 %reversed, ptr %stacks, i64 %stack_bytes)
+  %failed = icmp ne i64 %reasons, 1
+  br i1 %failed, label %done, label %ran
 ran:
   %next = add i64 %n, 1
   %more = icmp slt i64 %next, %blocks
   br i1 %more, label %run, label %done
 done:
   call void @llvm.x86.sse.ldmxcsr(ptr %mode)
-  %status = zext i1 %diverged to i64
-  ret i64 %status
+  ret i64 %reasons
 }
 
 define i32 @gpu_thread() {
@@ -239,6 +251,123 @@ define i16 @gpu_f32_to_f16(float %value) "target-features"="+f16c" {
   ret i16 %bits
 }
 
+define i32 @gpu_pair_to_f16(float %low, float %high) {
+  %first = call i16 @gpu_f32_to_f16(float %low)
+  %second = call i16 @gpu_f32_to_f16(float %high)
+  %one = insertelement <2 x i16> poison, i16 %first, i32 0
+  %both = insertelement <2 x i16> %one, i16 %second, i32 1
+  %word = bitcast <2 x i16> %both to i32
+  ret i32 %word
+}
+
+; To nearest, with ties to even. Every NaN becomes the same one, as on a GPU.
+define i32 @gpu_pair_to_bf16(float %low, float %high) {
+  %one = insertelement <2 x float> poison, float %low, i32 0
+  %both = insertelement <2 x float> %one, float %high, i32 1
+  %bits = bitcast <2 x float> %both to <2 x i32>
+  %kept = lshr <2 x i32> %bits, <i32 16, i32 16>
+  %odd = and <2 x i32> %kept, <i32 1, i32 1>
+  %half = add <2 x i32> %odd, <i32 32767, i32 32767>
+  %raised = add <2 x i32> %bits, %half
+  %nearest = lshr <2 x i32> %raised, <i32 16, i32 16>
+  %nan = fcmp uno <2 x float> %both, %both
+  %chosen = select <2 x i1> %nan, <2 x i32> <i32 32767, i32 32767>, <2 x i32> %nearest
+  %halves = trunc <2 x i32> %chosen to <2 x i16>
+  %word = bitcast <2 x i16> %halves to i32
+  ret i32 %word
+}
+
+; This is more accurate than a GPU's, whose bits are not documented.
+define float @gpu_exp2(float %exponent) {
+  %power = call float @llvm.exp2.f32(float %exponent)
+  ret float %power
+}
+
+; An asynchronous copy may land at any time from its start to its wait. Here it poisons its target
+; at the start, and lands at the wait, so that a read anywhere between the two is wrong.
+
+define internal ptr @queue() {
+  %thread = load i64, ptr @thread
+  %queue = getelementptr %queue, ptr @queues, i64 %thread
+  ret ptr %queue
+}
+
+define void @gpu_copy(ptr %buffer, i32 %place, ptr %source, i1 %reads, i32 %bytes) {
+start:
+  %target = getelementptr i8, ptr %buffer, i32 %place
+  %queue = call ptr @queue()
+  %count = load i32, ptr %queue
+  %full = icmp eq i32 %count, 128
+  %to = ptrtoint ptr %target to i32
+  %from = ptrtoint ptr %source to i32
+  %either = or i32 %to, %from
+  %rest = urem i32 %either, %bytes
+  %misaligned = icmp ne i32 %rest, 0
+  %wrong = or i1 %full, %misaligned
+  br i1 %wrong, label %refuse, label %enqueue
+refuse:
+  call void @stop(i64 3)
+  unreachable
+enqueue:
+  %more = add i32 %count, 1
+  store i32 %more, ptr %queue
+  %copy = getelementptr %queue, ptr %queue, i32 0, i32 1, i32 %count
+  %aimed = insertvalue %copy zeroinitializer, ptr %target, 0
+  %sized = insertvalue %copy %aimed, i32 %bytes, 1
+  store %copy %sized, ptr %copy
+  %data = getelementptr %copy, ptr %copy, i32 0, i32 3
+  %read = select i1 %reads, i32 %bytes, i32 0
+  call void @llvm.memcpy.p0.p0.i32(ptr %data, ptr %source, i32 %read, i1 false)
+  call void @llvm.memset.p0.i32(ptr %target, i8 -1, i32 %bytes, i1 false)
+  ret void
+}
+
+; Adds `commits` to the age of each copy, and then lands those that are older than `pending`.
+define internal void @age_copies(i32 %commits, i32 %pending) {
+start:
+  %queue = call ptr @queue()
+  %count = load i32, ptr %queue
+  br label %test
+test:
+  %n = phi i32 [0, %start], [%next, %land], [%next, %keep]
+  %kept = phi i32 [0, %start], [%kept, %land], [%kept.next, %keep]
+  %more = icmp slt i32 %n, %count
+  br i1 %more, label %look, label %done
+look:
+  %next = add i32 %n, 1
+  %copy = getelementptr %queue, ptr %queue, i32 0, i32 1, i32 %n
+  %old = load %copy, ptr %copy
+  %before = extractvalue %copy %old, 2
+  %age = add i32 %before, %commits
+  %due = icmp ugt i32 %age, %pending
+  br i1 %due, label %land, label %keep
+land:
+  %target = extractvalue %copy %old, 0
+  %bytes = extractvalue %copy %old, 1
+  %data = getelementptr %copy, ptr %copy, i32 0, i32 3
+  call void @llvm.memcpy.p0.p0.i32(ptr %target, ptr %data, i32 %bytes, i1 false)
+  br label %test
+keep:
+  %aged = insertvalue %copy %old, i32 %age, 2
+  %place = getelementptr %queue, ptr %queue, i32 0, i32 1, i32 %kept
+  store %copy %aged, ptr %place
+  %kept.next = add i32 %kept, 1
+  br label %test
+done:
+  store i32 %kept, ptr %queue
+  ret void
+}
+
+define void @gpu_commit_copies() {
+  call void @age_copies(i32 1, i32 -1)
+  ret void
+}
+
+define void @gpu_await_copies(i32 %pending) {
+  call void @age_copies(i32 0, i32 %pending)
+  ret void
+}
+
 ; In a collective each lane leaves its offer, waits, takes from the others', and waits again.
 
 define internal i32 @lane() {
@@ -266,8 +395,9 @@ define i32 @gpu_shuffle(i32 %word, i32 %distance) {
 
 ; Lane 8 m + r offers row r of matrix m. Lane 4 g + t gets elements 2 t and 2 t + 1 of each
 ; matrix's row g, or if transposed of its column g.
-define internal <4 x i32> @load_matrices(ptr %address, i1 %transposed) {
+define internal <4 x i32> @load_matrices(ptr %buffer, i32 %bytes, i1 %transposed) {
 start:
+  %address = getelementptr i8, ptr %buffer, i32 %bytes
   %lane = call i32 @lane()
   %own = call ptr @offer(i32 %lane)
   store ptr %address, ptr %own
@@ -300,14 +430,38 @@ done:
   ret <4 x i32> %words
 }
 
-define <4 x i32> @gpu_load_matrices(ptr %row) {
-  %words = call <4 x i32> @load_matrices(ptr %row, i1 false)
+define <4 x i32> @gpu_load_matrices(ptr %buffer, i32 %row) {
+  %words = call <4 x i32> @load_matrices(ptr %buffer, i32 %row, i1 false)
   ret <4 x i32> %words
 }
 
-define <4 x i32> @gpu_load_matrices_transposed(ptr %row) {
-  %words = call <4 x i32> @load_matrices(ptr %row, i1 true)
+define <4 x i32> @gpu_load_matrices_transposed(ptr %buffer, i32 %row) {
+  %words = call <4 x i32> @load_matrices(ptr %buffer, i32 %row, i1 true)
   ret <4 x i32> %words
+}
+
+define <4 x i32> @gpu_load_bytes_transposed(ptr %buffer, i32 %row) {
+  %words = call <4 x i32> @load_matrices(ptr %buffer, i32 %row, i1 true)
+  %bytes = bitcast <4 x i32> %words to <16 x i8>
+  %parted = shufflevector <16 x i8> %bytes, <16 x i8> poison,
+            <16 x i32> <i32 0, i32 2, i32 4, i32 6, i32 1, i32 3, i32 5, i32 7,
+                        i32 8, i32 10, i32 12, i32 14, i32 9, i32 11, i32 13, i32 15>
+  %result = bitcast <16 x i8> %parted to <4 x i32>
+  ret <4 x i32> %result
+}
+
+define internal void @offer_operands(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1) {
+  %lane = call i32 @lane()
+  %own = call ptr @offer(i32 %lane)
+  %w0 = insertelement <6 x i32> poison, i32 %a0, i32 0
+  %w1 = insertelement <6 x i32> %w0, i32 %a1, i32 1
+  %w2 = insertelement <6 x i32> %w1, i32 %a2, i32 2
+  %w3 = insertelement <6 x i32> %w2, i32 %a3, i32 3
+  %w4 = insertelement <6 x i32> %w3, i32 %b0, i32 4
+  %w5 = insertelement <6 x i32> %w4, i32 %b1, i32 5
+  store <6 x i32> %w5, ptr %own, align 4
+  call void @stop(i64 2)
+  ret void
 }
 
 ; Term k of a line. Lanes 4 line to 4 line + 3 hold it, two terms each, the first eight in one
@@ -336,16 +490,8 @@ define internal float @term(i32 %line, i32 %k, i32 %register, i32 %step, i1 %bra
 define internal <4 x float> @multiply(i1 %brain, i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
                                       float %c0, float %c1, float %c2, float %c3) {
 start:
+  call void @offer_operands(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1)
   %lane = call i32 @lane()
-  %own = call ptr @offer(i32 %lane)
-  %w0 = insertelement <6 x i32> poison, i32 %a0, i32 0
-  %w1 = insertelement <6 x i32> %w0, i32 %a1, i32 1
-  %w2 = insertelement <6 x i32> %w1, i32 %a2, i32 2
-  %w3 = insertelement <6 x i32> %w2, i32 %a3, i32 3
-  %w4 = insertelement <6 x i32> %w3, i32 %b0, i32 4
-  %w5 = insertelement <6 x i32> %w4, i32 %b1, i32 5
-  store <6 x i32> %w5, ptr %own, align 4
-  call void @stop(i64 2)
   %s0 = insertelement <4 x float> poison, float %c0, i32 0
   %s1 = insertelement <4 x float> %s0, float %c1, i32 1
   %s2 = insertelement <4 x float> %s1, float %c2, i32 2
@@ -378,16 +524,99 @@ done:
   ret <4 x float> %added
 }
 
-define <4 x float> @gpu_multiply_f16(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
+define <4 x float> @gpu_multiply_f16_f16(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
                                      float %c0, float %c1, float %c2, float %c3) {
   %sums = call <4 x float> @multiply(i1 false, i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
                                      float %c0, float %c1, float %c2, float %c3)
   ret <4 x float> %sums
 }
 
-define <4 x float> @gpu_multiply_bf16(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
+define <4 x float> @gpu_multiply_bf16_bf16(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
                                       float %c0, float %c1, float %c2, float %c3) {
   %sums = call <4 x float> @multiply(i1 true, i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
                                      float %c0, float %c1, float %c2, float %c3)
   ret <4 x float> %sums
+}
+
+; As `term`, but each lane holds four bytes of the first sixteen terms and of the rest.
+define internal i32 @byte_term(i32 %line, i32 %k, i32 %register, i32 %step, i1 %signed) {
+  %first = shl i32 %line, 2
+  %fours = lshr i32 %k, 2
+  %t = and i32 %fours, 3
+  %lane = add i32 %first, %t
+  %offer = call ptr @offer(i32 %lane)
+  %late = lshr i32 %k, 4
+  %later = mul i32 %late, %step
+  %word = add i32 %register, %later
+  %part = and i32 %k, 3
+  %place = getelementptr [4 x i8], ptr %offer, i32 %word, i32 %part
+  %byte = load i8, ptr %place
+  %with_sign = sext i8 %byte to i32
+  %without = zext i8 %byte to i32
+  %value = select i1 %signed, i32 %with_sign, i32 %without
+  ret i32 %value
+}
+
+; The sums are held as in `multiply`, and wrap.
+define internal <4 x i32> @multiply_bytes(i1 %signed_a, i1 %signed_b, i32 %c0, i32 %c1, i32 %c2, i32 %c3) {
+start:
+  %lane = call i32 @lane()
+  %s0 = insertelement <4 x i32> poison, i32 %c0, i32 0
+  %s1 = insertelement <4 x i32> %s0, i32 %c1, i32 1
+  %s2 = insertelement <4 x i32> %s1, i32 %c2, i32 2
+  %s3 = insertelement <4 x i32> %s2, i32 %c3, i32 3
+  %g = lshr i32 %lane, 2
+  %t = and i32 %lane, 3
+  %even = shl i32 %t, 1
+  %odd = add i32 %even, 1
+  br label %add
+add:
+  %k = phi i32 [0, %start], [%next, %add]
+  %sums = phi <4 x i32> [%s3, %start], [%added, %add]
+  %upper = call i32 @byte_term(i32 %g, i32 %k, i32 0, i32 2, i1 %signed_a)
+  %lower = call i32 @byte_term(i32 %g, i32 %k, i32 1, i32 2, i1 %signed_a)
+  %left = call i32 @byte_term(i32 %even, i32 %k, i32 4, i32 1, i1 %signed_b)
+  %right = call i32 @byte_term(i32 %odd, i32 %k, i32 4, i32 1, i1 %signed_b)
+  %r0 = insertelement <2 x i32> poison, i32 %upper, i32 0
+  %r1 = insertelement <2 x i32> %r0, i32 %lower, i32 1
+  %k0 = insertelement <2 x i32> poison, i32 %left, i32 0
+  %k1 = insertelement <2 x i32> %k0, i32 %right, i32 1
+  %rows = shufflevector <2 x i32> %r1, <2 x i32> poison, <4 x i32> <i32 0, i32 0, i32 1, i32 1>
+  %columns = shufflevector <2 x i32> %k1, <2 x i32> poison, <4 x i32> <i32 0, i32 1, i32 0, i32 1>
+  %products = mul <4 x i32> %rows, %columns
+  %added = add <4 x i32> %sums, %products
+  %next = add i32 %k, 1
+  %more = icmp slt i32 %next, 32
+  br i1 %more, label %add, label %done
+done:
+  call void @stop(i64 2)
+  ret <4 x i32> %added
+}
+
+define <4 x i32> @gpu_multiply_i8_i8(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
+                                     i32 %c0, i32 %c1, i32 %c2, i32 %c3) {
+  call void @offer_operands(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1)
+  %sums = call <4 x i32> @multiply_bytes(i1 true, i1 true, i32 %c0, i32 %c1, i32 %c2, i32 %c3)
+  ret <4 x i32> %sums
+}
+
+define <4 x i32> @gpu_multiply_i8_u8(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
+                                     i32 %c0, i32 %c1, i32 %c2, i32 %c3) {
+  call void @offer_operands(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1)
+  %sums = call <4 x i32> @multiply_bytes(i1 true, i1 false, i32 %c0, i32 %c1, i32 %c2, i32 %c3)
+  ret <4 x i32> %sums
+}
+
+define <4 x i32> @gpu_multiply_u8_i8(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
+                                     i32 %c0, i32 %c1, i32 %c2, i32 %c3) {
+  call void @offer_operands(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1)
+  %sums = call <4 x i32> @multiply_bytes(i1 false, i1 true, i32 %c0, i32 %c1, i32 %c2, i32 %c3)
+  ret <4 x i32> %sums
+}
+
+define <4 x i32> @gpu_multiply_u8_u8(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1,
+                                     i32 %c0, i32 %c1, i32 %c2, i32 %c3) {
+  call void @offer_operands(i32 %a0, i32 %a1, i32 %a2, i32 %a3, i32 %b0, i32 %b1)
+  %sums = call <4 x i32> @multiply_bytes(i1 false, i1 false, i32 %c0, i32 %c1, i32 %c2, i32 %c3)
+  ret <4 x i32> %sums
 }

@@ -2,7 +2,8 @@
 
 It runs the very LLVM IR that libNVVM is given, so it tests all but the PTX. A warp runs alone
 from one barrier to the next, and new memory is poisoned, so that a missing barrier gives a wrong
-result in at least one of the two orders of threads.
+result in at least one of the two orders of threads. An asynchronous copy poisons its target until
+it is awaited, so that a read which comes too early, or too late for what was there, does too.
 """
 
 from __future__ import annotations
@@ -41,6 +42,8 @@ _CALLEE_PAGES, _PAGE = 8, 4096
 _ALIGNMENT = 256
 _POISON = 0xFF
 """NaN as a float of any size."""
+_DONE, _MISUSED_COPY = 1 << 0, 1 << 3
+"""Bits for the reasons that emulator.ll lists."""
 
 
 def build(job: Job) -> Executable:
@@ -130,7 +133,7 @@ class Emulator:
         stack_bytes = (-(-frame // _PAGE) + _CALLEE_PAGES) * _PAGE
         if self._stacks.size < entry.threads * stack_bytes:
             self._stacks = np.empty(entry.threads * stack_bytes, np.uint8)
-        diverged = self._run(
+        reasons = self._run(
             blocks,
             entry.threads,
             _ORDERS.index(order),
@@ -139,7 +142,9 @@ class Emulator:
             self._stacks.ctypes.data,
             stack_bytes,
         )
-        if diverged:
+        if reasons & _MISUSED_COPY:
+            raise BackendError("an asynchronous copy was misaligned, or was never awaited")
+        if reasons != _DONE:
             raise BackendError("the threads of a block did not all reach a barrier or a shuffle")
 
 

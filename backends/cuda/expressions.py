@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -28,12 +29,13 @@ from einsmith.backends.llvm.code import (
     register_type,
     width,
 )
-from einsmith.backends.llvm.expressions import Expressions
+from einsmith.backends.llvm.expressions import Emitted, Expressions
 from einsmith.backends.llvm.failures import Sites
 from einsmith.backends.llvm.maths import LIBM
-from einsmith.frontend.ir import rewrite
-from einsmith.frontend.ir.dtypes import F16, F32, DType
-from einsmith.frontend.ir.nodes import MAX_RAGGED_EXTENT, ZERO, Expr, Interval
+from einsmith.backends.llvm.maths.floats import LN2, rounded_and_rest
+from einsmith.frontend.ir import build, rewrite
+from einsmith.frontend.ir.dtypes import BF16, F16, F32, DType
+from einsmith.frontend.ir.nodes import MAX_RAGGED_EXTENT, ZERO, Apply, Const, Expr, Interval
 from einsmith.frontend.ir.sites import Site
 from einsmith.lowering.loop_ir.loops import (
     BARRIER,
@@ -48,8 +50,10 @@ from einsmith.lowering.loop_ir.loops import (
 from einsmith.lowering.target import Gpu
 
 LIBDEVICE = (*LIBM, "fabs", "floor", "ceil", "rint", "sqrt")
-_CONVERGENT = ("gpu_barrier", "gpu_shuffle", "gpu_load_matrices", "gpu_multiply")
+_CONVERGENT = ("gpu_barrier", "gpu_shuffle", "gpu_load", "gpu_multiply")
 """The calls that threads must make together, so that LLVM may not move them into a branch."""
+_MAX_EXP_ARGUMENT = 88.72283
+"""The greatest `f32` whose exponential is finite."""
 _LONG_LOOP = MAX_RAGGED_EXTENT // 2**12
 """A loop that can be this long comes from a range without a bound, perhaps cut into tiles."""
 
@@ -173,30 +177,58 @@ class GpuExpressions(Expressions):
     def cast(
         self, value: Value, source: DType, target: DType, bounds: Interval | None = None
     ) -> Value:
-        if {source, target} != {F16, F32}:
-            return super().cast(value, source, target, bounds)
-        code, lanes = self.code, range(width(value))
-        name, result = f"gpu_{source}_to_{target}", register_type(target)
-        return code.vector([code.call(name, result, code.lane(value, n)) for n in lanes])
+        code, lanes = self.code, [self.code.lane(value, n) for n in range(width(value))]
+        # The instructions for pairs, and any for `bf16`, came with the matrix units.
+        if source is F32 and target in (F16, BF16) and self._gpu.matrix_units:
+            pairs = zip(lanes[::2], [*lanes[1::2], lanes[-1]])
+            words = [code.call(f"gpu_pair_to_{target}", I32, *pair) for pair in pairs]
+            return memory.unpacked(code, words, 16, len(lanes))
+        if {source, target} == {F16, F32}:
+            name, result = f"gpu_{source}_to_{target}", register_type(target)
+            return code.vector([code.call(name, result, lane) for lane in lanes])
+        return super().cast(value, source, target, bounds)
+
+    def _apply(self, e: Apply) -> Value:
+        if e.op != "exp" or e.dtype is not F32:
+            return super()._apply(e)
+        # `ex2` takes `x / ln 2` rounded, which for a large `x` is wrong by many ulps of the result.
+        # What the rounding lost is put back with fused multiply-adds, as `exp(lost) = 1 + lost`.
+        code, x = self.code, Emitted(self(e.args[0]), F32)
+        exponent = Emitted(self(x * (1 / math.log(2))), F32)
+        lanes = (code.lane(exponent.value, n) for n in range(width(x.value)))
+        power = Emitted(code.vector([code.call("gpu_exp2", n.type, n) for n in lanes]), F32)
+        high, low = rounded_and_rest(LN2, F32)
+        lost = exponent * -low + (exponent * -high + x)
+        is_finite = build.apply("abs", x) <= _MAX_EXP_ARGUMENT
+        return self(build.select(is_finite, power * lost + power, power))
 
     def collective(self, statement: Collective) -> list[Value]:
-        code, name, operands = self.code, f"gpu_{statement.op}", statement.operands
-        if statement.op == "barrier":
-            code.call(name, ir.VoidType())
+        code, name, results = self.code, f"gpu_{statement.op}", statement.results
+        match statement.op, statement.operands:
+            case "shuffle", (sent, distance):
+                value, bits = self(sent), I32(self(distance).constant)
+                lanes = (code.lane(value, n) for n in range(width(value)))
+                return [code.vector([self._shuffled(x, bits) for x in lanes])]
+            case "copy", (Load() as target, Load() as source, Const(size)):
+                pointer = code.b.gep(self.pointers[source.buffer], [self(source.offset)])
+                start = code.b.bitcast(pointer, I8.as_pointer())
+                args = [*self._on_chip(target), start, self(source.guard), I32(size)]
+            case "await_copies", (Const(groups),):
+                args = [I32(groups)]
+            case _, (Load() as place,):
+                args = self._on_chip(place)
+            case _, operands:
+                args = [self(operand) for operand in operands]
+        if not results:
+            code.call(name, ir.VoidType(), *args)
             return []
-        if statement.op == "shuffle":
-            value, distance = map(self, operands)
-            lanes = (code.lane(value, n) for n in range(width(value)))
-            return [code.vector([self._shuffled(x, I32(distance.constant)) for x in lanes])]
-        if isinstance(place := operands[0], Load):
-            pointer = code.b.gep(self.pointers[place.buffer], [self(place.offset)])
-            args = [code.b.bitcast(pointer, I8.as_pointer())]
-        else:
-            args = [self(operand) for operand in operands]
-        results = code.call(
-            name, ir.VectorType(register_type(statement.results[0].dtype), 4), *args
-        )
-        return [code.lane(results, n) for n in range(4)]
+        vector = code.call(name, ir.VectorType(register_type(results[0].dtype), 4), *args)
+        return [code.lane(vector, n) for n in range(4)]
+
+    def _on_chip(self, place: Load) -> list[Value]:
+        """A buffer in shared memory, and an offset in bytes. Addresses there have 32 bits."""
+        start = self.code.b.bitcast(self.pointers[place.buffer], I8.as_pointer())
+        return [start, self.code.b.trunc(self(place.offset * place.dtype.size), I32)]
 
     def _shuffled(self, value: Value, distance: Value) -> Value:
         """A shuffle moves 32 bits, so other types are split or extended."""

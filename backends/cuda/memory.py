@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from llvmlite import ir
 
@@ -14,20 +15,35 @@ from einsmith.backends.llvm.code import I8, I32, I64, Code, Value, like, mangled
 def _words(at: Address) -> int:
     """How many 32-bit words to pack the lanes into, or 0 to leave them as they are.
 
-    NVVM moves at most four elements at once, so eight `f16`s travel as four words.
+    NVVM moves at most four elements at once, and gives each a register of its own.
     """
-    return at.lanes * at.size // 4 if at.size < 4 and at.lanes > 4 and at.alignment >= 4 else 0
+    return at.lanes * at.size // 4 if at.size < 4 <= at.alignment else 0
 
 
-def _load_wide(code: Code, at: Address) -> Value:
-    b, pointer = code.b, at.span(code, 0, at.lanes)
-    if not (count := _words(at)):
-        return b.load(pointer, align=at.alignment)
-    words = b.load(b.bitcast(pointer, shaped(I32, count).as_pointer()), align=at.alignment)
-    per_word, bits = 4 // at.size, 8 * at.size
-    places = (divmod(n, per_word) for n in range(at.lanes))
-    lanes = (b.lshr(code.lane(words, word), I32(part * bits)) for word, part in places)
-    return code.vector([code.resized(lane, bits, False) for lane in lanes])
+def unpacked(code: Code, words: Sequence[Value], bits: int, lanes: int) -> Value:
+    """The first `lanes` numbers of `bits` bits in `words`, from the lowest bits up."""
+    places = (divmod(n * bits, 32) for n in range(lanes))
+    parts = (code.b.lshr(words[word], I32(shift)) for word, shift in places)
+    return code.vector([code.resized(part, bits, False) for part in parts])
+
+
+def _load_wide(code: Code, at: Address, mask: Value | None = None) -> Value:
+    b, pointer, count = code.b, at.span(code, 0, at.lanes), _words(at)
+    at = replace(at, alignment=max(at.size, at.alignment))
+    if count:
+        pointer = b.bitcast(pointer, shaped(I32, count).as_pointer())
+    if mask is None:
+        value = b.load(pointer, align=at.alignment)
+    else:
+        before = b.block
+        with b.if_then(mask):
+            loaded, inside = b.load(pointer, align=at.alignment), b.block
+        value = b.phi(loaded.type)
+        value.add_incoming(like(loaded, 0), before)
+        value.add_incoming(loaded, inside)
+    if not count:
+        return value
+    return unpacked(code, [code.lane(value, n) for n in range(count)], 8 * at.size, at.lanes)
 
 
 def _store_wide(code: Code, at: Address, value: Value) -> None:
@@ -43,17 +59,9 @@ def _store_wide(code: Code, at: Address, value: Value) -> None:
 
 
 def load(code: Code, at: Address, mask: Value | None) -> Value:
-    if at.alignment <= at.size or (mask is not None and width(mask) > 1):
+    if (at.lanes > 1 and at.alignment <= at.size) or (mask is not None and width(mask) > 1):
         return gather(code, at, mask)
-    if mask is None:
-        return _load_wide(code, at)
-    b, before = code.b, code.b.block
-    with b.if_then(mask):
-        value, inside = _load_wide(code, at), b.block
-    merged = b.phi(value.type)
-    merged.add_incoming(like(value, 0), before)
-    merged.add_incoming(value, inside)
-    return merged
+    return _load_wide(code, at, mask)
 
 
 def store(

@@ -8,7 +8,8 @@
 
 It takes the body of a thread block that is correct as it is, with a barrier after every nest. A
 barrier stays if something since the last one that stayed conflicts with what comes before the next.
-Offsets are not compared, so any two accesses to one buffer conflict if either is a store.
+Offsets are not compared, so any two accesses to one buffer conflict if either is a store. It does
+not follow asynchronous copies, so a product places its own barriers.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from einsmith.frontend.ir import algebra, build, rewrite
-from einsmith.frontend.ir.nodes import ZERO, Expr, Var
+from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Var
 from einsmith.lowering import cost
 from einsmith.lowering.gpu.thread_block import ThreadBlock, distribute, power_of_two_below
 from einsmith.lowering.gpu.thread_mapping import ThreadMapping, aligned_width, quotient
@@ -37,12 +37,12 @@ def elementwise(nest: Nest, thread_block: ThreadBlock) -> Block:
     return block
 
 
-def across_blocks(nest: Nest, target: Gpu) -> list[Kernel]:
-    """The whole nest, by as many blocks as it fills."""
+def across_blocks(nest: Nest, target: Gpu, runs: Expr = TRUE) -> list[Kernel]:
+    """The whole nest, by as many blocks as it fills, in the calls in which `runs` holds."""
     thread_block, kernels = ThreadBlock(target, _THREADS), []
     for piece, mapping in _main_and_tail(nest, thread_block):
         size = thread_block.size * (1 if piece.ragged else _LOADS_IN_FLIGHT)
-        task = Var("task", algebra.ceildiv(mapping.count, size))
+        task = Var("task", build.where(runs, algebra.ceildiv(mapping.count, size)))
         start = task.value * size
         count = build.minimum(mapping.count - start, size)
         body = _loops(piece, mapping, start, count, thread_block)
@@ -50,8 +50,14 @@ def across_blocks(nest: Nest, target: Gpu) -> list[Kernel]:
     return kernels
 
 
+def elementwise_lanes(nest: Nest, thread_block: ThreadBlock) -> int:
+    """The width of the vectors that `elementwise` would use."""
+    (_, mapping), *_ = _main_and_tail(nest, thread_block)
+    return mapping.lane.width
+
+
 def _main_and_tail(nest: Nest, thread_block: ThreadBlock) -> list[tuple[Nest, ThreadMapping]]:
-    """The part that whole vectors mapping, then what is left."""
+    """The part that whole vectors cover, then what is left."""
     per_thread = cost.points(nest.kept) / thread_block.size
     nest = flattened(nest)
     bounded = [axis for axis in nest.kept if not axis.is_ragged]

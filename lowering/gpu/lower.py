@@ -70,9 +70,9 @@ class GpuBuilder(KernelBuilder[Gpu]):
     def _product(self, found: reuse.Reuse) -> GroupCode:
         product = Product(found, self.views, self.target, self.program.outputs[0].dtype)
         if (split := product.split()) is None:
-            return GroupCode([product.kernel(self._sink_of(found.stage))])
+            return GroupCode(product.kernels(self._sink_of(found.stage)))
         partial, combiner = split
-        return GroupCode([product.kernel(Sink(self.view(partial), TRUE))], combiners=[combiner])
+        return GroupCode(product.kernels(Sink(self.view(partial), TRUE)), combiners=[combiner])
 
 
 class _Worker(ThreadBlock):

@@ -52,51 +52,50 @@ class TileRange:
         return dict(zip(self.axes, indices)), first + lane.value < self.count
 
 
+def runs_along_terms(operand: Expr, side: Var, term: Var) -> bool:
+    """Adjacent lanes and threads copy along the axis with the shorter stride."""
+    loads = loops.loads(operand)
+    return side not in operand.free or (
+        term in operand.free and vectors.reach(term, loads) < vectors.reach(side, loads)
+    )
+
+
+def share_of_tile(
+    positions: int, terms: int, along_terms: bool, lane: Lane, thread_block: ThreadBlock
+) -> list[tuple[Expr, Expr]]:
+    """The position and the term of each vector in this thread's cyclic share of a tile."""
+    per_line = (terms if along_terms else positions) // lane.width
+    firsts = range(0, positions * terms // lane.width, thread_block.size)
+    numbers = [first + thread_block.thread for first in firsts]
+    places = [(n // per_line, n % per_line * lane.width) for n in numbers]
+    return places if along_terms else [place[::-1] for place in places]
+
+
 class Panel:
     """Two slots, each for a tile of `operand` along `side`, the rows or columns, and the terms.
 
-    A row of a slot holds one term, unless the panel is `transposed`: then it holds all the terms of
-    one position. Matrix units can load either layout, so for them the panel keeps the operand's.
+    A row of a slot holds one term.
     """
 
     def __init__(
-        self,
-        operand: Expr,
-        side: TileRange,
-        terms: TileRange,
-        thread_block: ThreadBlock,
-        may_transpose: bool,
+        self, operand: Expr, side: TileRange, terms: TileRange, thread_block: ThreadBlock
     ) -> None:
         self.operand, self.side = operand, side
-        loads = loops.loads(operand)
-        side_axis, term_axis = side.axes[-1], terms.axes[-1]
-        # Adjacent lanes and threads copy along the axis with the shorter stride.
-        self._along_terms = side_axis not in operand.free or (
-            term_axis in operand.free
-            and vectors.reach(term_axis, loads) < vectors.reach(side_axis, loads)
-        )
-        self.transposed = may_transpose and self._along_terms
-
-        height, width = (side.size, terms.size) if self.transposed else (terms.size, side.size)
-        self._pitch = width + _PADDING_BYTES // operand.dtype.size
-        self._slot_size = height * self._pitch
+        self._along_terms = runs_along_terms(operand, side.axes[-1], terms.axes[-1])
+        self._pitch = side.size + _PADDING_BYTES // operand.dtype.size
+        self._slot_size = terms.size * self._pitch
         self._buffer = thread_block.scratch("panel", operand.dtype, 2 * self._slot_size)
 
-        contiguous = terms if self._along_terms else side
+        axis = (terms if self._along_terms else side).axes[-1]
         per_thread = side.size * terms.size // thread_block.size
-        lanes = whole_width(loads, contiguous.axes[-1], thread_block.target, per_thread)
-        self._lane = Lane(lanes)
-        count = per_thread // lanes
-        self._registers = [Local("next", operand.dtype, self._lane) for _ in range(count)]
-        # The vectors of a tile are distributed cyclically. A place is a position and a term.
-        per_line = contiguous.size // lanes
-        numbers = [n * thread_block.size + thread_block.thread for n in range(count)]
-        places = [(n // per_line, n % per_line * lanes) for n in numbers]
-        self._places = places if self._along_terms else [place[::-1] for place in places]
+        self._lane = lane = Lane(
+            whole_width(loops.loads(operand), axis, thread_block.target, per_thread)
+        )
+        self._places = share_of_tile(side.size, terms.size, self._along_terms, lane, thread_block)
+        self._registers = [Local("next", operand.dtype, lane) for _ in self._places]
 
     def _offset(self, slot: Expr, position: Expr, term: Expr) -> Expr:
-        row, column = (position, term) if self.transposed else (term, position)
-        return slot * self._slot_size + row * self._pitch + column
+        return slot * self._slot_size + term * self._pitch + position
 
     def _lanes(self) -> tuple[Lane, Lane]:
         """The lanes of a copied vector along the side, and along the terms."""

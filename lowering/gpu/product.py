@@ -1,15 +1,10 @@
 """Lowers a stage that reuses two operands to a kernel, tiled like a matrix product.
 
 A thread block computes one tile of 64 or 128 rows and columns. It takes the terms a few at a time,
-from `panels` in shared memory into the accumulators of `tiles`, in a software pipeline:
-
-    fetch and commit terms 0; barrier
-    for each turn:
-        fetch terms turn + 1          global memory to registers
-        step over terms turn          slot turn % 2 to accumulators
-        commit terms turn + 1         registers to the other slot
-        barrier
-    apply the epilogue, and store
+from panels in shared memory into registers, and then applies the epilogue and stores. A plain
+product of 16-bit floats or 8-bit integers gets the main loop of `matrix_tile`, and any other that
+of `tiles`. The first may follow kernels from `packing`. It has two versions if its copies are
+aligned only at some sizes (see `multiples`), and each call gives one of them no tasks.
 
 If the tiles are too few to fill the GPU, or the sum is very long, the terms are split into parts
 (split-K). The kernel then stores a partial result for each part, and a second stage combines them.
@@ -17,12 +12,13 @@ If the tiles are too few to fill the GPU, or the sum is very long, the terms are
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from einsmith.frontend.ir import algebra, build, rewrite
+from einsmith.frontend.ir import algebra, build, reducers, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.dtypes import BF16, F16, F32, DType
+from einsmith.frontend.ir.dtypes import BF16, F16, F32, I8, I64, U8, DType
 from einsmith.frontend.ir.nodes import (
     ONE,
     TRUE,
@@ -36,12 +32,16 @@ from einsmith.frontend.ir.nodes import (
 )
 from einsmith.lowering import cost
 from einsmith.lowering.contraction import Contraction
+from einsmith.lowering.gpu import matrix_tile, packing
+from einsmith.lowering.gpu.matrix_panels import CHUNK_BYTES, Source, Terms
+from einsmith.lowering.gpu.matrix_tile import MatrixTile
+from einsmith.lowering.gpu.multiples import Multiples, worth_assuming
 from einsmith.lowering.gpu.panels import Panel, TileRange
 from einsmith.lowering.gpu.reuse import Reuse
 from einsmith.lowering.gpu.thread_block import ThreadBlock, power_of_two_below
-from einsmith.lowering.gpu.tiles import THREADS, LaneTile, MatrixTile
+from einsmith.lowering.gpu.tiles import THREADS, Fragment, LaneTile
 from einsmith.lowering.loop_ir import loops
-from einsmith.lowering.loop_ir.loops import BARRIER, Block, Kernel, Lane, Store
+from einsmith.lowering.loop_ir.loops import Block, Kernel, Lane, Store
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.nests.from_stage import Sink
 from einsmith.lowering.nests.nest import Result, operands
@@ -50,20 +50,38 @@ from einsmith.lowering.target import Gpu
 
 _MIN_TERMS_PER_PART, _MAX_TERMS_PER_PART = 256, 16384
 """The maximum bounds the chain of additions in `f32`, and so its rounding error."""
-_MATRIX_DEPTH = 32
-"""The terms in a slot, for matrix units."""
+_MAX_TERMS_IN_32_BITS = 2**31 // 255**2
+"""So many products of bytes cannot overflow a matrix unit's sum."""
 _PANEL_BYTES = 32 << 10
 """The shared memory to aim for, in all panels together."""
+_MANY_SUMS = 64
+"""A thread that holds so many results would spill at the usual limit on its registers."""
 
 
 @dataclass(frozen=True)
 class _TileShape:
     height: int
     width: int
-    depth: int
-    """How many terms one turn of the pipeline takes."""
-    turns_per_part: int | None
+    terms_per_part: int | None
     """None if the terms are not split."""
+
+
+@dataclass(frozen=True)
+class _Axes:
+    """Each kind has its shortest strides last."""
+
+    rows: Sequence[Var]
+    columns: Sequence[Var]
+    terms: Sequence[Var]
+
+    def under(self, multiples: Multiples) -> _Axes:
+        return _Axes(*map(multiples.axes, (self.rows, self.columns, self.terms)))
+
+
+class _MainLoop(NamedTuple):
+    thread_block: ThreadBlock
+    body: Block
+    fragments: Iterable[Fragment]
 
 
 class Product:
@@ -87,20 +105,26 @@ class Product:
             and set(contraction.operands) == {*self.lhs, *self.rhs}
             and self.term_guard is TRUE
         )
-        self.matrix_dtype = self._matrix_dtype(result)
+        self.matrix_dtypes = self._matrix_dtypes(result)
         self.shape = self._tile_shape()
 
-    def _matrix_dtype(self, result: DType) -> DType | None:
-        """The 16-bit type for matrix units to multiply in, if they can be used.
+    def _matrix_dtypes(self, result: DType) -> tuple[DType, DType] | None:
+        """The types for matrix units to multiply the two operands in, if they can be used.
 
-        One operand must have that type. The other is rounded to it only if the result will be.
+        One float must have the 16-bit type. The other is rounded to it only if the result will be.
         """
-        if not (self.target.matrix_units and self.is_plain and self.reduction.dtype is F32):
+        e, factors = self.reduction, [*self.lhs, *self.rhs]
+        if not (self.target.matrix_units and self.term_guard is TRUE and len(factors) == 2):
             return None
-        for half in (F16, BF16):
-            exact = [_is_exactly(e, half) for e in (*self.lhs, *self.rhs)]
-            if all(exact) or (any(exact) and result is half):
-                return half
+        if self.is_plain and e.dtype is F32:
+            for half in (F16, BF16):
+                exact = [_is_exactly(factor, half) for factor in factors]
+                if all(exact) or (any(exact) and result is half):
+                    return half, half
+        if e.reducer is reducers.SUM and all(x.dtype is I64 for x in (e, *factors)):
+            lhs, rhs = map(_byte_type, factors)
+            if lhs and rhs and e.body is product(factors):
+                return lhs, rhs
         return None
 
     def _tile_shape(self) -> _TileShape:
@@ -114,34 +138,33 @@ class Product:
         height, width = _tile_side(rows), _tile_side(columns)
         tasks = tiles(height, width) * max(1, terms // (4 * _MIN_TERMS_PER_PART))
         # Small tiles make more tasks, and leave registers for a larger body or wider elements.
-        if tasks < processors or not self.is_plain or e.dtype.size > 4:
+        is_light = self.matrix_dtypes or (self.is_plain and e.dtype.size <= 4)
+        if tasks < processors or not is_light:
             height = width = 64
-        depth = self._depth(height, width)
         parts = min(2 * processors // tiles(height, width), terms // _MIN_TERMS_PER_PART)
         parts = max(parts, _ceildiv(terms, _MAX_TERMS_PER_PART))
         # Positions cannot be combined without the values at them.
-        if parts == 1 or e.reducer.positional:
-            return _TileShape(height, width, depth, None)
-        return _TileShape(height, width, depth, _ceildiv(terms, depth * parts))
+        if parts <= 1 or e.reducer.positional:
+            in_32_bits = self.matrix_dtypes and e.dtype is I64
+            may_overflow = in_32_bits and _count(e.axes).bounds[1] > _MAX_TERMS_IN_32_BITS
+            return _TileShape(height, width, _MAX_TERMS_PER_PART if may_overflow else None)
+        if self.matrix_dtypes:
+            depth = matrix_tile.MAX_DEPTH_BYTES // self.matrix_dtypes[0].size
+        else:
+            depth = self._lane_depth(height, width)
+        return _TileShape(height, width, _ceildiv(terms, depth * parts) * depth)
 
-    def _depth(self, height: int, width: int) -> int:
-        if self.matrix_dtype:
-            return _MATRIX_DEPTH
+    def _lane_depth(self, height: int, width: int) -> int:
+        """How many terms one turn of a `LaneTile` takes."""
         bytes_per_term = height * sum(e.dtype.size for e in self.lhs)
         bytes_per_term += width * sum(e.dtype.size for e in self.rhs)
         fitting = power_of_two_below(_PANEL_BYTES / 2 / bytes_per_term)
         return min(8 if height == width == 128 else 16, max(4, fitting))
 
     @property
-    def _turns(self) -> Expr:
-        """In all parts together."""
-        terms = _count(self.reduction.axes)
-        return build.maximum(algebra.ceildiv(terms, self.shape.depth), 1)
-
-    @property
     def _parts(self) -> Expr:
-        per_part = self.shape.turns_per_part
-        return algebra.ceildiv(self._turns, per_part) if per_part else ONE
+        per_part, terms = self.shape.terms_per_part, _count(self.reduction.axes)
+        return build.maximum(algebra.ceildiv(terms, per_part), 1) if per_part else ONE
 
     def split(self) -> tuple[Tensor, ir.Define] | None:
         """If the terms are split: the tensor of partial results, and the stage that joins them."""
@@ -154,55 +177,134 @@ class Product:
         total = build.reduce(e.reducer, [part], element)
         return partial, replace(stage, value=rewrite.replace(stage.value, {e: total}))
 
-    def kernel(self, sink: Sink) -> Kernel:
+    def kernels(self, sink: Sink) -> list[Kernel]:
         """`sink` is for the tensor that `split` gives, if it gives one."""
-        reuse, shape, thread_block = self.reuse, self.shape, ThreadBlock(self.target, THREADS)
+        axes = self._axes(self._store(sink, ZERO))
+        aligned = self._multiples(axes)
+        kernels = self._version(sink, axes, aligned, aligned.condition)
+        if aligned.parameters:
+            kernels += self._version(sink, axes, Multiples(), ~aligned.condition)
+        return kernels
+
+    def _axes(self, store: Store) -> _Axes:
+        e, lhs, rhs = self.reduction, loops.loads(*self.lhs), loops.loads(*self.rhs)
+        return _Axes(
+            vectors.in_loop_order(self.reuse.rows, lhs),
+            vectors.in_loop_order(self.reuse.columns, [*rhs, store]),
+            # The first of equal terms wins an `argmax`, so its terms keep their order.
+            e.axes if e.reducer.positional else vectors.in_loop_order(e.axes, [*lhs, *rhs]),
+        )
+
+    def _multiples(self, axes: _Axes) -> Multiples:
+        """The sizes that decide whether the operands of matrix units are read in whole chunks."""
+        if not self.matrix_dtypes:
+            return Multiples()
+        return worth_assuming(
+            [x.offset for x in loops.loads(*self.lhs, *self.rhs)],
+            [*axes.rows, *axes.columns, *axes.terms],
+            CHUNK_BYTES // self.matrix_dtypes[0].size,
+            lambda m: sum(source.lanes for source in self._sources(axes.under(m), m)),
+        )
+
+    def _sources(self, axes: _Axes, multiples: Multiples) -> list[Source]:
+        """The two operands of matrix units, or none."""
+        factors, sides = [*self.lhs, *self.rhs], [axes.rows, axes.columns]
+        return [
+            Source.of(build.cast(multiples.rewritten(factor), dtype), side, axes.terms, self.target)
+            for factor, dtype, side in zip(factors, self.matrix_dtypes or (), sides)
+        ]
+
+    def _version(self, sink: Sink, axes: _Axes, multiples: Multiples, runs: Expr) -> list[Kernel]:
+        """The kernels for the calls in which `runs` holds, which implies `multiples`."""
+        reuse, shape, axes = self.reuse, self.shape, axes.under(multiples)
         row_tiles = algebra.ceildiv(_count(reuse.rows), shape.height)
         column_tiles = algebra.ceildiv(_count(reuse.columns), shape.width)
         grid = [self._parts, *(axis.extent for axis in reuse.batch), row_tiles, column_tiles]
-        task = Var("task", product(grid))
+        task = Var("task", build.where(runs, product(grid)))
         part, *batch, row_tile, column_tile = algebra.unravel(task.value, grid)
         store = self._store(sink, part)
-        rows, columns, terms = self._ranges(row_tile, column_tile, store)
+        rows = TileRange(axes.rows, row_tile * shape.height, shape.height)
+        columns = TileRange(axes.columns, column_tile * shape.width, shape.width)
 
         def in_batch(e: Expr) -> Expr:
             return rewrite.substitute(e, dict(zip(reuse.batch, batch)))
 
-        def panel(operand: Expr, side: TileRange) -> Panel:
-            value = build.cast(in_batch(operand), self.matrix_dtype or operand.dtype)
-            return Panel(value, side, terms, thread_block, may_transpose=bool(self.matrix_dtype))
+        def placed(e: Expr) -> Expr:
+            return in_batch(multiples.rewritten(e))
 
-        lhs = [panel(operand, rows) for operand in self.lhs]
-        rhs = [panel(operand, columns) for operand in self.rhs]
-        tile: LaneTile | MatrixTile
-        if self.matrix_dtype:
-            tile = MatrixTile(lhs[0], rhs[0], thread_block)
+        sources, kernels = [], []
+        products = cost.points([*reuse.batch, *axes.rows, *axes.columns, *axes.terms])
+        for source in self._sources(axes, multiples):
+            if packing.pays(source, products, self.target):
+                source, filling = packing.packed(source, reuse.batch, runs, self.target)
+                kernels += filling
+            sources.append(replace(source, value=in_batch(source.value)))
+        if sources:
+            main = self._on_matrix_units(sources, rows, columns, axes, part)
         else:
-            # Zeros from the panels add empty to a plain product, but may to another body.
-            pad_terms = self.is_plain or terms.count % shape.depth is ZERO
-            tile = LaneTile(self._term(store).map(in_batch), lhs, rhs, thread_block, pad_terms)
-        body = tile.start() + self._pipeline(tile, [*lhs, *rhs], terms, part)
-        for fragment in tile.fragments():
+            main = self._on_lanes(store, placed, rows, columns, axes, part)
+        stores: Block = []
+        for fragment in main.fragments:
             row, row_inside = rows.at(fragment.row, Lane(1))
             column, column_inside = columns.at(fragment.column, fragment.lane)
-            finished = self._with_total(store, fragment.value).map(in_batch)
-            body.append(_at(finished, row | column, row_inside & column_inside))
-        all_registers = shape.height == shape.width == 128 and not self.matrix_dtype
-        return replace(thread_block.launch(task, body), all_registers=all_registers)
+            finished = self._with_total(store, fragment.value).map(placed)
+            stores.append(_at(finished, row | column, row_inside & column_inside))
+        kernel = main.thread_block.launch_as_it_is(task, main.body + stores)
+        sums_per_thread = shape.height * shape.width // main.thread_block.size
+        return [*kernels, replace(kernel, all_registers=sums_per_thread >= _MANY_SUMS)]
 
-    def _ranges(
-        self, row_tile: Expr, column_tile: Expr, store: Store
-    ) -> tuple[TileRange, TileRange, TileRange]:
-        """The rows, columns and first terms of a tile, each with its shortest strides last."""
-        shape, e = self.shape, self.reduction
-        lhs, rhs = loops.loads(*self.lhs), loops.loads(*self.rhs)
-        row_axes = vectors.in_loop_order(self.reuse.rows, lhs)
-        rows = TileRange(row_axes, row_tile * shape.height, shape.height)
-        column_axes = vectors.in_loop_order(self.reuse.columns, [*rhs, store])
-        columns = TileRange(column_axes, column_tile * shape.width, shape.width)
-        # The first of equal terms wins an `argmax`, so its terms keep their order.
-        term_axes = e.axes if e.reducer.positional else vectors.in_loop_order(e.axes, [*lhs, *rhs])
-        return rows, columns, TileRange(term_axes, ZERO, shape.depth)
+    def _on_matrix_units(
+        self,
+        sources: Sequence[Source],
+        rows: TileRange,
+        columns: TileRange,
+        axes: _Axes,
+        part: Expr,
+    ) -> _MainLoop:
+        threads = matrix_tile.threads_for(sources, rows.size * columns.size)
+        thread_block = ThreadBlock(self.target, threads)
+        per_part = self.shape.terms_per_part if self._parts is not ONE else None
+        lines, usual = rows.size + columns.size, per_part or cost.points(axes.terms)
+        depth = matrix_tile.depth_for(sources, lines, usual, self.target.block_bytes)
+        turn, first, _ = self._turns(axes, depth, part)
+
+        def terms_of(number: Expr) -> Terms:
+            wanted = number * depth < per_part if per_part else TRUE
+            return Terms((first + number) * depth, wanted)
+
+        tile = MatrixTile(sources, (rows, columns), depth, thread_block)
+        return _MainLoop(thread_block, tile.main_loop(turn, terms_of), tile.fragments())
+
+    def _on_lanes(
+        self,
+        store: Store,
+        placed: Callable[[Expr], Expr],
+        rows: TileRange,
+        columns: TileRange,
+        axes: _Axes,
+        part: Expr,
+    ) -> _MainLoop:
+        thread_block = ThreadBlock(self.target, THREADS)
+        terms = TileRange(axes.terms, ZERO, self._lane_depth(rows.size, columns.size))
+        turn, first, last = self._turns(axes, terms.size, part)
+
+        def terms_of(number: Expr) -> TileRange:
+            return replace(terms, origin=build.minimum(first + number, last) * terms.size)
+
+        lhs = [Panel(placed(operand), rows, terms, thread_block) for operand in self.lhs]
+        rhs = [Panel(placed(operand), columns, terms, thread_block) for operand in self.rhs]
+        # Zeros from the panels add nothing to a plain product, but may to another body.
+        pad_terms = self.is_plain or terms.count % terms.size is ZERO
+        tile = LaneTile(self._term(store).map(placed), lhs, rhs, thread_block, pad_terms)
+        return _MainLoop(thread_block, tile.main_loop(turn, terms_of), tile.fragments())
+
+    def _turns(self, axes: _Axes, depth: int, part: Expr) -> tuple[Var, Expr, Expr]:
+        """The index of the turns of `part`, the number of its first, and that of the very last."""
+        total = build.maximum(algebra.ceildiv(_count(axes.terms), depth), 1)
+        per_part = (self.shape.terms_per_part or 0) // depth
+        first = part * per_part
+        count = total if self._parts is ONE else build.minimum(total - first, per_part)
+        return Var("turn", count), first, total - 1
 
     def _store(self, sink: Sink, part: Expr) -> Store:
         """The store of one result. Its value still holds the reduction."""
@@ -224,33 +326,6 @@ class Product:
         empty = e.reducer.empty(e.body.dtype)
         total = build.select(self.result_guard, build.cast(total, e.dtype), empty)
         return replace(store, value=rewrite.replace(store.value, {e: total}))
-
-    def _pipeline(
-        self, tile: LaneTile | MatrixTile, panels: Sequence[Panel], terms: TileRange, part: Expr
-    ) -> Block:
-        """The loop over the terms of one `part`."""
-        total, per_part = self._turns, self.shape.turns_per_part or 0
-        start = part * per_part
-        count = total if self._parts is ONE else build.minimum(total - start, per_part)
-        turn = Var("turn", count)
-
-        def terms_of(number: Expr) -> TileRange:
-            return replace(terms, origin=build.minimum(start + number, total - 1) * terms.size)
-
-        def fetch(number: Expr) -> Block:
-            return [s for panel in panels for s in panel.fetch(terms_of(number))]
-
-        def commit(number: Expr) -> Block:
-            return [s for panel in panels for s in panel.commit(number % 2)]
-
-        next_turn = turn.value + 1
-        body = [
-            *loops.when(next_turn < count, fetch(next_turn)),
-            *tile.step(turn.value % 2, terms_of(turn.value)),
-            *loops.when(next_turn < count, commit(next_turn)),
-            BARRIER,
-        ]
-        return [*fetch(ZERO), *commit(ZERO), BARRIER, *loops.loop(turn, body)]
 
 
 def _tile_side(count: int) -> int:
@@ -278,6 +353,12 @@ def _is_exactly(e: Expr, half: DType) -> bool:
         case Apply("select", (_, a, b)):
             return _is_exactly(a, half) and build.is_constant(b, 0)
     return False
+
+
+def _byte_type(e: Expr) -> DType | None:
+    """A type of 8 bits that holds every value of `e`."""
+    fitting = (t for t in (I8, U8) if t.range[0] <= e.bounds[0] and e.bounds[1] <= t.range[1])
+    return next(fitting, None)
 
 
 def _at(store: Store, values: Mapping[Var, Expr], inside: Expr) -> Store:

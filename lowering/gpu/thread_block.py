@@ -50,6 +50,10 @@ class ThreadBlock:
         return self.launch(task, loops.loops(tiles, body()))
 
     def launch(self, task: Var, body: Block) -> Kernel:
+        # The next task of the block reuses the private buffers.
+        return self.launch_as_it_is(task, eliminate_barriers(body, repeats=bool(self.private)))
+
+    def launch_as_it_is(self, task: Var, body: Block) -> Kernel:
         """Private buffers go in shared memory, smallest first, and the rest in global memory."""
 
         def max_bytes(buffer: Buffer) -> int:
@@ -60,8 +64,6 @@ class ThreadBlock:
             if end + max_bytes(buffer) <= self.target.block_bytes:
                 on_chip[buffer], end = end, end + max_bytes(buffer)
         in_global_memory = tuple(buffer for buffer in self.private if buffer not in on_chip)
-        # The next task of the block reuses the private buffers.
-        body = eliminate_barriers(body, repeats=bool(self.private))
         return Kernel(task, tuple(body), in_global_memory, self.thread, on_chip, end)
 
 

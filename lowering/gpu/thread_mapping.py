@@ -18,7 +18,7 @@ from einsmith.lowering.loop_ir.loops import Lane, Load, Store
 from einsmith.lowering.nests.nest import upper
 from einsmith.lowering.target import Gpu
 
-_MAX_LANES = 8
+MAX_LANES = 8
 
 
 class ThreadMapping:
@@ -54,12 +54,14 @@ def quotient(e: Expr, divisor: int) -> Expr | None:
     return e // divisor if e % divisor is ZERO else None
 
 
-def aligned_width(accesses: Iterable[Load | Store], axis: Var, target: Gpu) -> int:
+def aligned_width(
+    accesses: Iterable[Load | Store], axis: Var, target: Gpu, max_lanes: int = MAX_LANES
+) -> int:
     """The widest vector along `axis` that is contiguous and aligned wherever an offset has it."""
     varying = [access for access in accesses if axis in access.offset.free]
     if not varying or any(axis in access.guard.free for access in varying):
         return 1
-    width = min(_MAX_LANES, target.vector_bytes // max(a.buffer.dtype.size for a in varying))
+    width = min(max_lanes, target.vector_bytes // max(a.buffer.dtype.size for a in varying))
     for access in varying:
         parts = algebra.linear(access.offset, axis)
         if parts is None or not build.is_constant(parts[0], 1):
@@ -70,9 +72,15 @@ def aligned_width(accesses: Iterable[Load | Store], axis: Var, target: Gpu) -> i
     return max(1, width)
 
 
-def whole_width(accesses: Iterable[Load | Store], axis: Var, target: Gpu, most: float) -> int:
+def whole_width(
+    accesses: Iterable[Load | Store],
+    axis: Var,
+    target: Gpu,
+    most: float,
+    max_lanes: int = MAX_LANES,
+) -> int:
     """An `aligned_width` that also divides the extent of `axis`, and does not exceed `most`."""
-    width = aligned_width(accesses, axis, target)
+    width = aligned_width(accesses, axis, target, max_lanes)
     while width > 1 and (width > most or quotient(axis.extent, width) is None):
         width //= 2
     return width
