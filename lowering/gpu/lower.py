@@ -10,14 +10,18 @@ from __future__ import annotations
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.job import Job
 from einsmith.frontend.ir.nodes import TRUE, ZERO
+from einsmith.lowering import cost
 from einsmith.lowering.gpu import reuse
 from einsmith.lowering.gpu.assertions import assertion
-from einsmith.lowering.gpu.elementwise import across_blocks, elementwise
+from einsmith.lowering.gpu.elementwise import across_blocks, elementwise, elementwise_lanes
+from einsmith.lowering.gpu.multiples import Multiples, worth_assuming
 from einsmith.lowering.gpu.product import Product
-from einsmith.lowering.gpu.reduction import reduction
+from einsmith.lowering.gpu.reduction import reduction, reduction_lanes
 from einsmith.lowering.gpu.sorting import sort_rows
 from einsmith.lowering.gpu.thread_block import ThreadBlock
+from einsmith.lowering.gpu.thread_mapping import MAX_LANES
 from einsmith.lowering.gpu.tiling import BLOCK_SIZES, GpuTiler, runs_alone
+from einsmith.lowering.loop_ir import loops
 from einsmith.lowering.loop_ir.loops import BARRIER, Block
 from einsmith.lowering.nests.assertions import AssertNest
 from einsmith.lowering.nests.from_stage import Sink, fill, nest_of
@@ -28,6 +32,9 @@ from einsmith.lowering.schedule.binding import misfit
 from einsmith.lowering.schedule.choices import GroupSchedule, NestSchedule
 from einsmith.lowering.schedule.groups import Group
 from einsmith.lowering.target import Gpu
+
+_MIN_VERSIONED_LENGTH = 64
+"""A nest whose axes are all shorter is not worth compiling twice."""
 
 
 class GpuBuilder(KernelBuilder[Gpu]):
@@ -79,8 +86,28 @@ class _Worker(ThreadBlock):
     def loops(self, nest: Nest) -> Block:
         if any(axis.bound is ZERO for axis in nest.kept):
             return []
-        body = reduction(nest, self) if nest.reduced else elementwise(without_reduction(nest), self)
+        nest = nest if nest.reduced else without_reduction(nest)
+        lower = reduction if nest.reduced else elementwise
+        aligned = self._multiples(nest)
+        body = loops.when(aligned.condition, lower(aligned.nest(nest), self))
+        if aligned.parameters:
+            body += loops.when(~aligned.condition, lower(nest, self))
         return [*body, BARRIER]
+
+    def _multiples(self, nest: Nest) -> Multiples:
+        """The sizes that decide whether the nest moves whole vectors."""
+        axes = [*nest.kept, *nest.reduced]
+        if nest.ragged or all(cost.length(axis) < _MIN_VERSIONED_LENGTH for axis in axes):
+            return Multiples()
+        lanes = reduction_lanes if nest.reduced else elementwise_lanes
+
+        def width(multiples: Multiples) -> int:
+            return lanes(multiples.nest(nest), self)
+
+        offsets = [access.offset for access in nest.accesses]
+        widest = worth_assuming(offsets, axes, MAX_LANES, width)
+        # A vector of wide elements has fewer lanes, and so asks less of the sizes.
+        return Multiples(widest.parameters, width(widest), axes) if widest.parameters else widest
 
     def assertion(self, nest: AssertNest) -> Block:
         return [*assertion(nest, self), BARRIER]

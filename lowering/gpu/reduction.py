@@ -138,6 +138,11 @@ def reduction(nest: Nest, thread_block: ThreadBlock) -> Block:
     return loops.loop(turn, block)
 
 
+def reduction_lanes(nest: Nest, thread_block: ThreadBlock) -> int:
+    """The width of the vectors that `reduction` would use."""
+    return _layout(flattened(nest), thread_block).lane.width
+
+
 @dataclass(frozen=True)
 class _Layout:
     """How a nest is spread over the threads. Axes are in loop order."""

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import TOUR, afresh, close, integers, normal, op, same
+from support import TOUR, afresh, close, elementwise, integers, normal, op, same
 
 import einsmith as es
 from einsmith.backends.cuda import module
@@ -94,6 +94,42 @@ def test_scatters_are_atomic(run, dtype, operator, ufunc):
     expected = np.zeros(7, values.dtype)
     ufunc.at(expected, ids, values)
     same(run(scatter)(ids, values), expected)
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("dtype", [np.float32, BF16], ids=lambda t: t.__name__)
+@pytest.mark.parametrize("case", ["softmax", "layer_norm"])
+def test_rows_whose_length_varies_take_either_version(run, case, dtype):
+    written, shapes, _ = CASES[case]
+    for length in (600, 1024, 1028, 1023, 8, 3):
+        sizes = [(3, length), (length,), (length,)][: len(shapes)]
+        inputs = [normal(*shape, dtype=dtype, seed=n) for n, shape in enumerate(sizes)]
+        close(run(written)(*inputs), written.on("reference")(*(x.astype(float) for x in inputs)))
+
+
+def test_exp_is_within_its_bound(gpu):
+    edges = [88.72283, 88.72284, -87.3365, -87.34, -104, 1e30, -1e30, np.inf, -np.inf, np.nan, 0]
+    x = np.append(np.linspace(-87.3, 88.7, 20_001), edges).astype(np.float32)
+    found = elementwise("exp(x)").on(gpu)(x)
+    with np.errstate(over="ignore"):
+        exact = np.exp(x.astype(float))
+        nearest = np.where(exact < np.finfo(np.float32).tiny, 0, exact).astype(np.float32)
+    ordinary = np.isfinite(nearest) & (nearest > 0) & (x != 0)
+    same(found[~ordinary], nearest[~ordinary])
+    ulps = abs(found[ordinary] - exact[ordinary]) / np.spacing(nearest[ordinary])
+    assert ulps.max() <= (3 if gpu == "cuda" else 1.5)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", BF16), ("f16", np.float16)])
+def test_floats_round_to_the_nearest_half(gpu, name, dtype):
+    """Ties, their neighbours, overflow and NaN, in pairs and one at a time."""
+    highs = np.arange(0x0080, 0x8000, 37, dtype=np.uint32)[:, None] << 16
+    lows = np.array([0, 0x0FFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001], np.uint32)
+    x = np.append((highs | lows).view(np.float32), np.float32([np.inf, np.nan, 3.4e38]))
+    x = np.concatenate([x, -x, x[:1]])
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = x.astype(dtype).astype(np.float32)
+    same(elementwise(f"{name}(x)").on(gpu)(x).astype(np.float32), expected)
 
 
 def test_a_block_takes_several_tasks_past_the_launch_limit(run, monkeypatch):

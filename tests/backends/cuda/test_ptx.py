@@ -62,6 +62,22 @@ def test_rows_are_reduced_by_shuffles_in_one_launch():
     assert text.count(".entry") == 1 and "shfl.sync" in text
 
 
+def test_rows_whose_length_varies_are_read_sixteen_bytes_at_a_time_where_they_can_be():
+    layer_norm = afresh(es.std.layer_norm, "cuda")
+    for length in (2048, 4096):
+        shapes = (8192, length), (length,), (length,)
+        lowered = layer_norm.lower(*(shaped(*s, dtype=ml_dtypes.bfloat16) for s in shapes))
+    accesses = set(re.findall(r"\b(?:ld|st)\.global(?:\.nc)?\.(\S+)", lowered.text("ptx")))
+    assert accesses == {"v4.u32", "u16"}
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
+def test_exp_and_rounding_use_the_instructions_that_there_are(arch):
+    text = ptx(elementwise("exp(x)"), shaped(4096, dtype=ml_dtypes.bfloat16), arch=arch)
+    assemble(text, arch)
+    assert "ex2.approx" in text and ("cvt.rn.bf16x2.f32" in text) == (arch == "sm_80")
+
+
 def test_a_scan_is_one_launch():
     rows, states = shaped(4, 256, 256), shaped(4, 256, 16)
     assert (
