@@ -368,7 +368,10 @@ class Collective:
     barrier: waits for the block, and shows each thread what the others have stored.
     shuffle: gives the first operand of the thread whose number differs in the bits of the second.
     load_matrices, load_matrices_transposed: PTX's `ldmatrix.x4`, at the place of a `Load`.
-    multiply_f16, multiply_bf16: PTX's `mma.m16n8k16`, on 4, 2 and 4 registers.
+    load_bytes_transposed: the latter, with the even and odd bytes of each two results parted.
+    multiply_A_B: PTX's `mma.m16n8` for operands of the types A and B, on 4, 2 and 4 registers.
+    copy: starts `cp.async` to the place of one `Load` from that of another, for so many bytes.
+    commit_copies, await_copies: close a thread's group of copies; wait for all but so many groups.
     """
 
     op: str
