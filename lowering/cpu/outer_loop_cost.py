@@ -36,6 +36,8 @@ _SHORT_STEP_CYCLES = 7
 """In a step up to this long, as with 16 registers, counting the loop takes a noticeable share."""
 _SHORT_STEP_UNROLL_FACTOR = 4
 _TRANSPOSED_STORE_CYCLES = 10
+_FRESH_BYTE_CYCLES = 1
+"""For a byte of a buffer that exceeds the caches, and whose pages come anew from the system."""
 _SLOW_PACKING_CYCLES = 6
 """What packing a vector costs in addition, into short rows or transposed from beyond L2."""
 
@@ -109,6 +111,9 @@ class TileModel:
             # `summation` collects the sums in a buffer, and transposes them once.
             self._overhead += _TRANSPOSED_STORE_CYCLES / self.width / cost.points(nest.reduced)
             stores = 2 * cost.OPERATION
+            size = nest.results[0].store.buffer.dtype.size
+            if cost.points(nest.kept) * size > core.target.l3_bytes:
+                self._overhead += size * _FRESH_BYTE_CYCLES / cost.points(nest.reduced)
         self._overhead += (1 + stores) * vectors.per_element(column, column_width) / depth
 
     def shapes(self) -> Iterator[tuple[int, int]]:
