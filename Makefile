@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Many tests start a process, which would compile all its imports again if bytecode were not kept.
+export PYTHONPYCACHEPREFIX := $(abspath .venv/pycache)
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-full test-large test-stand-in fuzz gpu gpu-bundle test-gpu-bundle oracle lint bench
 
 demo: .venv/demo.installed
