@@ -97,8 +97,9 @@ def _only_where_read(body: list[ir.Statement], outputs: Iterable[Tensor]) -> lis
 
 def _masked(stage: ir.Define, mask: Mask) -> ir.Define:
     e, condition = stage.value, build.all_of(mask)
-    if isinstance(e, Reduce):
-        if e.reducer is not reducers.SUM:
+    if e.reduces:
+        # A `where` around another reduction, such as a converted rank, would hide it from its nest.
+        if not isinstance(e, Reduce) or e.reducer is not reducers.SUM:
             return stage
         guard = build.all_of([e.guard, condition])
         return replace(stage, value=build.reduce(e.reducer, e.axes, e.body, guard))

@@ -50,8 +50,15 @@ def test_masked_work_is_skipped(body, expected):
         "p[i, j] = exp(where(j < i, x[i, j], -inf))\ny[i] = sum(p[i, j])",
         "p[i, j] = where(keep[i, j], x[i, j], 0)\ny[i] = sum(p[i, j])",
         "p[i, e] = where(e <= i, v[i, e], 0)\ny[i] = sum(p[i, e])",
+        "p[i, j] = u8(argmax[e](v[i, e] * v[j, e], 1))\ny[i, j] = where(j <= i, p[i, j], 0)",
     ],
-    ids=["also read unmasked", "a row is masked whole", "a mask from data", "a short index"],
+    ids=[
+        "also read unmasked",
+        "a row is masked whole",
+        "a mask from data",
+        "a short index",
+        "a rank",
+    ],
 )
 def test_nothing_is_skipped(body):
     before = program(SIGNATURE, body)
