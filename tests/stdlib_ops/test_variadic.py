@@ -17,16 +17,17 @@ def all_same(found, expected):
         same(np.asarray(ours), wanted)
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("backend", ["cpu", "reference", "cuda-sim"])
 @pytest.mark.parametrize("widths", [[3], [0, 2, 0], [17, 1, 0, 9, 2], [2, 3] * 6])
-def test_concat_and_split_undo_each_other(on, widths):
+def test_concat_and_split_undo_each_other(backend, widths):
     for more in (0, 1):
         parts = [normal(2 + more, w * (1 + more), seed=n) for n, w in enumerate(widths)]
-        y, pull = on(es.std.concat).vjp(*parts, axis=-1)
+        y, pull = es.std.concat.on(backend).vjp(*parts, axis=-1)
         same(y, np.concatenate(parts, -1))
         all_same(pull(y).values(), parts)
     cuts = np.cumsum([x.shape[1] for x in parts])[:-1]
-    all_same(on(es.std.split)(y, indices_or_sections=cuts, axis=1), parts)
+    all_same(es.std.split.on(backend)(y, indices_or_sections=cuts, axis=1), parts)
 
 
 @pytest.mark.sampled(6)
