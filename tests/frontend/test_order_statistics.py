@@ -241,3 +241,11 @@ def test_a_range_that_nothing_limits_is_refused():
         "op f(x: T[N], n: i64[]) -> y { y = min[p in n..n + minimum(n, 9)](x[p] ?? 0, 0) }"
     )
     same(limited(np.arange(4.0), np.array(3)), 0)
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_range_from_floats_within_a_tiny_size(count):
+    limits = "maximum(i64(abs(lo) * 8) // 4, 0)..minimum(i64(abs(hi) * 8), N)"
+    picked = f"where(sum[i in {limits}](1) > 0, max[i in {limits}](x[i] ?? 0, 0), -1)"
+    f = op(f"op f(x: T[N], lo: T[], hi: T[]) -> y {{ y = {picked} }}")
+    assert f(np.full(count, 7.0), np.array(0.0), np.array(9.0)) == (7 if count else -1)
