@@ -85,7 +85,11 @@ def between(name: str, lower: Scalar, upper: Scalar, scope: Scope) -> SourceInde
         if values.is_ragged:
             return SourceIndex(Var(name, values), ZERO, start, stop, TRUE, needed)
     length = build.minimum(_ragged_length(start, stop), MAX_RAGGED_EXTENT)
-    axis = Var(name, Range(ZERO, length, _bound(length) if length.reads_memory else None))
+    bound = _bound(length) if length.reads_memory else None
+    if length.reads_memory and algebra.proves(start) and stop.bounds[1] < 2:
+        # It has one value at most, though the algebra may know only the type of its start.
+        bound = const(2)
+    axis = Var(name, Range(ZERO, length, bound))
     return SourceIndex(axis, start, start, stop, TRUE, needed)
 
 

@@ -81,9 +81,6 @@ def _bound(index: SourceIndex, ranges: list[SourceIndex], body: Scalar, node: s.
     # A range may also lack a bound because that would be below 2, or as no data limits it.
     longest = algebra.extremes(axis.range.upper, axis.range.upper.free)[1]
     longest = const(longest.bounds[1]) if longest.reads_memory else longest
-    # The algebra may lose that in the length of a range whose start is huge.
-    if algebra.proves(index.start) and index.stop.bounds[1] < 2:
-        longest = ZERO
     if rewrite.hint(longest) < _MAX_TERMS:
         return build.maximum(longest, 2)
     if not any(axis in other.condition.free for other in ranges if other is not index):

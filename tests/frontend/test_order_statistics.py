@@ -5,7 +5,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from support import afresh, close, gradients, integers, normal, op, same
+from support import afresh, close, gradients, integers, kernel, normal, op, same
 
 import einsmith as es
 
@@ -249,3 +249,10 @@ def test_a_range_from_floats_within_a_tiny_size(count):
     picked = f"where(sum[i in {limits}](1) > 0, max[i in {limits}](x[i] ?? 0, 0), -1)"
     f = op(f"op f(x: T[N], lo: T[], hi: T[]) -> y {{ y = {picked} }}")
     assert f(np.full(count, 7.0), np.array(0.0), np.array(9.0)) == (7 if count else -1)
+
+
+def test_a_tiny_size_limits_the_room_for_sorting():
+    limits = "maximum(lo // 4, 0)..minimum(i64(abs(hi) * 8), N)"
+    f = op(f"op f(x: T[N], lo: i32[], hi: T[]) -> y {{ y = max[i in {limits}](x[i] ?? 0, 0) }}")
+    module = kernel(f, np.ones(1), np.array(0, np.int32), np.array(9.0))
+    assert module.shared_bytes.value + module.private_bytes.value < 1 << 16

@@ -26,7 +26,10 @@ def _poisoned(size, alignment, at_end):
 def _allocating(at_end):
     def malloc(size):
         # What the kernel adds in order to align the address is not needed.
-        memory = _poisoned(size - ALIGNMENT, ALIGNMENT, at_end)
+        try:
+            memory = _poisoned(size - ALIGNMENT, ALIGNMENT, at_end)
+        except (MemoryError, OSError):
+            return None  # A callback that raises would give the kernel a wild pointer.
         _temporaries[memory.ctypes.data] = memory
         return memory.ctypes.data
 
