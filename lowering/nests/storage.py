@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import ONE, ZERO, Const, Expr, Read, Tensor, const, product
+from einsmith.frontend.transforms.stopping import final_step
 from einsmith.lowering.loop_ir.loops import Buffer, load
 
 _MAX_LAG = 64
@@ -123,7 +124,7 @@ def _ring_sizes(
     for scan, n in zip(scans, dimensions):
         if scan.stop and any(scan not in around for _, around in reads):
             break
-        last = ZERO if scan.reverse else scan.index.extent - 1
+        last = final_step(scan.index, scan.reverse)
         lags = []
         for read, around in reads:
             now = scan.index.value if scan in around else last
