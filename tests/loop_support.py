@@ -4,7 +4,7 @@ import inspect
 
 from einsmith.frontend.ir.dtypes import F32
 from einsmith.frontend.ir.nodes import ONE, Var, const
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.memory import assign_buffers
 from einsmith.lowering.loop_ir.printer import format_module
 from einsmith.lowering.loop_ir.verify import verify
@@ -17,7 +17,7 @@ def buffer(name, dtype=F32, size=64):
 def module_of(*body, task=None):
     """A module of one kernel, whose buffers are all arguments."""
     kernel = loops.Kernel(task or Var("task", ONE), body, ())
-    return assign_buffers((), loops.buffers(body), [kernel])
+    return assign_buffers((), traverse.buffers(body), [kernel])
 
 
 def assert_kernel(module, expected):

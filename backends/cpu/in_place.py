@@ -23,7 +23,7 @@ from einsmith.backends.cpu.host import host
 from einsmith.frontend.ir.job import Job
 from einsmith.frontend.ir.nodes import ONE, ZERO
 from einsmith.lowering import pipeline
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import Assign, Buffer, For, Module, Prefetch, Store
 
 
@@ -44,8 +44,8 @@ def loads_before_storing(module: Module, buffers: Collection[Buffer]) -> bool:
     start, storing = ZERO, False
     for kernel in module.kernels:
         for loop in kernel.body:
-            storing = storing or not loops.written([loop]).isdisjoint(buffers)
-            if not storing or not any(buffer in buffers for buffer in loops.buffers([loop])):
+            storing = storing or not traverse.written([loop]).isdisjoint(buffers)
+            if not storing or not any(buffer in buffers for buffer in traverse.buffers([loop])):
                 continue
             if not isinstance(loop, For) or kernel.task.extent is not ONE:
                 return False
@@ -54,7 +54,7 @@ def loads_before_storing(module: Module, buffers: Collection[Buffer]) -> bool:
                 if not isinstance(statement, Assign | Store | Prefetch):
                     return False
                 read = {
-                    e.offset for e in loops.loads(*statement.expressions) if e.buffer in buffers
+                    e.offset for e in traverse.loads(*statement.expressions) if e.buffer in buffers
                 }
                 if read and stored:
                     return False

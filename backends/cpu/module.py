@@ -31,7 +31,7 @@ from einsmith.backends.llvm.failures import Sites
 from einsmith.backends.llvm.statements import emit_block
 from einsmith.frontend.ir.nodes import Apply, Expr
 from einsmith.frontend.ir.sites import Site
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import Buffer, For, ForWhile, Kernel, Module, Statement
 from einsmith.lowering.loop_ir.memory import ALIGNMENT
 from einsmith.lowering.target import Machine
@@ -170,7 +170,7 @@ class LlvmModule:
         return self._parts.shared(function)
 
     def _task(self, number: int, kernel: Kernel) -> Any:
-        loop_module, buffers = self._loops, loops.buffers(kernel.body)
+        loop_module, buffers = self._loops, traverse.buffers(kernel.body)
         plan = polls.Polls(kernel.body) if self._watched else None
         metered = plan if plan and plan.meters else None
         body = self._kernel(number, kernel, buffers, metered)
@@ -257,7 +257,7 @@ class LlvmModule:
         for kernel, task in zip(loop_module.kernels, tasks):
             count = emit(kernel.task.extent)
             ask(Caller.parallel, ir.VoidType(), caller, task, context, count, threads)
-            if loops.asserts(kernel.body):
+            if traverse.asserts(kernel.body):
                 with b.if_then(b.icmp_unsigned("!=", b.load(failure), I64(0))):
                     finish(I64(OUT_OF_RANGE))
         status = I64(DONE)

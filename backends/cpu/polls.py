@@ -34,7 +34,8 @@ from einsmith.backends.llvm.code import I1, I64, Code, Value
 from einsmith.frontend.ir import build, rewrite
 from einsmith.frontend.ir.nodes import TRUE, ZERO, Apply, Expr, const
 from einsmith.frontend.ir.semantics import SLOW, TRANSCENDENTAL
-from einsmith.lowering.loop_ir.loops import For, ForWhile, If, Matrix, Statement, statements
+from einsmith.lowering.loop_ir.loops import For, ForWhile, If, Matrix, Statement
+from einsmith.lowering.loop_ir.traverse import statements
 
 _NEGLIGIBLE = BUDGET >> 9
 """A loop with no more work than this counts as if it always ran to its bound."""

@@ -23,7 +23,7 @@ from einsmith.backends.state import STATE
 from einsmith.frontend.ir.dtypes import I64
 from einsmith.frontend.ir.nodes import FALSE, ONE, Number, const
 from einsmith.frontend.ir.semantics import Array
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import Block, Buffer, Kernel, Module, Statement, Store
 
 _ENTRY_WORDS = 5
@@ -112,7 +112,7 @@ def executed_blocks(
             # Each task has a counter of its own, so none is shared between threads.
             place = kernel.task.value + len(blocks) * most_tasks
             blocks.append(body)
-            inner = [loops.map_blocks(statement, block) for statement in body]
+            inner = [traverse.map_blocks(statement, block) for statement in body]
             return [Store(counters, place, ONE, overwrite=FALSE), *inner]
 
         starts.append(len(blocks))

@@ -47,8 +47,8 @@ from einsmith.lowering.loop_ir.loops import (
     Load,
     Store,
     lane_of,
-    statements,
 )
+from einsmith.lowering.loop_ir.traverse import statements
 from einsmith.lowering.target import Gpu
 
 LIBDEVICE = (*LIBM, "fabs", "floor", "ceil", "rint", "sqrt")

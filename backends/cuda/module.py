@@ -19,7 +19,7 @@ from einsmith.backends.llvm.failures import Sites
 from einsmith.backends.llvm.statements import emit_block
 from einsmith.frontend.ir import algebra
 from einsmith.frontend.ir.nodes import ZERO, Param, Var
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import Buffer, Kernel, Module
 from einsmith.lowering.target import Gpu
 
@@ -70,14 +70,14 @@ class LlvmModule:
         module.triple, module.data_layout = TRIPLE, LAYOUT
         module.add_named_metadata("nvvmir.version", [I32(2), I32(0)])
         kernels = [(kernel, owner) for owner in loop_module.chain() for kernel in owner.kernels]
-        self._asserts = any(loops.asserts(kernel.body) for kernel, _ in kernels)
+        self._asserts = any(traverse.asserts(kernel.body) for kernel, _ in kernels)
         self.entries = [self._entry(f"kernel{n}", *each) for n, each in enumerate(kernels)]
         self.text = str(module)
 
     def _entry(self, name: str, kernel: Kernel, owner: Module) -> Entry:
         assert kernel.thread is not None
         own = {*kernel.on_chip, *kernel.in_registers}
-        buffers = [buffer for buffer in loops.buffers(kernel.body) if buffer not in own]
+        buffers = [buffer for buffer in traverse.buffers(kernel.body) if buffer not in own]
         max_blocks = _BLOCKS_PER_PROCESSOR * self._gpu.processors if kernel.private else MAX_BLOCKS
         entry = Entry(name, kernel, owner, buffers, kernel.thread.extent.bounds[1], max_blocks)
         types = [memory_type(buffer.dtype).as_pointer() for buffer in buffers]
@@ -95,7 +95,7 @@ class LlvmModule:
         b, pointers = code.b, dict(zip(entry.buffers, function.args))
         # On a written buffer, `noalias` would let accesses move across barriers. On any
         # other, it lets ptxas move a load down into the branch that stores what comes of it.
-        for buffer in pointers.keys() - loops.written(kernel.body) - kernel.loaded_early:
+        for buffer in pointers.keys() - traverse.written(kernel.body) - kernel.loaded_early:
             pointers[buffer].add_attribute("noalias")
         failure, mailbox, first_site, *words = function.args[len(pointers) :]
         reports = Reports(failure, mailbox, first_site)

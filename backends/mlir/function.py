@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from einsmith.backends.mlir import assertions, dispatch, generic, iterations, scatters
-from einsmith.backends.mlir.scalars import HIDDEN_ZERO, Emitted
+from einsmith.backends.mlir.scalars import Emitted, opaque
 from einsmith.backends.mlir.storage import Storage
 from einsmith.backends.mlir.target import Target
 from einsmith.backends.mlir.tensors import FAILURE, Tensors, Window
@@ -99,7 +99,7 @@ class _Emitter:
             return self._at.tensor(tensor)
         axes = ir.axes_of(tensor)
         element = build.read(tensor, (axis.value for axis in axes))
-        return generic.define(self._at, axes, build.where(HIDDEN_ZERO.equals(0), element))
+        return generic.define(self._at, axes, opaque(element))
 
     def _bind_sizes(self, tensor: Tensor) -> None:
         at, value = self._at, self._at.values[tensor]

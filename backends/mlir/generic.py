@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 
 from einsmith.backends.mlir import dispatch
 from einsmith.backends.mlir.operands import Operand, indexing_map, operand
-from einsmith.backends.mlir.scalars import HIDDEN_ZERO, Emitted, Scalars
+from einsmith.backends.mlir.scalars import Emitted, Scalars, opaque
 from einsmith.backends.mlir.tensors import Tensors
 from einsmith.backends.mlir.writer import Value, declared, typed, types
 from einsmith.frontend.ir import algebra, build, reducers, rewrite
@@ -38,7 +38,7 @@ def define(at: Tensors, axes: Sequence[Var], value: Expr, name: str = "") -> Val
             return at.tensor(tensor)
         case Read() if at.target.is_vulkan:
             # IREE would reduce a copy to a load and a store, for which it has no shader.
-            value = build.where(HIDDEN_ZERO.equals(0), value)
+            value = opaque(value)
 
     def body(scalars: Scalars, _: list[Value]) -> list[Value]:
         return [scalars.stored(value)]

@@ -42,6 +42,11 @@ HIDDEN_ZERO = Param("zero", I64, 0)
 """A parameter that is always 0."""
 
 
+def opaque(value: Expr) -> Expr:
+    """`value`, in a form that IREE cannot simplify to it, and so has to compute."""
+    return build.where(HIDDEN_ZERO.equals(0), value)
+
+
 class Surroundings(Protocol):
     """Where the leaves of an expression come from."""
 

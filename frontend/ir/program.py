@@ -351,6 +351,13 @@ def sources(statement: Statement) -> set[Tensor]:
     return found
 
 
+def excerpt(body: Sequence[Statement], outputs: Iterable[Tensor]) -> Program:
+    """Some statements as a program of their own, whose inputs are what they need from the rest."""
+    own = (tensor for statement in body for tensor in written(statement))
+    inputs = {tensor for statement in body for tensor in sources(statement)}.difference(own)
+    return Program(tuple(inputs), tuple(body), tuple(outputs))
+
+
 def readers(body: Iterable[Statement]) -> defaultdict[Tensor, dict[Tensor, Stage]]:
     """For each tensor, the stages that read it, in order and by their own tensors."""
     found: defaultdict[Tensor, dict[Tensor, Stage]] = defaultdict(dict)

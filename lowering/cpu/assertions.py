@@ -5,7 +5,7 @@ from __future__ import annotations
 from einsmith.frontend.ir import algebra
 from einsmith.frontend.ir.nodes import TRUE, ZERO, Var
 from einsmith.lowering.cpu.core import Core
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import Block, Lane
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.nests.assertions import AssertNest
@@ -14,7 +14,7 @@ from einsmith.lowering.nests.assertions import AssertNest
 def assertion(nest: AssertNest, core: Core) -> Block:
     if not nest.outer:
         return nest.innermost()
-    lanes, loads = core.target.vector_bytes // 4, loops.loads(nest.check.index)
+    lanes, loads = core.target.vector_bytes // 4, traverse.loads(nest.check.index)
 
     def cycles(axis: Var) -> float:
         width = vectors.width_for(axis, lanes)

@@ -13,7 +13,7 @@ from einsmith.frontend.ir.dtypes import DType
 from einsmith.frontend.ir.nodes import Expr, Var
 from einsmith.frontend.ir.program import Scan
 from einsmith.lowering.cpu.prefetch import prefetch_later_steps
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import Block, Buffer, For
 from einsmith.lowering.nests.nest import Nest
 from einsmith.lowering.target import Cpu
@@ -71,7 +71,7 @@ class Core:
 
 
 def _is_invariant(operands: Sequence[Expr], index: Var, written: Collection[Buffer]) -> bool:
-    stale = any(load.buffer in written for load in loops.loads(*operands))
+    stale = any(load.buffer in written for load in traverse.loads(*operands))
     return not stale and all(index not in e.free for e in operands)
 
 

@@ -25,7 +25,7 @@ from einsmith.frontend.ir import build
 from einsmith.frontend.ir.nodes import ONE, TRUE, ZERO, Expr, Var, const
 from einsmith.lowering.contraction import Contraction
 from einsmith.lowering.cpu.core import Core
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import Block
 from einsmith.lowering.nests import ragged
 from einsmith.lowering.nests.nest import Nest, Result
@@ -61,7 +61,7 @@ def limited(nest: Nest, steps: Collection[Var]) -> Limited | None:
         slope, offset = ragged.linear_condition(part, own[0]) if len(own) == 1 else (ZERO, ZERO)
         holds_below = build.is_constant(slope, -1)
         # A buffer's size would depend on a load that no loop around it moves.
-        if (holds_below or slope is ONE) and all(load.free for load in loops.loads(offset)):
+        if (holds_below or slope is ONE) and all(load.free for load in traverse.loads(offset)):
             rest = replace(result, guard=build.all_of(p for p in parts if p is not part))
             seam = build.maximum(offset + 1 if holds_below else -offset, 0)
             seam = build.minimum(seam, own[0].extent)

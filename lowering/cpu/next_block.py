@@ -21,7 +21,7 @@ from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir.nodes import ONE, TRUE, ZERO, Expr, Var, age, const
 from einsmith.lowering import cost
 from einsmith.lowering.cpu.core import Core
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import Block, Buffer, Part, Prefetch
 from einsmith.lowering.nests.nest import Nest
 
@@ -45,7 +45,7 @@ class NextBlock:
     @staticmethod
     def of(nest: Nest, operands: Sequence[Expr], column: Var, core: Core) -> NextBlock | None:
         """For the block after `nest`, if `operands` come from a matrix that is too large for L2."""
-        loads = loops.loads(*operands)
+        loads = traverse.loads(*operands)
         plain = all(r.guard is TRUE and r.support is TRUE for r in nest.results)
         if not plain or len(loads) != 1 or len(nest.reduced) != 1:
             return None

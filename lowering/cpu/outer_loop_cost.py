@@ -21,7 +21,7 @@ from einsmith.lowering.contraction import Contraction
 from einsmith.lowering.cpu import pack, words
 from einsmith.lowering.cpu.core import Core
 from einsmith.lowering.cpu.register_tile import MAX_ROWS
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import Dot
 from einsmith.lowering.nests import accumulate, vectors
 from einsmith.lowering.nests.nest import Nest, Result
@@ -101,7 +101,7 @@ class TileModel:
         self._overhead = 0.0
         if packing and column:
             self._overhead += packing_cycles(rhs, nest, column, self.width) / packing.reuse
-            large = (x for x in loops.loads(*rhs) if x.buffer.usual_bytes > core.target.l2_bytes)
+            large = (x for x in traverse.loads(*rhs) if x.buffer.usual_bytes > core.target.l2_bytes)
             if packing.fused_with or any(vectors.stride(x.offset, column) != 1 for x in large):
                 self._overhead += _SLOW_PACKING_CYCLES / self.width / packing.reuse
             packed = [e for e in lhs if pack.lhs_needs_packing(e, nest, core)]

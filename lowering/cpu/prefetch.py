@@ -42,7 +42,7 @@ from dataclasses import replace
 from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir.nodes import ZERO, Apply, Const, Expr, Var
 from einsmith.lowering import cost
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import (
     Block,
     Buffer,
@@ -78,10 +78,10 @@ def prefetch_next_tile(body: Block, tile: Var, private: Collection[Buffer], targ
     last_pass = {
         buffer: statement
         for statement in passes
-        for buffer in loops.buffers([statement])
+        for buffer in traverse.buffers([statement])
         if buffer not in private and buffer.usual_bytes > target.l3_bytes // 4
     }
-    moved = [_bytes_moved([statement], loops.buffers([statement])) for statement in passes]
+    moved = [_bytes_moved([statement], traverse.buffers([statement])) for statement in passes]
     several = sum(moved) > _MIN_PASSES * max(moved, default=0)
     # The next tile's data must fit in L2 beside this one's.
     if not several or _bytes_moved(passes, last_pass) > target.l2_bytes // 2:
@@ -97,7 +97,7 @@ def _fetching_next_tile(statement: Statement, buffers: Sequence[Buffer], tile: V
         places = dict.fromkeys(_next_tile_lines(loop.body, buffers, tile))
         return replace(loop, body=(*(Prefetch(*place) for place in places), *loop.body))
 
-    return loops.in_innermost(statement, change) if buffers else statement
+    return traverse.in_innermost(statement, change) if buffers else statement
 
 
 def _next_tile_lines(
@@ -141,7 +141,7 @@ def _indirect_lines(
 ) -> Iterator[tuple[Buffer, Expr]]:
     """The lines that `body` touches in large buffers, at an id that it loads once for each row."""
     for access in (access for statement in body for access in _accesses(statement)):
-        ids = loops.loads(access.offset)
+        ids = traverse.loads(access.offset)
         large = access.buffer.usual_bytes > target.l2_bytes
         one_per_row = all(row in load.free and column not in load.free for load in ids)
         if ids and large and one_per_row and not access.offset.reduces:
@@ -235,7 +235,7 @@ def distant_term_strides(nest: Nest, columns: int) -> dict[Buffer, int]:
 def for_later_terms(terms: Iterable[Expr], strides: Mapping[Buffer, int]) -> Block:
     """The prefetches for one step of a register tile, given its `distant_term_strides`."""
     fetches: Block = []
-    for load in loops.loads(*terms) if strides else ():
+    for load in traverse.loads(*terms) if strides else ():
         if load.buffer in strides and (first := _line_start(load)) is not None:
             fetches.append(Prefetch(load.buffer, first + _TERMS_AHEAD * strides[load.buffer]))
     return fetches
@@ -243,7 +243,7 @@ def for_later_terms(terms: Iterable[Expr], strides: Mapping[Buffer, int]) -> Blo
 
 def of_large_loads(value: Expr, places: Iterable[Mapping[Var, Expr]], target: Cpu) -> Block:
     """Prefetches what `value` loads at each of `places`, from buffers too large for L2."""
-    large = [x for x in loops.loads(value) if x.buffer.usual_bytes > target.l2_bytes]
+    large = [x for x in traverse.loads(value) if x.buffer.usual_bytes > target.l2_bytes]
     lines: dict[tuple[Buffer, Expr], None] = {}
     for place, load in itertools.product(places, large):
         offset = rewrite.substitute(load.offset, place)
@@ -269,4 +269,4 @@ def _line_start(access: Load | Store) -> Expr | None:
 
 def _accesses(statement: Statement) -> list[Load | Store]:
     stores = [statement] if isinstance(statement, Store) else []
-    return [*loops.loads(*statement.expressions), *stores]
+    return [*traverse.loads(*statement.expressions), *stores]

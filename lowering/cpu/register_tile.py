@@ -26,7 +26,7 @@ from einsmith.frontend.ir.nodes import ONE, ZERO, Const, Expr, Var
 from einsmith.lowering import cost
 from einsmith.lowering.cpu import prefetch
 from einsmith.lowering.cpu.next_block import NextBlock
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import Block, Buffer, For, Lane
 from einsmith.lowering.nests import accumulate, vectors
 from einsmith.lowering.nests.accumulate import Accumulator, Term
@@ -127,7 +127,7 @@ class RegisterTile:
 
         block = accumulate.reduction_loops(terms, nest.reduced, [], step)
         if is_whole:
-            block = [loops.in_innermost(statement, self._unrolled) for statement in block]
+            block = [traverse.in_innermost(statement, self._unrolled) for statement in block]
         return [
             accumulate.start(accumulators),
             *block,

@@ -22,7 +22,7 @@ from dataclasses import replace
 
 from einsmith.frontend.ir import algebra
 from einsmith.frontend.ir.nodes import FALSE, ONE, TRUE
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import (
     Buffer,
     For,
@@ -41,8 +41,8 @@ _MIN_L3_SHARE = 0.75
 
 
 def with_nontemporal_stores(module: Module, target: Cpu) -> Module:
-    statements = [s for kernel in module.kernels for s in loops.statements(kernel.body)]
-    loaded = {x.buffer for x in loops.loads(*(e for s in statements for e in s.expressions))}
+    statements = [s for kernel in module.kernels for s in traverse.statements(kernel.body)]
+    loaded = {x.buffer for x in traverse.loads(*(e for s in statements for e in s.expressions))}
     stores = [s for s in statements if isinstance(s, Store)]
     used = (loaded | {s.buffer for s in stores}).intersection(module.arguments)
     if not target.streams or sum(b.usual_bytes for b in used) < _MIN_L3_SHARE * target.l3_bytes:
@@ -77,7 +77,7 @@ def _marked(
         elif isinstance(statement, Store) and statement.buffer in chosen:
             in_step = dict.fromkeys(
                 load.buffer
-                for load in loops.loads(*(e for s in body for e in s.expressions))
+                for load in traverse.loads(*(e for s in body for e in s.expressions))
                 if load.buffer in inputs and load.offset is statement.offset
                 if load.buffer.dtype.size == statement.buffer.dtype.size
             )

@@ -73,10 +73,7 @@ def with_padded_window(stage: ir.Define, target: Cpu) -> Padded | None:
         )
         if is_plain and axes == list(subscripts):
             continue
-        copy = ir.define("padded", axes, value, stage.span)
-        window = build.cast(build.read(copy.tensor, map(subscripts.__getitem__, axes)), e.dtype)
-        total = build.reduce(e.reducer, terms, rewrite.replace(e.body, {operand: window}))
-        return Padded(copy, replace(stage, value=total), terms != e.axes)
+        return _copied(stage, operand, value, {axis: subscripts[axis] for axis in axes}, terms)
     return None
 
 
@@ -98,11 +95,24 @@ def with_borders(stage: ir.Define) -> Padded | None:
             cost.elements(read.tensor.shape) * _MAX_GROWTH,
         )
         if cost.points(subscripts) <= most:
-            copy = ir.define("padded", list(subscripts), value, stage.span)
-            body = rewrite.replace(e.body, {read: build.read(copy.tensor, subscripts.values())})
-            total = build.reduce(e.reducer, e.axes, body, e.guard)
-            return Padded(copy, replace(stage, value=total), reorders=False)
+            return _copied(stage, read, value, subscripts, e.axes)
     return None
+
+
+def _copied(
+    stage: ir.Define,
+    operand: Expr,
+    value: Expr,
+    subscripts: dict[Var, Expr],
+    terms: tuple[Var, ...],
+) -> Padded:
+    """`stage` reduces over `terms`, and reads a copy of `value` in the place of `operand`."""
+    e = stage.value
+    assert isinstance(e, Reduce)
+    copy = ir.define("padded", subscripts, value, stage.span)
+    window = build.cast(build.read(copy.tensor, subscripts.values()), operand.dtype)
+    total = build.reduce(e.reducer, terms, rewrite.replace(e.body, {operand: window}), e.guard)
+    return Padded(copy, replace(stage, value=total), terms != e.axes)
 
 
 def can_stay_in_place(stage: ir.Define, operand: Expr) -> bool:

@@ -24,7 +24,7 @@ from einsmith.frontend.ir.dtypes import BF16, DIGITS, F32, I8, I16, I32, I64, U8
 from einsmith.frontend.ir.nodes import ONE, TRUE, ZERO, Apply, Const, Expr, Poly, Var, const
 from einsmith.lowering import cost
 from einsmith.lowering.contraction import BYTE_PAIRS, fits
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import Load, Part, Word
 from einsmith.lowering.nests import ragged, vectors
 from einsmith.lowering.nests.nest import Nest
@@ -104,7 +104,7 @@ def in_words(nest: Nest, available: DotProducts) -> InWords | None:
 def _price(axis: Var, count: int, operands: Iterable[Expr]) -> float:
     """A score for grouping along `axis`. Full words matter most, and then operands in place."""
     length = cost.length(axis)
-    runs = sum(vectors.stride(load.offset, axis) == 1 for load in loops.loads(*operands))
+    runs = sum(vectors.stride(load.offset, axis) == 1 for load in traverse.loads(*operands))
     return -(-length // count) * count / length - 0.02 * runs
 
 
@@ -205,7 +205,7 @@ def load_cycles(accesses: Iterable[Expr], axis: Var | None, width: int) -> float
         if isinstance(e, Load):
             cycles += _access_cycles(e, axis, width)
         elif isinstance(e, Word):
-            own, count = loops.loads(e.value), e.part.count
+            own, count = traverse.loads(e.value), e.part.count
             if e.is_run(axis):
                 cycles += sum(_access_cycles(load, e.part, width * count) for load in own)
             else:

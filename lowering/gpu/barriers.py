@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import BARRIER, Block, For, If, Statement
 
 
@@ -42,7 +42,7 @@ def _segments(body: Iterable[Statement]) -> list[Block]:
         if s is BARRIER:
             if segments[-1]:
                 segments.append([])
-        elif isinstance(s, For | If) and BARRIER in loops.statements(s.body):
+        elif isinstance(s, For | If) and BARRIER in traverse.statements(s.body):
             segments[-1].append(replace(s, body=tuple(eliminate_barriers(s.body))))
         else:
             segments[-1].append(s)
@@ -51,18 +51,18 @@ def _segments(body: Iterable[Statement]) -> list[Block]:
 
 def _conflict(first: Block, second: Block) -> bool:
     # A range that an assertion refuses may be endless, so all threads must learn of it first.
-    if loops.asserts(first) and _loops_on_data(second):
+    if traverse.asserts(first) and _loops_on_data(second):
         return True
     return _writes_to(first, second) or _writes_to(second, first)
 
 
 def _writes_to(writer: Block, user: Block) -> bool:
-    return not loops.written(writer).isdisjoint(loops.buffers(user))
+    return not traverse.written(writer).isdisjoint(traverse.buffers(user))
 
 
 def _loops_on_data(body: Block) -> bool:
     return any(
         (isinstance(s, For) and s.index.extent.reads_memory)
         or any(e.reduces for e in s.expressions)
-        for s in loops.statements(body)
+        for s in traverse.statements(body)
     )

@@ -21,7 +21,7 @@ from einsmith.frontend.ir.nodes import TRUE, ZERO, Apply, Const, Expr, Reducer, 
 from einsmith.lowering import cost
 from einsmith.lowering.gpu import parts
 from einsmith.lowering.gpu.thread_block import WARP
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import Buffer, Load, Store
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.target import Gpu
@@ -102,7 +102,7 @@ class Model:
         self.kept, self.reduced, self.reducer, self.target = kept, reduced, reducer, target
         self.axes = [*kept, *reduced]
         self._lengths = {axis: cost.length(axis) for axis in self.axes}
-        self._loads = _families(loops.loads(*term), target)
+        self._loads = _families(traverse.loads(*term), target)
         (self._store,) = _families([store], target)
         self._operations: defaultdict[frozenset[Var], float] = defaultdict(float)
         self._choices: defaultdict[frozenset[Var], float] = defaultdict(float)

@@ -40,7 +40,7 @@ from einsmith.lowering.gpu import jam_factors, parts, steps
 from einsmith.lowering.gpu.jam_factors import Jam, Model, split_constant, vector_width
 from einsmith.lowering.gpu.multiples import Multiples, worth_assuming
 from einsmith.lowering.gpu.thread_block import ThreadBlock
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import (
     Assign,
     Block,
@@ -82,7 +82,7 @@ class Jammed:
         )
         term = [with_loads(x, views) for x in (self.body, self.guard)]
         store = Store(sink.view.buffer, sink.view.offset([a.value for a in stage.axes]), self.body)
-        loads = loops.loads(*term)
+        loads = traverse.loads(*term)
         self.kept = _thread_order([a for a in stage.axes if a.extent is not ONE], loads, store)
         self.reduced = list(e.axes if e is not None else ())
         if e is not None and not e.reducer.positional:
@@ -276,7 +276,7 @@ def _thread_order(axes: Sequence[Var], loads: Sequence[Load], store: Store) -> l
 
 def _vanishes(term: Expr, condition: Expr) -> bool:
     """Whether `term` is zero where `condition` fails, as the loads that it guards are."""
-    guarded = [x for x in loops.loads(term) if condition in build.conjuncts(x.guard)]
+    guarded = [x for x in traverse.loads(term) if condition in build.conjuncts(x.guard)]
     return build.is_constant(rewrite.replace(term, {x: const(0, x.dtype) for x in guarded}), 0)
 
 
@@ -307,7 +307,9 @@ def _with_vectors(roots: Sequence[Expr], target: Gpu) -> tuple[dict[Local, Expr]
     A vector may hold elements that nothing needs. They lie in the same aligned 16 bytes as one
     that exists, so loading them cannot fault.
     """
-    plain = [x for x in loops.loads(*roots) if not (x.offset.reads_memory or x.guard.reads_memory)]
+    plain = [
+        x for x in traverse.loads(*roots) if not (x.offset.reads_memory or x.guard.reads_memory)
+    ]
     fetched: dict[Local, Expr] = {}
     replacements: dict[Expr, Expr] = {}
     for (buffer, offset, guard), members in _aligned_groups(plain, target).items():

@@ -38,7 +38,7 @@ from einsmith.lowering.gpu.reuse import Reuse
 from einsmith.lowering.gpu.thread_block import ThreadBlock
 from einsmith.lowering.gpu.thread_mapping import whole_width
 from einsmith.lowering.gpu.tiles import RUN, LaneTile, RegisterTile
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import Kernel, Lane, Load, Store
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.nests.from_stage import Sink
@@ -71,7 +71,7 @@ class LaneProduct:
         # The first of equal terms wins an `argmax`, so its terms keep their order.
         self.terms: Sequence[Var] = e.axes
         if not e.reducer.positional:
-            self.terms = vectors.in_loop_order(e.axes, loops.loads(*self.lhs, *self.rhs))
+            self.terms = vectors.in_loop_order(e.axes, traverse.loads(*self.lhs, *self.rhs))
         self.problem = self._problem()
         self.shape, self.parts = lane_shapes.choose(self.problem, target), ONE
         if self.shape.turns_per_part:
@@ -113,7 +113,7 @@ class LaneProduct:
     def kernels(self, sink: Sink) -> list[Kernel]:
         """`sink` is for the tensor that `split` gives, if it gives one."""
         reuse, store = self.reuse, self._store(sink, ZERO)
-        lhs, rhs = loops.loads(*self.lhs), loops.loads(*self.rhs)
+        lhs, rhs = traverse.loads(*self.lhs), traverse.loads(*self.rhs)
         rows = vectors.in_loop_order(reuse.rows, lhs)
         columns = vectors.in_loop_order(reuse.columns, [*rhs, store])
         runs: list[tuple[Sequence[Load | Store], Var]]
@@ -250,7 +250,7 @@ def _needed_turns(guard: Expr, terms: TileRange, *sides: TileRange) -> tuple[Exp
             continue
         slope, rest = line
         # The places past the end of an axis must not be used to read memory.
-        if not isinstance(slope, Const) or any(x.free & others for x in loops.loads(rest)):
+        if not isinstance(slope, Const) or any(x.free & others for x in traverse.loads(rest)):
             continue
         _, most = algebra.extremes(rewrite.substitute(rest, values), others)
         if slope.value > 0:

@@ -27,7 +27,7 @@ from einsmith.lowering.gpu.multiples import Multiples, worth_assuming
 from einsmith.lowering.gpu.panels import runs_along_terms
 from einsmith.lowering.gpu.reuse import Reuse
 from einsmith.lowering.gpu.transposition import transposition
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import Buffer, Kernel, load
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.nests.storage import View, with_loads
@@ -133,12 +133,12 @@ class Operands:
 
     @lazy
     def axes(self) -> Axes:
-        lhs, rhs = map(loops.loads, self.values)
+        lhs, rhs = map(traverse.loads, self.values)
         # The terms follow an operand that is far the larger, as the other costs little to pack.
         small, large = sorted(self.values, key=lambda value: cost.points(value.free))
         leads = cost.points(large.free) >= 4 * cost.points(small.free)
         terms = vectors.in_loop_order(self.terms, [*lhs, *rhs])
-        terms = vectors.in_loop_order(terms, loops.loads(large)) if leads else terms
+        terms = vectors.in_loop_order(terms, traverse.loads(large)) if leads else terms
         columns = vectors.in_loop_order(self.reuse.columns, rhs)
         # An operand that runs along the terms leaves the columns free to follow the result.
         if runs_along_terms(self.values[1], columns[-1], terms[-1]):
@@ -150,7 +150,7 @@ class Operands:
         """The sizes that decide whether the operands are read in whole chunks."""
         axes, chunk = self.axes, CHUNK_BYTES // self.values[0].dtype.size
         return worth_assuming(
-            [x.offset for x in loops.loads(*self.values)],
+            [x.offset for x in traverse.loads(*self.values)],
             [*axes.rows, *axes.columns, *axes.terms, *(a for c in self.copies for a in c.axes)],
             chunk,
             lambda multiples: sum(source.lanes for source in self._sources(multiples)),
@@ -217,7 +217,7 @@ class Operands:
             return None
         axes = [Var("index", extent) for extent in tensor.shape]
         element = with_loads(build.read(tensor, [axis.value for axis in axes]), views)
-        others = vectors.in_loop_order(axes[:last] + axes[last + 1 :], loops.loads(element))
+        others = vectors.in_loop_order(axes[:last] + axes[last + 1 :], traverse.loads(element))
         order = [*map(axes.index, others), last]
         buffer = Buffer("transposed", dtype, tensor.size)
         offset = algebra.ravel((read.args[d] for d in order), (tensor.shape[d] for d in order))

@@ -19,7 +19,7 @@ from einsmith.frontend.ir.nodes import FALSE, ZERO, Expr, Var, const, product
 from einsmith.lowering.gpu.panels import TileRange, runs_along_terms, share_of_tile
 from einsmith.lowering.gpu.thread_block import WARP, ThreadBlock
 from einsmith.lowering.gpu.thread_mapping import ThreadMapping, whole_width
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import (
     Assign,
     Block,
@@ -65,7 +65,7 @@ class Source:
         value, terms = merged(value, terms)
         axis = terms[-1] if along_terms else side[-1]
         most = CHUNK_BYTES // value.dtype.size
-        lanes = whole_width(loops.loads(value), axis, target, most, most)
+        lanes = whole_width(traverse.loads(value), axis, target, most, most)
         return Source(value, side, terms, along_terms, lanes)
 
     @property

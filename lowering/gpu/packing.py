@@ -17,7 +17,7 @@ from einsmith.frontend.ir.nodes import Expr, Var, product
 from einsmith.lowering import cost
 from einsmith.lowering.gpu.elementwise import across_blocks
 from einsmith.lowering.gpu.matrix_panels import CHUNK_BYTES, Source, guarded, placed_at
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import Buffer, Kernel, Store, load
 from einsmith.lowering.nests.nest import Nest, Result
 from einsmith.lowering.target import Gpu
@@ -38,8 +38,8 @@ def pays(source: Source, products: int, target: Gpu) -> bool:
     if source.copied_bytes == CHUNK_BYTES or target.vector_bytes < CHUNK_BYTES:
         return False
     elements = cost.points({*source.value.free, *source.side, *source.terms})
-    read = sum(rewrite.hint(b.size) for b in {x.buffer for x in loops.loads(source.value)})
-    is_gathered = any(x.offset.reads_memory for x in loops.loads(source.value))
+    read = sum(rewrite.hint(b.size) for b in {x.buffer for x in traverse.loads(source.value)})
+    is_gathered = any(x.offset.reads_memory for x in traverse.loads(source.value))
     return is_reused(elements, products) and (is_gathered or elements <= 2 * read)
 
 

@@ -21,7 +21,7 @@ from einsmith.frontend.ir.nodes import TRUE, ZERO, Const, Expr, Var, const, prod
 from einsmith.lowering import cost
 from einsmith.lowering.gpu.thread_block import ThreadBlock
 from einsmith.lowering.gpu.thread_mapping import ThreadMapping, whole_width
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import (
     Assign,
     Block,
@@ -70,7 +70,7 @@ class TileRange:
 
 def runs_along_terms(operand: Expr, side: Var, term: Var) -> bool:
     """Adjacent lanes and threads copy along the axis with the shorter stride."""
-    loads = loops.loads(operand)
+    loads = traverse.loads(operand)
     return side not in operand.free or (
         term in operand.free and vectors.reach(term, loads) < vectors.reach(side, loads)
     )
@@ -89,7 +89,7 @@ def share_of_tile(
 
 def window_size(operands: Sequence[Expr], axes: Sequence[Var], most: int) -> int:
     """How many points, up to `most`, the last of `axes` have that decide an operand's guards."""
-    guarded = {axis for x in loops.loads(*operands) for axis in x.guard.free}
+    guarded = {axis for x in traverse.loads(*operands) for axis in x.guard.free}
     size = 1
     for axis in reversed(axes[1:]):
         if axis not in guarded or not isinstance(axis.extent, Const):
@@ -130,7 +130,7 @@ class Panel:
         self.is_copied &= operand.dtype.size >= _MIN_COPY_BYTES
         along = terms if self._along_terms else side
         most = 1 if transposes and self.is_copied else side.size * terms.size / thread_block.size
-        width = whole_width(loops.loads(value), along.axes[-1], target, most, PADDING)
+        width = whole_width(traverse.loads(value), along.axes[-1], target, most, PADDING)
         while along.size % width or (width > 1 and along.axes[-1].extent % width is not ZERO):
             width //= 2
         self._lane = Lane(width)
@@ -222,7 +222,7 @@ def _sectors(operand: Expr, axes: Sequence[Var]) -> float:
     if operand.free.isdisjoint(axes):
         return math.inf
     count = 0
-    for x in loops.loads(operand):
+    for x in traverse.loads(operand):
         offsets = {0}
         for axis in reversed(axes):
             stride = vectors.stride(x.offset, axis)

@@ -26,7 +26,7 @@ from einsmith.lowering.gpu.resident_tile import ResidentTile
 from einsmith.lowering.gpu.shares import Share, Shares, widest_vector
 from einsmith.lowering.gpu.thread_block import ThreadBlock
 from einsmith.lowering.gpu.thread_mapping import MAX_LANES
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import Block, Kernel
 from einsmith.lowering.nests.nest import flattened
 from einsmith.lowering.nests.tile_body import TileBody
@@ -117,7 +117,7 @@ def _flat_kernel(plane: Plane, points: int, block: ThreadBlock) -> Kernel | None
 
 def _launch(task: Var, body: Block, shares: Sequence[Share], block: ThreadBlock) -> Kernel:
     # Only the nests keep the group's own tensors in buffers.
-    used = loops.buffers(body)
+    used = traverse.buffers(body)
     block.private[:] = [buffer for buffer in block.private if buffer in used]
     threads = min(share.resident_threads for share in shares)
     return replace(block.launch(task, body), resident_threads=threads)

@@ -27,7 +27,7 @@ from einsmith.lowering.gpu.shares import Share
 from einsmith.lowering.gpu.teams import Team
 from einsmith.lowering.gpu.thread_block import ThreadBlock, substituted
 from einsmith.lowering.gpu.thread_mapping import ThreadMapping, in_vectors
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import BARRIER, Assign, Block, Lane, Load, Local
 from einsmith.lowering.nests.accumulate import Accumulator, start
 from einsmith.lowering.nests.nest import Result, upper
@@ -122,7 +122,7 @@ class ResidentTile:
                     ending.append(member)
                 block += self._accumulated(member)
             block += self._finished(ending)
-        return block + [BARRIER] * (BARRIER in loops.statements(block))
+        return block + [BARRIER] * (BARRIER in traverse.statements(block))
 
     def _steps(self, member: Member, roles: Sequence[Role]) -> list[_Step]:
         """The steps along the sides on which the member has one of `roles`."""
@@ -143,7 +143,7 @@ class ResidentTile:
         for step in itertools.product(range(self._share.rows), range(self._share.vectors)):
             for load in plane.loads:
                 is_early = load in plane.streams or not load.free.isdisjoint(plane.rows)
-                if is_early and not any(x.buffer in self._members for x in loops.loads(load)):
+                if is_early and not any(x.buffer in self._members for x in traverse.loads(load)):
                     own = rewrite.substitute(load, self._point(step))
                     if isinstance(own, Load) and own not in self._loaded:
                         lane = loops.lane_of(own) or Lane(1)

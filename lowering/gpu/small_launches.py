@@ -16,7 +16,7 @@ from dataclasses import fields, replace
 from einsmith.frontend.ir import build, rewrite
 from einsmith.frontend.ir.nodes import Var
 from einsmith.lowering.gpu.thread_block import substituted
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import Collective, Kernel
 from einsmith.lowering.nests.kernels import Kernels
 from einsmith.lowering.target import Gpu
@@ -53,7 +53,9 @@ def _can_merge(first: Kernel, second: Kernel, target: Gpu) -> bool:
     if not (_is_small(first, target) and _is_small(second, target)):
         return False
     pairs = (first.body, second.body), (second.body, first.body)
-    return all(loops.written(writer).isdisjoint(loops.buffers(user)) for writer, user in pairs)
+    return all(
+        traverse.written(writer).isdisjoint(traverse.buffers(user)) for writer, user in pairs
+    )
 
 
 def _is_small(kernel: Kernel, target: Gpu) -> bool:
@@ -64,12 +66,12 @@ def _is_small(kernel: Kernel, target: Gpu) -> bool:
         return False
     if rewrite.hint(kernel.task.extent * kernel.thread.extent) > _MAX_THREADS * target.processors:
         return False
-    statements = list(loops.statements(kernel.body))
+    statements = list(traverse.statements(kernel.body))
     collectives = {s.op for s in statements if isinstance(s, Collective)}
     is_simple = (
         collectives <= {"barrier", "shuffle"} and kernel.on_chip_bytes <= target.block_bytes // 4
     )
-    return is_simple and len(statements) <= _MAX_STATEMENTS and not loops.asserts(kernel.body)
+    return is_simple and len(statements) <= _MAX_STATEMENTS and not traverse.asserts(kernel.body)
 
 
 def _merged(first: Kernel, second: Kernel) -> Kernel:

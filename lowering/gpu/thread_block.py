@@ -15,7 +15,7 @@ from einsmith.frontend.ir.dtypes import DType
 from einsmith.frontend.ir.nodes import Expr, Var, const
 from einsmith.frontend.ir.program import Scan
 from einsmith.lowering.gpu.barriers import eliminate_barriers
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import BARRIER, Block, Buffer, For, Kernel, Lane, Statement
 from einsmith.lowering.nests import vectors
 from einsmith.lowering.target import Gpu
@@ -102,7 +102,7 @@ def substituted(body: Sequence[Statement], values: Mapping[Var, Expr]) -> Block:
             block.append(replace(s, index=index, body=tuple(inside)))
         else:
             own = s.map(lambda e: rewrite.substitute(e, values)) if s.expressions else s
-            block.append(loops.map_blocks(own, lambda inner: substituted(inner, values)))
+            block.append(traverse.map_blocks(own, lambda inner: substituted(inner, values)))
     return block
 
 

@@ -17,7 +17,7 @@ from einsmith.lowering.gpu.matrix_panels import CHUNK_BYTES, merged, placed_at
 from einsmith.lowering.gpu.panels import TileRange
 from einsmith.lowering.gpu.thread_block import ThreadBlock
 from einsmith.lowering.gpu.thread_mapping import whole_width
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import (
     BARRIER,
     Assign,
@@ -65,7 +65,7 @@ def transposition(
         number, vector = algebra.unravel(position // width, (ZERO, const(chunk // width)))
         return row * side + (number ^ key) % _CHUNKS * chunk + vector * width
 
-    lane = Lane(whole_width(loops.loads(element), others[-1], target, chunk, chunk))
+    lane = Lane(whole_width(traverse.loads(element), others[-1], target, chunk, chunk))
     fetched, stores = {}, []
     for row, position in places(lane):
         values = lasts.at(row, Lane(1))[0] | positions.at(position, lane)[0]

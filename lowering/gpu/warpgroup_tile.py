@@ -37,7 +37,7 @@ from einsmith.lowering.gpu.tensor_maps import MAP_BYTES
 from einsmith.lowering.gpu.thread_block import WARP
 from einsmith.lowering.gpu.tile_grid import Tile, TileGrid
 from einsmith.lowering.gpu.warpgroup_panels import WarpgroupPanel
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import (
     BARRIER,
     Assign,
@@ -268,7 +268,7 @@ class WarpgroupKernel:
 def _without_invariant_loads(copies: Sequence[Collective], turn: Var) -> tuple[Block, Block]:
     """Loads the ids of a gather once for each tile. LLVM would not move them past the copies."""
     sources = (copy.operands[1] for copy in copies)
-    ids = loops.loads(*(e for source in sources for e in source.args))
+    ids = traverse.loads(*(e for source in sources for e in source.args))
     registers: dict[Expr, Local] = {
         x: Local("id", x.dtype, Lane(1), x.bounds) for x in ids if turn not in x.free
     }

@@ -212,7 +212,8 @@ class Word(Expr):
             found = algebra.linear(offset, index) if index else (ZERO, offset)
             return found and (int(found[0].value) if isinstance(found[0], Const) else -1)
 
-        offsets = [load.offset for load in loads(self.value) if self.part in load.offset.free]
+        loads = (e for e in rewrite.walk(self.value) if isinstance(e, Load))
+        offsets = [load.offset for load in loads if self.part in load.offset.free]
         steps = {(step(offset, self.part), step(offset, axis)) for offset in offsets}
         count = self.part.count
         return all(
@@ -564,62 +565,8 @@ def interleaved(blocks: Sequence[Block]) -> Block:
     return [statement for block in blocks for statement in block]
 
 
-def in_innermost(statement: Statement, change: Callable[[For], For]) -> Statement:
-    """`statement`, with a `change` to each of its loops that has no loop directly inside."""
-    if not isinstance(statement, For):
-        return statement
-    if any(isinstance(inner, For) for inner in statement.body):
-        return replace(statement, body=tuple(in_innermost(s, change) for s in statement.body))
-    return change(statement)
-
-
 def when(condition: Expr, body: Block) -> Block:
     """An `If`, unless the condition is a constant."""
     if condition is FALSE or not body:
         return []
     return body if condition is TRUE else [If(condition, tuple(body))]
-
-
-def map_blocks(statement: Statement, change: Callable[[Sequence[Statement]], Block]) -> Statement:
-    """`statement`, with a `change` to each block that it holds directly."""
-    match statement:
-        case If(condition, body, otherwise):
-            return If(condition, tuple(change(body)), tuple(change(otherwise)))
-        case For() | ForWhile():
-            return replace(statement, body=tuple(change(statement.body)))
-    return statement
-
-
-def statements(body: Iterable[Statement]) -> Iterator[Statement]:
-    """The statements at every depth, each before those that it holds."""
-    for statement in body:
-        yield statement
-        if isinstance(statement, For | ForWhile | If):
-            yield from statements(statement.body)
-        if isinstance(statement, If) and statement.otherwise:
-            yield from statements(statement.otherwise)
-
-
-def loads(*roots: Expr) -> list[Load]:
-    return [e for e in rewrite.walk(*roots) if isinstance(e, Load)]
-
-
-def asserts(body: Iterable[Statement]) -> bool:
-    return any(isinstance(statement, Assert) for statement in statements(body))
-
-
-def written(body: Iterable[Statement]) -> set[Buffer]:
-    found = list(statements(body))
-    stores = (
-        s for s in found if isinstance(s, Store) or (isinstance(s, Matrix) and s.op == "store")
-    )
-    changed = (buffer for s in found if isinstance(s, Collective) for buffer in s.writes)
-    return {*changed, *(s.buffer for s in stores if s.buffer)}
-
-
-def buffers(body: Iterable[Statement]) -> list[Buffer]:
-    """The buffers that `body` loads from or stores to."""
-    found = list(statements(body))
-    nodes = rewrite.walk(*(e for statement in found for e in statement.expressions))
-    accesses = (x for x in (*nodes, *found) if isinstance(x, Load | Store | Matrix))
-    return list(dict.fromkeys(x.buffer for x in accesses if x.buffer))

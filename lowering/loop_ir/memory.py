@@ -21,7 +21,7 @@ from collections.abc import Iterable, Sequence
 
 from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir.nodes import ZERO, Expr, Param
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import Buffer, Kernel, Module
 
 ALIGNMENT = 64
@@ -36,10 +36,10 @@ def assign_buffers(
     kernels, later = kernels[:end], kernels[end:]
     # The next round of a loop on the host may read what any of its kernels has written.
     rounds = itertools.groupby(kernels, lambda kernel: kernel.loop or kernel)
-    used = [loops.buffers(s for kernel in group for s in kernel.body) for _, group in rounds]
+    used = [traverse.buffers(s for kernel in group for s in kernel.body) for _, group in rounds]
     if later and (measured := kernels[-1].measures):
         known = {*arguments, *(buffer for buffers in used for buffer in buffers)}
-        handed = [b for b in loops.buffers(s for k in later for s in k.body) if b in known]
+        handed = [b for b in traverse.buffers(s for k in later for s in k.body) if b in known]
         rest = assign_buffers((*parameters, measured[0]), handed, later)
         used.append(handed)
     placed = {*arguments, *(b for k in kernels for b in (*k.private, *k.on_chip, *k.in_registers))}

@@ -12,7 +12,7 @@ from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.dtypes import BOOL, I64
 from einsmith.frontend.ir.nodes import Read, Var
 from einsmith.frontend.ir.verify import InvalidProgramError, expect
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import (
     Assign,
     Collective,
@@ -32,13 +32,13 @@ def verify(module: Module, expanded: bool = False) -> None:
     """`expanded` is for a module after `expand_reductions`, which may hold no `Reduce`."""
     try:
         for own, kernel in ((m, k) for m in module.chain() for k in m.kernels):
-            for buffer in loops.buffers(kernel.body):
+            for buffer in traverse.buffers(kernel.body):
                 places = own.arguments, own.offsets, kernel.on_chip, kernel.in_registers
                 expect(any(buffer in place for place in places), "a buffer has no place")
                 expect(not buffer.size.free, f"the size of `{buffer.name}` varies")
             _check(kernel.body, {kernel.task, kernel.thread or kernel.task}, set())
             if expanded:
-                roots = (e for s in loops.statements(kernel.body) for e in s.expressions)
+                roots = (e for s in traverse.statements(kernel.body) for e in s.expressions)
                 expect(not any(e.reduces for e in roots), "a reduction was not expanded")
     except InvalidProgramError as error:
         error.add_note(format_module(module))

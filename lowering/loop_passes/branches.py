@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from einsmith.frontend.ir import build, rewrite
 from einsmith.frontend.ir.nodes import Apply, Expr
 from einsmith.lowering import cost
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import Block, For, Module, Statement
 
 _MIN_SAVED_CYCLES = 8
@@ -43,7 +43,7 @@ def mark_branches(module: Module) -> Module:
 
     def block(body: Sequence[Statement]) -> Block:
         marked = (s if isinstance(s, For) else s.map(expression) for s in body)
-        return [loops.map_blocks(s, block) for s in marked]
+        return [traverse.map_blocks(s, block) for s in marked]
 
     return module.map(block)
 

@@ -21,7 +21,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from einsmith.frontend.ir.nodes import FALSE, TRUE, Const, Expr
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import Block, If, Module, Statement, Store
 
 
@@ -34,7 +34,7 @@ def _block(body: Sequence[Statement]) -> Block:
     for condition, group in itertools.groupby(body, _condition):
         adjacent = list(group)
         if condition is None or len(adjacent) == 1:
-            block += [loops.map_blocks(statement, _block) for statement in adjacent]
+            block += [traverse.map_blocks(statement, _block) for statement in adjacent]
             continue
         stores = [statement for statement in adjacent if isinstance(statement, Store)]
         overwriting = tuple(replace(store, overwrite=TRUE) for store in stores)
@@ -45,6 +45,6 @@ def _block(body: Sequence[Statement]) -> Block:
 
 def _condition(s: Statement) -> Expr | None:
     """For a store that may share a branch, the condition on which it overwrites."""
-    if isinstance(s, Store) and not isinstance(s.overwrite, Const) and not loops.loads(s.value):
+    if isinstance(s, Store) and not isinstance(s.overwrite, Const) and not traverse.loads(s.value):
         return s.overwrite
     return None

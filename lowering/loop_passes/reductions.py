@@ -28,7 +28,7 @@ from dataclasses import dataclass, field, replace
 
 from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir.nodes import TRUE, ZERO, Expr, Reduce, Var
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import (
     Assert,
     Assign,
@@ -53,7 +53,7 @@ from einsmith.lowering.nests.nest import Result
 
 def expand_reductions(module: Module) -> Module:
     def expand(body: Sequence[Statement]) -> Block:
-        if not any(e.reduces for s in loops.statements(body) for e in s.expressions):
+        if not any(e.reduces for s in traverse.statements(body) for e in s.expressions):
             return list(body)
         return _Scope().block(body)
 
@@ -114,7 +114,7 @@ class _Scope:
                 self._under(suspect, replace(s, index=index, extent=extent))
             case _:
                 s = s.map(self.expression)
-                self.body.append(loops.map_blocks(s, lambda body: self.nested().block(body)))
+                self.body.append(traverse.map_blocks(s, lambda body: self.nested().block(body)))
 
     def _under(self, condition: Expr, s: Store | Assert) -> None:
         """Adds `s`, and the loops that it needs, to run only if `condition` holds."""
@@ -130,7 +130,7 @@ class _Scope:
         if not self.computed:
             return
         changed: set[Buffer | Expr] = set()
-        for s in loops.statements([statement]):
+        for s in traverse.statements([statement]):
             match s:
                 case Store():
                     changed.add(s.buffer)

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from einsmith.frontend.ir import build, rewrite
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.nodes import TRUE, Expr, Tensor, Var, any_ragged
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import Assert, Block, lane_of, lane_reduce
 from einsmith.lowering.nests import ragged, vectors
 from einsmith.lowering.nests.from_stage import Slice
@@ -79,5 +79,5 @@ def nest_of(
     read = check.index.free | check.extent.free
     # The limits of a ragged axis may depend on any axis before it.
     outer = axes if any_ragged(read) else [axis for axis in axes if axis in read]
-    outer = vectors.in_loop_order(outer, loops.loads(check.index))
+    outer = vectors.in_loop_order(outer, traverse.loads(check.index))
     return AssertNest(check, tuple(outer), tuple(axis for axis in axes if axis not in outer))

@@ -33,7 +33,7 @@ from einsmith.frontend.ir.nodes import (
 )
 from einsmith.frontend.lazy import lazy
 from einsmith.lowering import cost
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import Block, Load, Store
 
 
@@ -86,7 +86,7 @@ class Nest:
 
     @lazy
     def loads(self) -> list[Load]:
-        return loops.loads(*self.expressions)
+        return traverse.loads(*self.expressions)
 
     @property
     def accesses(self) -> list[Load | Store]:
@@ -162,7 +162,7 @@ def operands(
 def upper(extent: Expr) -> Expr:
     """A bound on `extent` that holds in every iteration of the loops around it."""
     # Data, such as the length of a window, varies like an index.
-    data = [e for e in loops.loads(extent) if not e.free]
+    data = [e for e in traverse.loads(extent) if not e.free]
     extent = rewrite.replace(extent, {e: e.with_args((Var("datum", const(2)), TRUE)) for e in data})
     while extent.free:
         extent = algebra.extremes(extent, extent.free)[1]

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Sequence
 
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.nodes import ONE, ZERO, Expr
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import Block, Buffer, Mode
 from einsmith.lowering.nests.nest import Nest
 
@@ -47,7 +47,7 @@ def _merge_with_earlier(items: Sequence[Nest | Block], nest: Nest) -> tuple[int,
 
 
 def _must_precede(earlier: Nest | Block, nest: Nest) -> bool:
-    if not isinstance(earlier, Nest) and loops.asserts(earlier):
+    if not isinstance(earlier, Nest) and traverse.asserts(earlier):
         return True
     return bool(_written(earlier) & _used(nest) or _written(nest) & _used(earlier))
 
@@ -66,13 +66,13 @@ def _alternate(first: Nest | Block, second: Nest) -> bool:
 def _written(item: Nest | Block) -> set[Buffer]:
     if isinstance(item, Nest):
         return {result.store.buffer for result in item.results}
-    return loops.written(item)
+    return traverse.written(item)
 
 
 def _used(item: Nest | Block) -> set[Buffer]:
     if isinstance(item, Nest):
         return _written(item) | {load.buffer for load in item.loads}
-    return set(loops.buffers(item))
+    return set(traverse.buffers(item))
 
 
 def _merged(first: Nest, second: Nest) -> Nest | None:

@@ -18,7 +18,7 @@ from einsmith.backends.cpu.watch import BUDGET
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.dtypes import I64
 from einsmith.frontend.ir.nodes import ZERO, Param, Var
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import For, Matrix, Store, load
 from einsmith.lowering.target import DotProducts
 
@@ -84,14 +84,14 @@ def test_no_poll_falls_where_matrix_registers_hold_sums(monkeypatch):
     a, b = shaped(512, 4096, dtype=np.uint8), shaped(4096, 512, dtype=np.int8)
     kernels = lower(job_of(op(MATMUL), a, b), AMX).kernels
     (product,) = (
-        k for k in kernels if any(isinstance(s, Matrix) for s in loops.statements(k.body))
+        k for k in kernels if any(isinstance(s, Matrix) for s in traverse.statements(k.body))
     )
     polled = {loop: m for loop, m in Polls(product.body).meters.items() if m.strip}
 
     def direct(loop):
         return {s.op for s in loop.body if isinstance(s, Matrix)}
 
-    around = [s for s in loops.statements(product.body) if isinstance(s, For)]
+    around = [s for s in traverse.statements(product.body) if isinstance(s, For)]
     (sums,) = (loop for loop in around if "multiply" in direct(loop))
     (tile,) = (loop for loop in around if "zero" in direct(loop))
     assert sums not in polled and polled[tile].holds_matrices

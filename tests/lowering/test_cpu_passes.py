@@ -24,7 +24,7 @@ from einsmith.lowering.cpu.outer_loop import OuterLoopVectorized
 from einsmith.lowering.cpu.prepack import prepack_operands
 from einsmith.lowering.cpu.register_tile import RegisterTile
 from einsmith.lowering.cpu.streams import with_nontemporal_stores
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.nests.from_stage import Slice
 from einsmith.lowering.nests.nest import in_blocks
 from einsmith.lowering.target import Cpu
@@ -514,7 +514,7 @@ def test_a_tile_prefetches_terms_that_lie_in_other_rows(columns, expected, core)
 def test_large_outputs_are_stored_past_the_caches(size, body, supported, streamed, core):
     block = [s for one in nests(f"(x: f32[{size}]) -> y", body) for s in elementwise(one, core)]
     target = replace(TARGET, streams=supported)
-    (kernel,) = with_nontemporal_stores(module(block, loops.buffers(block)), target).kernels
+    (kernel,) = with_nontemporal_stores(module(block, traverse.buffers(block)), target).kernels
     assert [line.endswith("streamed") for line in lines(kernel.body, " = ")] == streamed
 
 
@@ -525,6 +525,6 @@ def test_a_streamed_store_knows_the_inputs_that_may_alias_it(body, expected):
     signature = "(x: f32[1048576], w: f32[1048576]) -> y"
     target = replace(TARGET, streams=True, vector_bytes=32)
     block = [s for one in nests(signature, body) for s in elementwise(one, Core(target))]
-    (kernel,) = with_nontemporal_stores(module(block, loops.buffers(block)), target).kernels
-    store = next(s for s in loops.statements(kernel.body) if isinstance(s, loops.Store))
+    (kernel,) = with_nontemporal_stores(module(block, traverse.buffers(block)), target).kernels
+    store = next(s for s in traverse.statements(kernel.body) if isinstance(s, loops.Store))
     assert store.streams and [buffer.name for buffer in store.in_step] == expected

@@ -16,7 +16,7 @@ from einsmith.backends.cpu import backend
 from einsmith.frontend.ir import rewrite
 from einsmith.lowering import pipeline
 from einsmith.lowering.cpu import forms, matrix_tiles, outer_loop, windows
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.schedule.choices import InnerLoop, MatrixTiles, OuterLoop
 from einsmith.lowering.target import DotProducts
 
@@ -166,7 +166,7 @@ def test_weights_that_are_used_once_stay_in_place(run):
     module = lower(
         job_of(op(DENSE), shaped(4, 1024, dtype=BF16), shaped(512, 1024, dtype=BF16)), AMX
     )
-    statements = (s for kernel in module.kernels for s in loops.statements(kernel.body))
+    statements = (s for kernel in module.kernels for s in traverse.statements(kernel.body))
     assert module.arguments[1] in {s.buffer for s in statements if isinstance(s, loops.Matrix)}
 
 
@@ -249,7 +249,7 @@ def test_an_infinity_or_a_nan_reaches_only_its_own_sums(run):
 
 
 def dots(job, target):
-    statements = (s for k in lower(job, target).kernels for s in loops.statements(k.body))
+    statements = (s for k in lower(job, target).kernels for s in traverse.statements(k.body))
     found = set()
     for s in statements:
         found |= {e.types for e in rewrite.walk(*s.expressions) if isinstance(e, loops.Dot)}
@@ -313,4 +313,6 @@ def test_a_schedule_with_words_is_replayed():
     edited = replace(schedule, groups=(replace(group, nests=(replace(nest, form=plain),)),))
     for given, matrices in ((schedule, True), (edited, False)):
         (kernel,) = lower(job, AMX, given).kernels
-        assert any(isinstance(s, loops.Matrix) for s in loops.statements(kernel.body)) is matrices
+        assert (
+            any(isinstance(s, loops.Matrix) for s in traverse.statements(kernel.body)) is matrices
+        )

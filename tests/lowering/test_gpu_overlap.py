@@ -18,7 +18,7 @@ from einsmith.lowering.gpu.recompute import recompute_large_temporaries
 from einsmith.lowering.gpu.reshapes import Reshape, elide_reshapes
 from einsmith.lowering.gpu.searches import search_in_runs
 from einsmith.lowering.gpu.stacking import stack_siblings
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.passes.unroll import unroll_short_reductions
 
 INPUTS = "x: f32[80], z: f32[18], a: f32[80, 18], p: f32[80, 2], q: f32[18, 2]"
@@ -140,9 +140,11 @@ def test_other_readers_are_no_views(small, read):
 
 
 def innermost_loops(module):
-    found = (s for kernel in module.kernels for s in loops.statements(kernel.body))
+    found = (s for kernel in module.kernels for s in traverse.statements(kernel.body))
     found = [s for s in found if isinstance(s, loops.For)]
-    return [s for s in found if not any(isinstance(x, loops.For) for x in loops.statements(s.body))]
+    return [
+        s for s in found if not any(isinstance(x, loops.For) for x in traverse.statements(s.body))
+    ]
 
 
 def count(loop, wanted):

@@ -14,7 +14,7 @@ from einsmith.frontend.ir.nodes import TRUE, Var, const
 from einsmith.frontend.ir.printer import format_program
 from einsmith.lowering.gpu import blockwise, rematerialize
 from einsmith.lowering.gpu.thread_mapping import streaming_width
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import Buffer, Collective, For, Mode, Store, load
 from einsmith.lowering.passes.inline import inline_cheap_stages
 from einsmith.lowering.passes.materialize import materialize_reductions
@@ -127,13 +127,13 @@ def kernels(n, *arguments, **attributes):
 
 
 def loads_of(kernel, name):
-    found = loops.loads(*(e for s in loops.statements(kernel.body) for e in s.expressions))
+    found = traverse.loads(*(e for s in traverse.statements(kernel.body) for e in s.expressions))
     return [x for x in found if x.buffer.name == name]
 
 
 def elements_loaded(kernel, name):
     """By all threads, in a kernel that has no loop."""
-    assert not any(isinstance(s, For) and not s.unrolled for s in loops.statements(kernel.body))
+    assert not any(isinstance(s, For) and not s.unrolled for s in traverse.statements(kernel.body))
     lanes = sum(loops.lane_of(x).width for x in loads_of(kernel, name))
     return lanes * rewrite.hint(kernel.task.extent * kernel.thread.extent)
 
@@ -147,9 +147,9 @@ def test_softmax_loads_each_element_once():
 
 def test_the_gradients_of_a_scale_and_a_shift_stay_in_registers_and_share_a_combiner():
     main, combiner = kernels(1, es.std.layer_norm, shaped(8192, 768), shaped(768), shaped(768))
-    (tiles,) = (s for s in main.body if isinstance(s, For) and loops.written([s]))
-    assert {b.name for b in loops.written([tiles]) if b not in main.on_chip} == {"d_x"}
-    assert {b.name for b in loops.written(combiner.body) if b not in combiner.on_chip} == {
+    (tiles,) = (s for s in main.body if isinstance(s, For) and traverse.written([s]))
+    assert {b.name for b in traverse.written([tiles]) if b not in main.on_chip} == {"d_x"}
+    assert {b.name for b in traverse.written(combiner.body) if b not in combiner.on_chip} == {
         "d_gamma",
         "d_beta",
     }
@@ -171,14 +171,14 @@ def test_odd_rows_of_contiguous_tensors_move_in_vectors():
 
 def test_a_block_clears_the_slice_that_it_scatters_to():
     (kernel,) = kernels(1, es.std.max_pool, shaped(16, 64, 32, 32), window=3, stride=2, pad=1)
-    statements = list(loops.statements(kernel.body))
+    statements = list(traverse.statements(kernel.body))
     atomic = next(s for s in statements if isinstance(s, Store) and s.mode is Mode.ATOMIC)
     before = statements[: statements.index(atomic)]
-    assert atomic.buffer in loops.written(before)
+    assert atomic.buffer in traverse.written(before)
     assert any(isinstance(s, Collective) and s.op == "barrier" for s in before)
 
 
 def test_a_histogram_collects_in_shared_memory():
     given = program("(x: u8[1000000]) -> h: i32[256]", "h[x[n]] += 1")
     *_, kernel = lower(Job(given), TYPICAL).kernels
-    assert kernel.on_chip_bytes == 1024 and len(loops.written(kernel.body)) == 2
+    assert kernel.on_chip_bytes == 1024 and len(traverse.written(kernel.body)) == 2

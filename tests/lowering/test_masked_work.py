@@ -7,7 +7,7 @@ from support import ROOT, TARGET, afresh, close, fenced, jobs, normal, op, passe
 import einsmith as es
 from einsmith.frontend.ir import rewrite
 from einsmith.lowering import pipeline
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 
 OPS = es.load(ROOT / "benchmarks" / "masks.ein")
 
@@ -62,7 +62,7 @@ def test_the_scores_of_a_block_stay_in_its_tile(name):
     for module in passes(OPS[name], *inputs):
         assert temporary_bytes(module) < inputs[0].nbytes / 4
         kernels = (module.rest or module).kernels
-        stores = [s for k in kernels for s in loops.statements(k.body) if type(s) is loops.Store]
+        stores = [s for k in kernels for s in traverse.statements(k.body) if type(s) is loops.Store]
         # The gradients by the keys and the values are products too, and no scatters.
         assert {store.mode for store in stores} == {loops.Mode.EXCLUSIVE}
 

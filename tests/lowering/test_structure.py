@@ -13,7 +13,7 @@ from einsmith.backends.cpu import codegen
 from einsmith.backends.cpu.host import host
 from einsmith.backends.cpu.module import LlvmModule
 from einsmith.frontend.ir import rewrite
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import Assign, For, If, Load, Store, lane_of
 
 
@@ -53,7 +53,9 @@ def all_bytes(module):
 
 def kernels_that_touch(module, name):
     return [
-        kernel for kernel in module.kernels if name in [b.name for b in loops.buffers(kernel.body)]
+        kernel
+        for kernel in module.kernels
+        if name in [b.name for b in traverse.buffers(kernel.body)]
     ]
 
 
@@ -159,7 +161,10 @@ def test_the_gradient_of_a_scan_runs_in_reverse():
     f = op("op f(x: T[L, B]) -> y { scan t < L { y[t, b] = x[t, b] * (y[t - 1, b] ?? 1) } }")
     for lowered, reverse in zip(passes(f, shaped(100, 64)), (False, True)):
         found = [
-            s for each in lowered.kernels for s in loops.statements(each.body) if isinstance(s, For)
+            s
+            for each in lowered.kernels
+            for s in traverse.statements(each.body)
+            if isinstance(s, For)
         ]
         assert [s.reverse for s in found if s.index.name == "t"] == [reverse]
 
@@ -168,14 +173,17 @@ def test_ragged_loops_skip_what_is_outside_their_bounds():
     ids = shaped(1001, dtype=np.int64), shaped(9000, dtype=np.int64)
     for lowered in passes(TOUR.csr_matmul, *ids, shaped(9000), shaped(500, 64)):
         found = [
-            s for each in lowered.kernels for s in loops.statements(each.body) if isinstance(s, For)
+            s
+            for each in lowered.kernels
+            for s in traverse.statements(each.body)
+            if isinstance(s, For)
         ]
         assert {s.index.extent.reads_memory for s in found if s.index.name == "p"} == {True}
     triangle = kernel(
         op("op f(x: T[N, N]) -> y { y[i] = sum[j in 0..i](x[i, j]) }"), shaped(999, 999)
     )
     found = [
-        s for each in triangle.kernels for s in loops.statements(each.body) if isinstance(s, For)
+        s for each in triangle.kernels for s in traverse.statements(each.body) if isinstance(s, For)
     ]
     assert found[-1].index.extent.free
 
@@ -213,7 +221,7 @@ def test_a_gradient_grows_as_its_forward_pass_does(name):
 
 def found_in(lowered, kind):
     return [
-        s for each in lowered.kernels for s in loops.statements(each.body) if isinstance(s, kind)
+        s for each in lowered.kernels for s in traverse.statements(each.body) if isinstance(s, kind)
     ]
 
 
@@ -225,7 +233,7 @@ def test_every_product_of_causal_attention_skips_the_dead_half(f):
             loop
             for loop in found_in(lowered, For)
             if isinstance(loop.body[0], Assign) and len(loop.body[0].values) >= 8
-            if any(x.buffer.name == "panels" for x in loops.loads(*loop.body[0].expressions))
+            if any(x.buffer.name == "panels" for x in traverse.loads(*loop.body[0].expressions))
         ]
         assert products and all(loop.index.extent.free for loop in products)
 
@@ -260,7 +268,7 @@ def test_attention_packs_its_keys_once_for_all_queries_and_never_its_scores():
     lowered, _ = passes(TOUR.causal_attention, q, q, q)
     (only,) = lowered.kernels
     guarded = [s for s in found_in(lowered, If) if s.condition.free and not s.otherwise]
-    assert [b.name for s in guarded for b in loops.written(s.body)] == ["panels"] * 2
+    assert [b.name for s in guarded for b in traverse.written(s.body)] == ["panels"] * 2
     assert "rows" not in [buffer.name for buffer in only.private]
 
 
@@ -292,7 +300,7 @@ def test_the_pieces_of_a_row_are_written_together():
 def test_a_concatenation_needs_no_masks():
     lowered = kernel(es.std.concat, shaped(100, 64), shaped(100, 32), axis=1)
     assert {type(store.value) for store in found_in(lowered, Store)} <= {Load, loops.Local}
-    loaded = loops.loads(*(e for s in found_in(lowered, Store | Assign) for e in s.expressions))
+    loaded = traverse.loads(*(e for s in found_in(lowered, Store | Assign) for e in s.expressions))
     assert loaded and not any(x.guard.free for x in loaded)
 
 

@@ -12,7 +12,7 @@ import einsmith as es
 from einsmith.lowering import pipeline
 from einsmith.lowering.cpu import windows
 from einsmith.lowering.cpu.prepack import prepack_operands
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.target import DotProducts
 
 
@@ -88,7 +88,7 @@ def test_a_tile_prefetches_the_next_block_of_a_large_operand():
         (kernel,) = lower(
             job_of(op(source), shaped(size, size), shaped(size, size)), target
         ).kernels
-        fetches = [s for s in loops.statements(kernel.body) if isinstance(s, loops.Prefetch)]
+        fetches = [s for s in traverse.statements(kernel.body) if isinstance(s, loops.Prefetch)]
         assert {s.buffer.name for s in fetches if s.distant} == expected
 
 

@@ -32,7 +32,7 @@ from einsmith.frontend.ir.nodes import (
 )
 from einsmith.lowering.gpu.chains import terms
 from einsmith.lowering.gpu.elementwise import across_blocks
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import traverse
 from einsmith.lowering.loop_ir.loops import Block, Buffer, Collective, Kernel, Load, Store, load
 from einsmith.lowering.nests.nest import Nest, Result
 from einsmith.lowering.nests.storage import View, with_loads
@@ -173,7 +173,9 @@ class Sources:
 
     def filling(self, kernel: Kernel) -> list[Kernel]:
         """The kernels that fill the temporaries which `kernel` is the first to read."""
-        return [k for buffer in loops.buffers(kernel.body) for k in self._unfilled.pop(buffer, ())]
+        return [
+            k for buffer in traverse.buffers(kernel.body) for k in self._unfilled.pop(buffer, ())
+        ]
 
 
 def _planes(x: Expr, operand: Operand) -> list[Expr]:

@@ -293,7 +293,9 @@ def _with_resident(
     stored = _read_outside([stage.tensor for stage in body], program)
     if (layout := choose_layout(members, stored, target)) is None:
         return None
-    plain = _part((replace(scan, body=tuple(stages)), *followers), stored)
+    as_written: list[ir.Statement] = [replace(scan, body=tuple(stages)), *followers]
+    outputs = (stage.tensor for stage in ir.stages(as_written) if stage.tensor in stored)
+    plain = ir.excerpt(as_written, outputs)
     fits = layout.fits(members)
     form = ResidentScan(
         scan.index, scan.reverse, body, scan.span, members, layout, stored, {}, fits, plain
@@ -302,12 +304,6 @@ def _with_resident(
     if partner:
         return _with_checkpoints(partner, form, program, target)
     return program
-
-
-def _part(body: Sequence[ir.Statement], outputs: Collection[Tensor]) -> ir.Program:
-    own = [tensor for statement in body for tensor in ir.written(statement)]
-    inputs = {tensor for statement in body for tensor in ir.sources(statement)}.difference(own)
-    return ir.Program(tuple(inputs), tuple(body), tuple(t for t in own if t in outputs))
 
 
 def _replayable(scan: ResidentScan) -> list[ir.Define]:

@@ -17,7 +17,6 @@ If a size that must fit a tile varies, the calls in which it does not fit run th
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -43,8 +42,9 @@ from einsmith.lowering.gpu.scans import finite
 from einsmith.lowering.gpu.scans.layouts import Layout
 from einsmith.lowering.gpu.scans.members import Member, Members
 from einsmith.lowering.gpu.scans.stores import joined
-from einsmith.lowering.gpu.thread_block import WARP, ThreadBlock, power_of_two_above
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.gpu.scans.threads import VECTOR, Point, Threads
+from einsmith.lowering.gpu.thread_block import WARP, power_of_two_above
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.loop_ir.loops import (
     BARRIER,
     Assign,
@@ -64,16 +64,11 @@ from einsmith.lowering.nests.from_stage import Sink
 from einsmith.lowering.nests.kernels import GroupCode, KernelBuilder
 from einsmith.lowering.target import Gpu
 
-_VECTOR = 4
-"""How many of a thread's points are neighbours, so that one access to shared memory moves them."""
 _MAX_CHAIN_LENGTH = 512
 """A sum over more steps than this is moved into an `f64` after each chunk."""
 _UNROLL_FACTOR = 2
 _MIN_PLAIN_PRODUCTS = 16
 """How many products of a thread's step must gain from a version for finite factors."""
-
-_Point = tuple[tuple[Var, int], ...]
-"""For some dimensions, the number of a register along each."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,9 +90,7 @@ class ResidentScan(ir.Scan, OwnKernels):
             return GroupCode([kernel], combiners=sweep.combiners)
         fast = [kernel]
         for stage in sweep.combiners:
-            fast += builder.nested(
-                ir.Program(tuple(stage.sources), (stage,), (stage.tensor,)), {}, {}
-            )
+            fast += builder.nested(ir.excerpt([stage], [stage.tensor]), {}, {})
         slow = builder.nested(self.plain, {}, {})
         return GroupCode([*_only_if(self.fits, fast), *_only_if(~self.fits, slow)])
 
@@ -121,71 +114,12 @@ def _only_if(condition: Expr, kernels: Iterable[Kernel]) -> list[Kernel]:
     return [replace(kernel, loop=once) for kernel in kernels]
 
 
-class _Threads:
-    """Where the points of a thread lie."""
-
-    def __init__(self, members: Members, layout: Layout, target: Gpu) -> None:
-        self.members, self.splits = members, layout.splits
-        self.block = ThreadBlock(target, layout.threads)
-        axes, splits = members.dimensions, list(layout.splits.values())
-        self.tiles = {a: algebra.ceildiv(a.extent, split.tile) for a, split in zip(axes, splits)}
-        self.tiles |= dict.fromkeys(members.mixed | members.chained, ONE)
-        self.task = Var("task", product(self.tiles.values()))
-        self.tile = dict(zip(axes, algebra.unravel(self.task.value, self.tiles.values())))
-        thread = self.block.thread
-        self.warp = dict(
-            zip(axes, algebra.unravel(thread // WARP, [const(s.warps) for s in splits]))
-        )
-        self.distance = {a: math.prod(s.lanes for s in splits[n + 1 :]) for n, a in enumerate(axes)}
-        """Between neighbouring lanes along each dimension."""
-        self.lane = {a: thread // self.distance[a] % split.lanes for a, split in zip(axes, splits)}
-
-    def points(self, indices: Collection[Var]) -> list[_Point]:
-        axes = [axis for axis in self.members.dimensions if axis in indices]
-        numbers = itertools.product(*(range(self.splits[axis].registers) for axis in axes))
-        return [tuple(zip(axes, each)) for each in numbers]
-
-    def _vector(self, axis: Var) -> int:
-        return 1 if axis in self.members.mixed else math.gcd(_VECTOR, self.splits[axis].registers)
-
-    def within(self, axis: Var, register: Expr | int) -> Expr:
-        """The position in the tile."""
-        (_, lanes, registers), vector = self.splits[axis], self._vector(axis)
-        first = self.warp[axis] * (lanes * registers) + self.lane[axis] * vector
-        return first + register // vector * (lanes * vector) + register % vector
-
-    def position(self, axis: Var, within: Expr) -> Expr:
-        return self.tile[axis] * self.splits[axis].tile + within
-
-    def _is_even(self, axis: Var) -> bool:
-        return isinstance(axis.extent, Const) and axis.extent.value % self.splits[axis].tile == 0
-
-    def clamped(self, axis: Var, within: Expr) -> Expr:
-        """A point past the end repeats the last, so that it loads nothing out of range."""
-        position = self.position(axis, within)
-        return position if self._is_even(axis) else build.minimum(position, axis.extent - 1)
-
-    def exists(self, axis: Var, register: Expr | int) -> Expr:
-        if self._is_even(axis):
-            return TRUE
-        if axis.extent % (vector := self._vector(axis)) is ZERO:
-            register = register // vector * vector
-        return self.position(axis, self.within(axis, register)) < axis.extent
-
-    def is_first(self, indices: Collection[Var]) -> Expr:
-        """Whether it is the first of the threads that differ only outside `indices`."""
-        others = [axis for axis in self.members.dimensions if axis not in indices]
-        numbers = (each[axis] for axis in others for each in (self.tile, self.warp, self.lane))
-        alone = self.block.thread.equals(0) if not self.members.dimensions else TRUE
-        return build.all_of([alone, *(number.equals(0) for number in numbers)])
-
-
 class _Sweep:
     """The kernel of one scan."""
 
     def __init__(self, scan: ResidentScan, builder: KernelBuilder[Gpu]) -> None:
         self.scan, self.builder, self.members = scan, builder, scan.members
-        self.threads = threads = _Threads(scan.members, scan.layout, builder.target)
+        self.threads = threads = Threads(scan.members, scan.layout, builder.target)
         self.block, self.size = threads.block, scan.layout.chunk
         self.combiners: list[ir.Define] = []
         self._index = index = scan.index
@@ -206,7 +140,7 @@ class _Sweep:
         self._publish: Block = []
         self._after_chunk: Block = []
         self._end: Block = []
-        self._registers: dict[tuple[Tensor, int], dict[_Point, Local]] = {}
+        self._registers: dict[tuple[Tensor, int], dict[Point, Local]] = {}
         self._fetched: dict[Expr, list[Local]] = {}
         self._factors = self._factors_to_check()
         self._finite: set[Expr] = set()
@@ -290,7 +224,7 @@ class _Sweep:
         strides = {axis: math.prod(list(sizes.values())[n + 1 :]) for n, axis in enumerate(sizes)}
         strides[index] = tile = math.prod(sizes.values())
         if order[-1] is index and tile % WARP == 0:
-            strides[index] += _VECTOR  # Neighbouring steps then lie in different banks.
+            strides[index] += VECTOR  # Neighbouring steps then lie in different banks.
         buffer = self.block.scratch(read.tensor.name, read.dtype, self.size * strides[index])
         sizes[index], count = self.size, self.size * tile
         for first in range(0, count, self.block.size):
@@ -308,7 +242,7 @@ class _Sweep:
         return buffer, strides
 
     def _with_subscripts_held(self, e: Expr) -> Expr:
-        held = {x: self._invariant(x) for x in loops.loads(e) if self._round not in x.free}
+        held = {x: self._invariant(x) for x in traverse.loads(e) if self._round not in x.free}
         return rewrite.replace(e, dict(held.items()))
 
     def _invariant(self, e: Expr) -> Expr:
@@ -318,7 +252,7 @@ class _Sweep:
             self._invariants[e] = Local("invariant", e.dtype, Lane(1), e.bounds)
         return self._invariants[e]
 
-    def _held(self, tensor: Tensor, lag: int) -> dict[_Point, Local]:
+    def _held(self, tensor: Tensor, lag: int) -> dict[Point, Local]:
         """The registers for the thread's points of a member, so many steps ago."""
         if (tensor, lag) not in self._registers:
             points = self.threads.points(self.members.by_tensor[tensor].axes)
@@ -340,7 +274,7 @@ class _Sweep:
             within.values(), shape
         )
 
-    def _value(self, root: Expr, point: _Point) -> Expr:
+    def _value(self, root: Expr, point: Point) -> Expr:
         """An expression of a member, at one of the thread's points and the present step."""
         members, threads, index = self.members, self.threads, self._index
         within = {axis: threads.within(axis, n) for axis, n in point}
@@ -370,7 +304,7 @@ class _Sweep:
         self._finite.update(done[e] for e in self._factors if e in done and done[e].reads_memory)
         return done[root]
 
-    def _of_member(self, read: Read, point: _Point, within: Mapping[Var, Expr]) -> Expr:
+    def _of_member(self, read: Read, point: Point, within: Mapping[Var, Expr]) -> Expr:
         members, tensor = self.members, read.tensor
         axes, crossed = members.by_tensor[tensor].axes, members.crossed(read)
         if not crossed:
@@ -415,7 +349,7 @@ class _Sweep:
         shares = any(member.tensor in self._rings for member in members)
         return [*body, *after, *stores, Assign(older), *[BARRIER] * shares]
 
-    def _own_terms(self, member: Member) -> dict[_Point, Expr]:
+    def _own_terms(self, member: Member) -> dict[Point, Expr]:
         """For each of the member's points, the reduction of the terms that this thread has."""
         threads, values = self.threads, {}
         for point in threads.points(member.axes):
@@ -430,11 +364,11 @@ class _Sweep:
                     term = build.select(exists, term, member.reducer.neutral(term.dtype))
                 terms.append(term)
             # Two chains halve the latency, and all but one addition can still fuse with a product.
-            chains = [terms[::2], terms[1::2]] if len(terms) > _VECTOR else [terms]
+            chains = [terms[::2], terms[1::2]] if len(terms) > VECTOR else [terms]
             values[point] = _combined(member, [_combined(member, chain) for chain in chains])
         return values
 
-    def _define(self, member: Member, values: Mapping[_Point, Expr]) -> Block:
+    def _define(self, member: Member, values: Mapping[Point, Expr]) -> Block:
         """Every thread gets the member's values at its own points."""
         body: Block = []
         tensor = member.tensor
@@ -457,9 +391,7 @@ class _Sweep:
         axes, splits = self.members.along(member.reduced), self.threads.splits
         return [(axis, n) for axis in axes for n in range(splits[axis].lanes.bit_length() - 1)]
 
-    def _reduce_and_store(
-        self, member: Member, values: Mapping[_Point, Expr], body: Block
-    ) -> Block:
+    def _reduce_and_store(self, member: Member, values: Mapping[Point, Expr], body: Block) -> Block:
         """The stores of a reduction that no member reads. Its shuffles are added to `body`.
 
         While a thread has several points, it gives half of them to its partner and takes the other
@@ -506,7 +438,7 @@ class _Sweep:
         base = algebra.ravel(own, counts) * rows.strides[0]
         return Sink(replace(rows, strides=rows.strides[1:], base=base), TRUE)
 
-    def _accumulate(self, member: Member, values: Mapping[_Point, Expr]) -> Assign:
+    def _accumulate(self, member: Member, values: Mapping[Point, Expr]) -> Assign:
         """Adds a step to a sum over all of them, which is stored at the end."""
         dtype = member.term.dtype
         totals = sums = {point: Local("sum", dtype, Lane(1)) for point in values}
@@ -572,7 +504,7 @@ class _Sweep:
         thread, threads = self.block.thread, self.block.size
         for tensor, lag in self.members.recalled.items():
             held = list(self._held(tensor, lag).values())
-            vector = math.gcd(_VECTOR, len(held))
+            vector = math.gcd(VECTOR, len(held))
             buffer = self.block.scratch(tensor.name, tensor.dtype, self.size * threads * len(held))
             first = self._slot.value * (threads * len(held)) + thread * vector
             offsets = [
@@ -590,13 +522,13 @@ def _combined(member: Member, terms: Sequence[Expr]) -> Expr:
     return functools.reduce(functools.partial(build.apply, operator), terms)
 
 
-def _assigned(values: Mapping[_Point, Expr], body: Block) -> dict[_Point, Expr]:
+def _assigned(values: Mapping[Point, Expr], body: Block) -> dict[Point, Expr]:
     held = {point: Local("part", e.dtype, Lane(1)) for point, e in values.items()}
     body.append(Assign({held[point]: e for point, e in values.items()}))
     return dict(held.items())
 
 
-def _shuffled(values: Mapping[_Point, Expr], distance: int, body: Block) -> dict[_Point, Expr]:
+def _shuffled(values: Mapping[Point, Expr], distance: int, body: Block) -> dict[Point, Expr]:
     theirs = {point: Local("theirs", e.dtype, Lane(1)) for point, e in values.items()}
     body += [Collective("shuffle", (theirs[p],), (e, const(distance))) for p, e in values.items()]
     return dict(theirs.items())

@@ -54,10 +54,8 @@ class StepwiseScan(ir.Scan, OwnKernels):
                 views[part] = replace(view, strides=strides, base=view.offset(at), ring_sizes={})
             if tensor in builder.job.adds:
                 adds[part] = builder.job.adds[tensor]
-        own = {stage.tensor for stage in step.body}
-        inputs = {tensor for stage in step.body for tensor in stage.sources} - own
         body = tuple(part for stage in step.body for part in _in_parts(stage, builder.target))
-        program = fuse_epilogues(ir.Program(tuple(inputs), body, tuple(views)))
+        program = fuse_epilogues(ir.excerpt(body, views))
         loop = HostLoop(step.count, self.index.extent)
         kernels = builder.nested(program, views, adds)
         return GroupCode([replace(kernel, loop=loop) for kernel in kernels])

@@ -9,7 +9,7 @@ from einsmith.backends.cuda import architectures, emulator
 from einsmith.backends.cuda.backend import TYPICAL
 from einsmith.lowering import pipeline
 from einsmith.lowering.gpu import packing
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 
@@ -42,7 +42,7 @@ def is_right(f, sizes, dtypes=(BF16, BF16), flips=""):
 def collectives(f, *inputs):
     """The names of those in each kernel."""
     kernels = pipeline.lower(job_of(f, *inputs), emulator.Emulator.target).kernels
-    found = (loops.statements(kernel.body) for kernel in kernels)
+    found = (traverse.statements(kernel.body) for kernel in kernels)
     return [{s.op for s in each if isinstance(s, loops.Collective)} for each in found]
 
 
@@ -69,6 +69,6 @@ def agrees_with_reference(f, backend, *inputs, **attributes):
 def stored(job):
     """For each kernel, the names of what it writes to global memory."""
     return [
-        {b.name for b in loops.written(k.body) if b not in (*k.on_chip, *k.private)}
+        {b.name for b in traverse.written(k.body) if b not in (*k.on_chip, *k.private)}
         for k in lower(job, emulator.Emulator.target).kernels
     ]

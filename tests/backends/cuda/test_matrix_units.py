@@ -10,7 +10,7 @@ from support import afresh, assemble, op, same, shaped
 import einsmith as es
 from einsmith.backends.cuda import module
 from einsmith.lowering.gpu import matrix_tile, packing
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 
 
 @pytest.fixture(params=["sm_80", "sm_90a"])
@@ -100,7 +100,7 @@ def is_wait(statement):
 
 
 def in_the_loop(change):
-    return lambda body: [loops.map_blocks(s, change) for s in body]
+    return lambda body: [traverse.map_blocks(s, change) for s in body]
 
 
 def one_group_later(statement):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import run_einsmith
 import workloads
-from support import TOUR, afresh, assemble, elementwise, jobs, shaped
+from support import TOUR, afresh, assemble, elementwise, jobs, op, shaped
 
 import einsmith as es
 from einsmith.backends.cuda import backend, nvvm
@@ -70,6 +70,15 @@ def test_element_wise_work_moves_sixteen_bytes_at_a_time(dtype):
 def test_rows_are_reduced_by_shuffles_in_one_launch():
     text = ptx(TOUR.softmax, shaped(4096, 1024))
     assert text.count(".entry") == 1 and "shfl.sync" in text
+
+
+@pytest.mark.parametrize(("read", "launches"), [("b[N - 1 - j]", 1), ("y[k % M]", 2)])
+def test_small_kernels_share_a_launch_unless_one_reads_the_other(read, launches):
+    f = op(f"""op f(a: T[M, K], b: T[N], c: T[N, K]) -> (y, z) {{
+        y[i] = max(a[i, k])
+        z[j] = max(c[j, k] * {read})
+    }}""")
+    assert ptx(f, shaped(24, 512), shaped(40), shaped(40, 512)).count(".entry") == launches
 
 
 def test_rows_whose_length_varies_are_read_sixteen_bytes_at_a_time_where_they_can_be():

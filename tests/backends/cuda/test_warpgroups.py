@@ -13,7 +13,7 @@ import einsmith as es
 from einsmith.backends.cuda import architectures, nvvm
 from einsmith.lowering.gpu import matrix_shapes, tensor_maps, tile_grid, warpgroup_tile
 from einsmith.lowering.gpu.warpgroup_tile import WarpgroupShape
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def shows(patch, fault):
 
     def block(body):
         changed = (fault(s) if isinstance(s, loops.Collective) else s for s in body)
-        return [loops.map_blocks(s, block) for s in changed if s]
+        return [traverse.map_blocks(s, block) for s in changed if s]
 
     def faulty(*arguments):
         made = kernel(*arguments)

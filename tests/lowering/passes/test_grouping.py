@@ -9,7 +9,7 @@ import einsmith as es
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.printer import format_program
 from einsmith.lowering import cost
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.passes.grouping import group_rows
 
 ONE = "op f(x: T[N, C], w: T[E, O, C], e: I[N]) -> y { y[n, o] = sum(w[e[n], o, c] * x[n, c]) }"
@@ -130,9 +130,9 @@ def test_every_product_of_both_passes_is_grouped_with_one_sort(name):
 def test_a_block_multiplies_only_the_rows_that_it_uses():
     forward, backward = passes(op(EXPERTS), *arguments("experts", LARGE))
     for module, products in ((forward, 1), (backward, 2)):
-        body = [s for kernel in module.kernels for s in loops.statements(kernel.body)]
+        body = [s for kernel in module.kernels for s in traverse.statements(kernel.body)]
         tests = [s for s in body if isinstance(s, loops.If) and s.condition.reads_memory]
-        packing = [s for s in tests if "panels" in [b.name for b in loops.written(s.body)]]
+        packing = [s for s in tests if "panels" in [b.name for b in traverse.written(s.body)]]
         assert len(packing) == products
 
 

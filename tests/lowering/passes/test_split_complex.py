@@ -2,7 +2,7 @@ from ir_support import assert_body, program
 
 from einsmith.frontend.ir.job import Job
 from einsmith.lowering import pipeline
-from einsmith.lowering.loop_ir import loops
+from einsmith.lowering.loop_ir import loops, traverse
 from einsmith.lowering.passes.split_complex import split_complex, with_parts
 from einsmith.lowering.schedule.printer import format_schedule
 from einsmith.lowering.target import Cpu
@@ -63,7 +63,7 @@ def test_one_vector_loop_writes_both_parts_of_an_output():
     module = pipeline.lower(Job(program("(z: c64[1048576]) -> y", "y[i] = conj(z[i])")), TARGET)
     assert [(b.name, b.size.value) for b in module.arguments] == [("z", 2**21), ("y", 2**21)]
     (kernel,) = module.kernels
-    bodies = (s.body for s in loops.statements(kernel.body) if isinstance(s, loops.For))
+    bodies = (s.body for s in traverse.statements(kernel.body) if isinstance(s, loops.For))
     (stores,) = filter(None, ([s for s in body if isinstance(s, loops.Store)] for body in bodies))
     assert {(s.offset % 2).value for s in stores} == {0, 1}
     assert all(loops.lane_of(s.offset).width == 16 for s in stores)
