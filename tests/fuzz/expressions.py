@@ -6,6 +6,7 @@ Each method takes `bound`, the indices that are in scope. An input is made when 
 import math
 
 from trees import (
+    WRAPS,
     Node,
     Spelling,
     Tensor,
@@ -54,6 +55,9 @@ FOLDED = Spelling(
 AMONG = Spelling("({} in (0, 2, 3))", lambda n: equal(n, 0) | equal(n, 2) | equal(n, 3))
 BETWEEN = Spelling("({} <= {} < {})", lambda low, n, high: (low <= n) & (n < high))
 CHOICE = Spelling("(2, 0, 1)[{} % 3]", lambda n: (n % 3 + 2) % 3)
+TAPS = 2, 0, 1
+"""The value of the tuple attribute."""
+TAP = Spelling("taps[{} % 3]", CHOICE.meaning)
 UNRAVEL = Spelling("unravel({} % 12, (3, 4))[0]", lambda n: n % 12 // 4)
 RAVEL = Spelling("ravel(({} % 2, {} % 3), (2, 3))", lambda m, n: m % 2 * 3 + n % 3)
 BOUNDED = Spelling("bounded({} % 5, 5)", lambda n: n % 5)
@@ -89,6 +93,10 @@ class Expressions:
         """Only the chosen form is generated."""
         form = self.rng.choice(forms)
         return form() if callable(form) else form
+
+    def wild(self, *forms):
+        """Forms that a tame program does not have."""
+        return () if self.is_tame else forms
 
     @property
     def has_complex(self):
@@ -147,11 +155,12 @@ class Expressions:
         self.inputs.append(Tensor(name, kind_of(dtype), tuple(axes), dtype))
         return self.inputs[-1]
 
-    def ids(self, index, into):
+    def ids(self, index, into, is_u64=False):
         """A position along `into` that comes from data. It may be out of range."""
-        prefix = f"to{size_of(into)}_"
+        prefix = f"to{size_of(into)}{'u' * is_u64}_"
+        types = ["u64"] if is_u64 else INTEGERS
         known = [t for t in self.inputs if t.name.startswith(prefix) and t.axes[0][0] == index[0]]
-        tensor = known[0] if known else self.new_input([index], self.pick(*INTEGERS), prefix)
+        tensor = known[0] if known else self.new_input([index], self.pick(*types), prefix)
         return read(tensor, index) if tensor else lift(index) * 2 % 5
 
     def subscript(self, axis, bound):
@@ -168,13 +177,15 @@ class Expressions:
             spelled(RAVEL, i, j),
             lambda: self.integer(bound, 1) % 7,
             *[lambda: self.ids(self.rng.choice(bound), axis)] * 5 * bool(bound),
+            *self.wild(lambda: self.ids(self.rng.choice(bound), axis, True)) * bool(bound),
+            *self.wild(spelled(TAP, i)),
         )
 
     def defaulted(self, node):
         if self.is_strict and self.chance(0.5):
             return node
-        choices = {"bool": [False, True], "int": [0, 0, 3, -1]}.get(node.kind, [0, 0, 0, 0.5, -1.5])
-        return apply("??", node, self.rng.choice(choices))
+        choices = {"bool": [False, True], "int": [0, 0, 3, -1], "u64": [0, 3]}
+        return apply("??", node, self.rng.choice(choices.get(node.kind, [0, 0, 0, 0.5, -1.5])))
 
     def read_of(self, tensor, bound):
         subscripts, is_plain = [], True
@@ -243,6 +254,7 @@ class Expressions:
         simple += [spelled(BETWEEN, 1, i, lift(j) + "shift"), lambda: self.read(bound, "bool")]
         simple += [lambda: self.mask(*self.rng.sample(bound, 2))] * 4 * (len(bound) > 1)
         simple += [lambda: apply(relation, self.read(bound), self.pick(0, 0.25, -0.5))] * 3
+        simple += self.wild(lift(WRAPS))
         if depth == 0:
             return self.pick(*simple)
         return self.pick(
@@ -261,12 +273,14 @@ class Expressions:
         u = self.pick(
             lambda: apply("random_bits", 5, *bound[:2]),
             *[lambda: cast("u64", self.integer(bound, 0))] * 3,
+            *self.wild(lambda: self.read(bound, "u64")) * 4,
         )
         other = cast("u64", self.integer(bound, 0))
         return self.pick(
             u,
             apply(self.pick(*"+-*%&|^", "//", "minimum", "maximum"), u, other),
             apply(self.pick("<<", ">>"), u, self.pick(1, 7, 33, 63)),
+            *self.wild(lambda: apply(self.pick(*"+-*&|^"), u, self.integer(bound, 0))),
         )
 
     def integer(self, bound, depth):
@@ -347,7 +361,7 @@ class Expressions:
     def stepped(self, x):
         return self.pick(
             *(apply(name, x * 4) for name in ("floor", "ceil", "round", "trunc", "sign")),
-            *(x % 0.75, x // -0.5, cast("T", cast(self.pick("f16", "bf16", "f32"), x))),
+            *(x % 0.75, x // -0.5, cast("T", cast(self.pick("f16", "bf16", "f32", "short"), x))),
         )
 
     def value(self, bound, depth):
@@ -375,6 +389,7 @@ class Expressions:
             lambda: a * cast("T", spelled(MANTISSA, self.integer(bound, 0))),
             lambda: a + cast("T", self.unsigned(bound) % 5),
             lambda: a / spelled(PI),
+            *self.wild(lambda: a + cast("T", cast("f32", self.unsigned(bound)) / 2.0**64)),
             lambda: cast("T", a),
             *[lambda: other() + self.stepped(a)] * 3 * (not self.is_tame),
             *[biased] * self.is_main,

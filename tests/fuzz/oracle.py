@@ -23,7 +23,7 @@ from samples import (
     exact,
     finite,
 )
-from trees import COMPARISONS, DTYPES, FLOATS, assigned, ranged, size_of
+from trees import COMPARISONS, DTYPES, FLOATS, WRAPS, assigned, ranged, size_of
 
 _MAX_POINTS = 400_000
 _STORED = {"bool": bool, "int": np.int64, "u64": np.uint64}
@@ -171,8 +171,11 @@ class Oracle:
             result = self._totals(terms, groups, count)
         else:
             result = self._extremes(terms, groups, count, combine == "max=", ties_are_open=True)
-        result = self.operators.cast(result, dtype)
-        scope.tensors[tensor.name] = tensor.axes, _spare(result)
+        # In a scan, the updates of one step make just the elements of that step.
+        inner = self._bind([ranged(i) for i in tensor.axes if i not in scope.indices], scope)
+        whole = inner.but(tensors={tensor.name: (tensor.axes, _spare(result))})
+        value, _ = self._gather(tensor.name, [inner.indices[i] for i in tensor.axes], whole)
+        self._store(tensor, self._full(value, inner), inner)
 
     def _scan(self, node, scope):
         (index, reverse), (block, stop) = node.data, node.args
@@ -319,6 +322,8 @@ class Oracle:
     def _named(self, name, scope):
         if name == "has(bias)":
             return "bias" in self.program.arrays
+        if name == WRAPS:
+            return self.program.attributes["mode"] == "wrap"
         if name.isupper():
             return self.program.size(name)
         return (scope.indices | self.program.attributes)[name]

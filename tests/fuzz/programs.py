@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+from expressions import TAPS
 from idioms import Idioms
 from spelling import written
 from trees import Program, Signature, assigned, names_read, operator
@@ -24,6 +25,9 @@ def generate(rng, is_tame=False, float_types=("f64", "f32", "f16", "bf16")):
     float_type = "f64" if is_tame else rng.choices(float_types, weights)[0]
     attributes = {"shift": rng.randrange(4), "flag": rng.random() < 0.5}
     attributes["scale"] = round(rng.uniform(0.3, 1.2), 2)
+    if not is_tame:
+        attributes |= {"mode": rng.choice(["clip", "wrap"]), "taps": TAPS}
+        attributes["short"] = rng.choice(["f16", "bf16", "f32", "f64"])
     program = Program(None, float_type, _sizes(rng, float_type, is_tame), attributes, {})
     is_strict = not is_tame and rng.random() < 0.08
     maker = Idioms(rng, program, is_tame, is_strict)
@@ -79,10 +83,13 @@ def _values(rng, program, is_tame, is_strict):
     def integers(tensor, shape, limits):
         if not tensor.name.startswith("to"):
             bound = rng.choice([4, 10, 100, 40_000, 2**33]) if not is_tame else 10
+            bound = rng.choice([bound, limits.max]) if tensor.kind == "u64" else bound
             low, high = max(limits.min, -bound), min(limits.max, bound)
-            return random_.integers(low, high, shape, endpoint=True)
+            return random_.integers(
+                low, high, shape, np.uint64 if high >> 63 else int, endpoint=True
+            )
         size = min(program.size(tensor.name[2]), limits.max)
-        ids = random_.integers(0, max(size, 1), shape)
+        ids = random_.integers(0, max(size, 1), shape).astype(limits.dtype)
         if is_strict and ids.size and rng.random() < 0.5:
             ids[rng.randrange(ids.size)] = rng.choice([size, max(limits.min, -1), limits.max])
         return np.sort(ids) if rng.random() < 0.3 else ids
@@ -90,7 +97,7 @@ def _values(rng, program, is_tame, is_strict):
     arrays = {}
     for tensor in program.inputs:
         shape, dtype = program.shape(tensor.axes), program.numpy(tensor.dtype)
-        if tensor.kind == "int":
+        if tensor.kind in ("int", "u64"):
             values = integers(tensor, shape, np.iinfo(dtype))
         elif tensor.kind == "bool":
             values = random_.random(shape) < 0.6

@@ -38,7 +38,7 @@ class Whole(NamedTuple):
 
 def data(x):
     """The samples in NumPy. Changing them changes no gradient."""
-    return x.detach().resolve_conj().resolve_neg().numpy()
+    return x.numpy(force=True)
 
 
 def exact(values):
@@ -78,7 +78,8 @@ def _doubt_cotangent(g, mask):
     """As a product, so that a tangent which goes back through it is in doubt too."""
     if not np.any(mask):
         return g
-    return doubt(g * torch.from_numpy(np.where(mask[..., None], _DOUBT, 1)), mask)
+    # PyTorch has a tensor of zeros with no memory, and only a clone of that can be changed.
+    return doubt(g.clone() * torch.from_numpy(np.where(mask[..., None], _DOUBT, 1)), mask)
 
 
 def doubt_gradient(x, mask):

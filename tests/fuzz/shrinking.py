@@ -56,6 +56,7 @@ def _changed(trial, **changes):
 def _settings(trial):
     plain = {"mode": "call", "schedule": None, "varying": "", "level": None, "threads": 1}
     plain |= {"optimized": False, "verified": False, "keeps_gaps": False, "layouts": {}}
+    plain |= {"imports": False}
     for name, value in plain.items():
         yield dataclasses.replace(trial, **{name: value})
     if trial.mode != "call":

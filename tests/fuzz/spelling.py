@@ -9,6 +9,7 @@ _LEVELS += [("+", "-"), ("*", "/", "//", "%"), ("neg",), ("**",)]
 _PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS) for op in ops}
 _ATOM = len(_LEVELS)
 _ATTRIBUTES = {"shift": "shift = 1", "flag": "flag = false", "scale": "scale = 0.5"}
+_ATTRIBUTES |= {"mode": 'mode = "clip"', "short": "short = f32", "taps": "taps = (0, 1)"}
 _ATTRIBUTES |= {size: f"{size}: int" for size in "IJKLR"}
 
 
@@ -18,6 +19,15 @@ def written(program):
     text, attributes = _Writer(program, definitions, program.op, is_main=True).op()
     given = program.sizes | program.attributes
     return "\n".join([*definitions, text]), {name: given[name] for name in attributes}
+
+
+def in_two_files(source, name):
+    """The program's own op, and all that it calls, which it imports from the file `name`."""
+    start = source.rindex("op f(")
+    library, main = source[:start], source[start:]
+    for callee in re.findall(r"(?m)^(?:op|fn) (\w+)", library):
+        main = re.sub(rf"(?<![\w.]){callee}\(", f"own.{callee}(", main)
+    return f'use "{name}" as own\n{main}', library
 
 
 def _join(items):
@@ -65,7 +75,7 @@ class _Writer:
 
     def dtype(self, name):
         is_bound = any(self.types[t.name] == name and t.name != "bias" for t in self.inputs)
-        return name if is_bound else self.program.dtype(name)
+        return name if is_bound or name == "short" else self.program.dtype(name)
 
     def block(self, node, steps):
         return [line for each in node.args for line in getattr(self, f"_{each.op}")(each, steps)]

@@ -4,6 +4,7 @@ import itertools
 
 from expressions import BETWEEN, INTEGERS, Expressions, equal
 from trees import (
+    WRAPS,
     Node,
     Signature,
     Tensor,
@@ -55,15 +56,27 @@ class Statements(Expressions):
             return [self.defined(axes, self.expression(axes), dtype)[0]]
         values = [self.expression(axes), self.value(axes, 1)]
         self.locals.append(tensor := self.local(axes, dtype=dtype))
-        condition = self.pick(lift("flag"), lift("I") > "J", equal(lift("K") % 2, 0))
+        condition = self.pick(
+            lift("flag"), lift("I") > "J", equal(lift("K") % 2, 0), *self.wild(lift(WRAPS))
+        )
         return [Node("if", "statement", (condition, *(listed(define(tensor, x)) for x in values)))]
 
     def integers(self):
         axes = self.axes()
         if self.chance(0.2):
             return [self.defined(axes, self.condition(axes))[0]]
+        if not self.is_tame and self.chance(0.15):
+            return [self.defined(axes, self.words(axes))[0]]
         dtype = self.pick(None, None, self.rng.choice(INTEGERS))
         return [self.defined(axes, self.integer(axes, self.pick(1, 2, 2, 3)), dtype)[0]]
+
+    def words(self, axes):
+        """A `u64`, or the position of an extreme one."""
+        own = self.fresh(axes)
+        name = self.pick(None, "max", "min", "argmax", "argmin")
+        if not name:
+            return self.unsigned(axes)
+        return reduce(name, self.ranges(own, axes), self.unsigned((*axes, *own)))
 
     def paired(self):
         """Complex tensors."""
@@ -170,8 +183,19 @@ class Statements(Expressions):
             term = apply("??", read(tensor, *at), 0) * self.operand((unit, others[-1]))
             return apply("tanh", reduce("sum", [unit], term) / size_of(unit))
 
+        def scattered():
+            moved, along = self.local(axes, dtype="T"), others[-1]
+            to = self.subscript(along, axes)
+            at = listed(*(to if i == along else i for i in axes))
+            guard = spelled(BETWEEN, 0, to, size_of(along))
+            parts = listed(*self.ranges(others, tuple(steps))), at, apply("sin", state()), guard
+            update, combine = Node("update", "update", parts), self.pick("+=", "+=", "max=")
+            statements.append(Node("scatter", "statement", (update,), (moved, combine)))
+            return apply("tanh", apply("maximum", read(moved), -7.5) / 2)
+
         statements = []
         recurrence = self.pick(
+            *self.wild(scattered) * bool(others),
             lambda: apply(self.pick("sin", "tanh"), state()) / 2,
             lambda: apply(self.pick("maximum", "logaddexp"), state(), state() - 1) / 2,
             *[history] * (self.points(axes) <= 400),

@@ -44,6 +44,8 @@ KINDS = ("bool", "int", "u64", "weak", "float", "complex")
 """Of values. Arithmetic gives the later of its operands' kinds. "weak" is a float of no tensor."""
 FLOATS = KINDS[3:]
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+WRAPS = '(mode == "wrap")'
+"""A name for the one test of the string attribute."""
 _CONDITIONS = (*COMPARISONS, "and", "or", "not", "isnan", "isinf", "isfinite")
 
 
@@ -116,7 +118,8 @@ def lift(value):
     if isinstance(value, Node):
         return value
     if isinstance(value, str):
-        return Node("name", {"flag": "bool", "scale": "weak"}.get(value, "int"), (), value)
+        kinds = {"flag": "bool", WRAPS: "bool", "scale": "weak"}
+        return Node("name", kinds.get(value, "int"), (), value)
     return Node("literal", {bool: "bool", int: "int", float: "weak"}[type(value)], (), value)
 
 
@@ -223,7 +226,9 @@ class Program:
     """The values of the inputs by name. An optional one that is left out has none."""
 
     def dtype(self, name):
-        """The type that `name` stands for."""
+        """The type that `name` stands for. `short` is an attribute."""
+        if name == "short":
+            return self.attributes[name]
         paired = "c128" if self.float_type == "f64" else "c64"
         return {"T": self.float_type, "C": paired}.get(name, name)
 

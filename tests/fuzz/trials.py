@@ -2,9 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import random
+import tempfile
 import warnings
 import zlib
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -12,10 +15,11 @@ import pytest
 from conftest import scramble
 from guards import guarded
 from layouts import LAYOUTS, laid_out, prepared
+from levels import LEVELS, at_level
 from oracle import Oracle, UndecidedError
 from programs import generate
 from samples import Arithmetic, data, doubt, exact, finite
-from spelling import written
+from spelling import in_two_files, written
 from support import afresh
 from trees import DTYPES, FLOATS, Program, assigned
 from verdicts import MismatchError, Tally
@@ -23,15 +27,14 @@ from verdicts import MismatchError, Tally
 import einsmith as es
 from einsmith._dispatch import plan
 from einsmith.backends import PASS_HOOKS
-from einsmith.backends.cpu import codegen, jit, processors
-from einsmith.backends.cpu.host import host, processor
+from einsmith.backends.cpu import codegen, jit
+from einsmith.backends.cpu.host import host
 from einsmith.backends.cuda import arrays as device_arrays
 from einsmith.lowering import hooks
 
 BACKENDS = {"cpu": 470, "cuda-sim": 420, "reference": 100, "mlir": 7, "vulkan": 3}
 MODES = {"call": 34, "vjp": 38, "add": 10, "grad": 9, "jvp": 6, "second": 3}
 """Both with their weights. "add" is `vjp` with `req="add"`, and "second" the `vjp` of `op.grad()`."""
-LEVELS = ("x86-64", "haswell", "skylake-avx512", "cascadelake")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Trial:
     schedule: int | None = None
     """The seed of random tiles, fusion and thresholds."""
     level: str | None = None
-    """For `EINSMITH_CPU`. A host that lacks it uses its own."""
+    """An x86 level, for `levels.at_level`."""
     varying: str = ""
     """The sizes that have had other values, and so are arguments of the kernel."""
     optimized: bool = False
@@ -55,6 +58,8 @@ class Trial:
     guard_at_end: bool = True
     keeps_gaps: bool = False
     """An upload packs an array with wide gaps. This gives the emulator's kernels its strides."""
+    imports: bool = False
+    """Whether what the op calls is in a second file, with a BOM and CRLF."""
 
     def __str__(self):
         """What it takes to see the fault again."""
@@ -108,6 +113,7 @@ def trial_of(number, backend=None, gpu="cuda-sim"):
         threads=rng.choice([1] * 7 + [3]),
         guard_at_end=rng.random() < 0.75,
         keeps_gaps=backend == "cuda-sim" and rng.random() < 0.6,
+        imports=rng.random() < 0.3,
     )
 
 
@@ -123,12 +129,19 @@ def _epsilon(trial):
     types = [t.dtype for t in (*program.inputs, *assigned(program.op).values()) if t.dtype]
     types = {program.dtype(name) for name in (*types, "T")} & {"f16", "bf16", "f32", "f64"}
     short = [DTYPES[name] for name in ("bf16", "f16") if name in types]
-    short = short or [DTYPES[n.data] for n in nodes if n.op == "cast" and n.data in ("bf16", "f16")]
+    casts = (program.dtype(node.data) for node in nodes if node.op == "cast")
+    short = short or [DTYPES[name] for name in casts if name in ("bf16", "f16")]
     epsilon = 2.0**-50 if types == {"f64"} else 2.0**-23
     # The second derivative of a formula may cancel where its value and its first do not.
     epsilon = max(epsilon, 1e-10) if trial.mode == "second" else epsilon
     has_tensor_cores = trial.backend.startswith("cuda") and types & {"f16", "bf16"}
     return epsilon, short[0] if has_tensor_cores else None, {DTYPES[name] for name in types}
+
+
+def _optimized(machine, text):
+    if machine != host():
+        codegen.object_code(text, machine)  # This cannot run here, but LLVM may crash on it.
+    return codegen.object_code(text, host()), False
 
 
 def _unoptimized(text):
@@ -153,16 +166,13 @@ def _configured(trial):
         pytest.MonkeyPatch.context() as patch,
         np.errstate(all="ignore"),
     ):
-        if trial.level and host().x86 and processors.X86[trial.level] <= processor()[2]:
-            patch.setenv("EINSMITH_CPU", trial.level)
-            host.cache_clear()
+        machine = at_level(patch, trial.level)
         if trial.schedule is not None and trial.backend in ("cpu", "cuda", "cuda-sim"):
             scramble(patch, trial.schedule)
         # Nothing is ever compiled twice, so the disk cache would only take time.
         patch.setattr(plan, "stored", lambda definition, variant, key, make: make())
-        patch.setattr(jit, "object_code", lambda text: (codegen.object_code(text, host()), False))
-        if not trial.optimized:
-            patch.setattr(jit, "object_code", _unoptimized)
+        compiled = functools.partial(_optimized, machine) if trial.optimized else _unoptimized
+        patch.setattr(jit, "object_code", compiled)
         if trial.keeps_gaps:
             patch.setattr(device_arrays, "_MAX_SPREAD", 2**62)
             patch.setattr(device_arrays, "uploaded", _in_place)
@@ -190,6 +200,16 @@ def warm_up():
             afresh(es.std.softmax, backend).vjp(x)[1](x)
 
 
+def _compiled(source, imports):
+    if not imports:
+        return es.compile(source)
+    with tempfile.TemporaryDirectory() as folder:
+        main, library = in_two_files(source, "library.ein")
+        Path(folder, "library.ein").write_text(library, "utf-8-sig", newline="\r\n")
+        Path(folder, "main.ein").write_text(main, "utf-8")
+        return es.load(Path(folder, "main.ein"))
+
+
 def _several(results):
     return list(results) if isinstance(results, tuple) else [results]
 
@@ -206,7 +226,7 @@ class _Run:
             self.oracle = None
         source, self.attributes = written(self.program)
         with warnings.catch_warnings(action="ignore", category=es.CompileWarning):
-            self.f = afresh(es.compile(source).f, trial.backend)
+            self.f = afresh(_compiled(source, trial.imports).f, trial.backend)
         self.inputs = {name: self.placed(name, x) for name, x in self.program.arrays.items()}
         locals_ = assigned(self.program.op)
         self.outputs = [locals_[name] for name in self.program.op.data.outputs]
