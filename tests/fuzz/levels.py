@@ -36,16 +36,21 @@ def at_level(patch, level):
 
 
 def _portable_call(code, name, result, *args, call=Code.call):
+    if ".scalef." in name:
+        return _scaled(code.b, *args[:2])
+    if name.startswith("llvm.masked.load"):
+        # The emitter does this only for AVX2, on which LLVM may load a part that is masked off.
+        args = *args[:2], code.opaque(args[2]), *args[3:]
+    return call(code, name, result, *args)
+
+
+def _scaled(b, x, exponent):
     """`vscalef` multiplies by a power of two, which here is done in two halves that are finite."""
-    if ".scalef." not in name:
-        return call(code, name, result, *args)
-    (x, exponent, *_), b = args, code.b
-    bits, fraction, bias = (32, 23, 127) if ".ps." in name else (64, 52, 1023)
+    bits, fraction, bias = (32, 23, 127) if x.type.element == ir.FloatType() else (64, 52, 1023)
     integers = shaped(ir.IntType(bits), width(x))
-    whole = b.fptosi(
-        b.select(b.fcmp_ordered("ord", exponent, exponent), exponent, result(0)), integers
-    )
+    is_number = b.fcmp_ordered("ord", exponent, exponent)
+    whole = b.fptosi(b.select(is_number, exponent, x.type(0)), integers)
     half = b.ashr(whole, integers(1))
     for part in (half, b.sub(whole, half)):
-        x = b.fmul(x, b.bitcast(b.shl(b.add(part, integers(bias)), integers(fraction)), result))
+        x = b.fmul(x, b.bitcast(b.shl(b.add(part, integers(bias)), integers(fraction)), x.type))
     return x

@@ -60,19 +60,13 @@ def reproducer(trial, result, seconds=_SHRINKING_SECONDS):
     def fails(candidate):
         if time.monotonic() > deadline:
             return False
-        if "seconds" in result:
-            found = outcome(candidate)
-        else:
-            (found,) = outcomes(lambda _: candidate, [0])
+        # A fault that gives a wrong number in one program may crash a smaller one.
+        (found,) = outcomes(lambda _: candidate, [0])
         is_alike = found.get("kind") == result["kind"]
         failures.extend([found["failure"]] if is_alike else [])
         return is_alike
 
-    def shrunk(_):
-        return f"{shrink(trial, fails)}\n{failures[-1]}"
-
-    ((_, text),) = isolated(shrunk, [0], seconds=seconds + 60)
-    return f"{trial}\n{result['failure']}" if isinstance(text, Crash) else text
+    return f"{shrink(trial, fails)}\n{failures[-1]}"
 
 
 @contextlib.contextmanager

@@ -130,7 +130,8 @@ class _Writer:
     def inferred(self, node, nested=True):
         """The indices that are whole subscripts of inputs in `node`, and so need no range."""
         if node.op == "read" and node.data in self.shapes:
-            return {arg.data for arg in node.args if arg.op == "name"}
+            pairs = zip(node.args, self.shapes[node.data])
+            return {arg.data for arg, axis in pairs if arg.op == "name" and arg.data[0] == axis[0]}
         if node.op == "reduce" and not nested:
             return set()
         return set().union(*(self.inferred(arg, nested) for arg in node.args))

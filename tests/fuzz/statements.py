@@ -302,13 +302,15 @@ class Statements(Expressions):
         return self.in_scans([Node("call", "statement", (callee, *arguments), data)], steps, 0.15)
 
     def broadcast(self):
-        """A call of an op whose inputs are packs that broadcast."""
+        """A call of an op whose inputs are packs that broadcast. It rounds to their type."""
         source = self.source()
-        if not (source.axes and (other := self.new_input(source.axes[self.pick(0, -1, -1) :]))):
+        if self.other_type != "T" or not source.axes:
+            return self.plain()
+        if not (other := self.new_input(source.axes[self.pick(0, -1, -1) :])):
             return self.plain()
         name, symbol = self.pick(("add", "+"), ("multiply", "*"))
         inputs = Tensor("x0", "float", source.axes), Tensor("x1", "float", other.axes)
-        meaning = define(Tensor("y", "float", source.axes), apply(symbol, *map(read, inputs)))
+        meaning = define(Tensor("y", "float", source.axes, "T"), apply(symbol, *map(read, inputs)))
         callee = operator(Signature(f"std.{name}", inputs, ("y",), ""), [meaning])
         arguments = (read(tensor, *map(_whole, tensor.axes)) for tensor in (source, other))
         self.locals.append(result := self.local(source.axes))
