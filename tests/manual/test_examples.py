@@ -1,16 +1,19 @@
 """The manual's examples in Python and in the language run."""
 
+import ast
 import re
 import sys
 import types
 
 import numpy as np
 import pytest
-from manual_support import PAGES, blocks, pages_with
-from support import ROOT, integers, normal
+from manual_support import PAGES, blocks, pages_with, prose
+from support import ROOT, TARGET, integers, job_of, normal, op, shaped
 
 import einsmith as es
 from einsmith.backends.cuda import driver, emulator
+from einsmith.backends.stages import lowering_stages
+from einsmith.frontend.ir import dtypes
 
 
 def test_every_block_has_a_language_that_is_tested():
@@ -30,20 +33,89 @@ def test_every_block_has_a_language_that_is_tested():
     assert {kind for page in PAGES for kind, _ in blocks(page)} <= known
 
 
+def on_any_machine(output):
+    """All of an output, except that a report of `explain` keeps only its source and its labels."""
+    if "GFLOP/s" not in output:
+        return output
+    labels = "speed|vectors|threads|reads|writes|outside the kernels"
+    return set(re.findall(rf"(?m)^ *(<source>.*|(?:{labels}):)", output))
+
+
 @pytest.mark.parametrize("page", pages_with("python"), ids=lambda page: page.name)
 def test_python(page, monkeypatch, gpu, capsys):
+    """A page's blocks run in order. A `text` block that comes next after one is what it prints."""
     if gpu == "cuda-sim":
         monkeypatch.setattr(driver, "device", lambda ordinal: emulator.emulator())
     module = types.ModuleType(f"page_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)  # Dynamo imports it by its name.
+    previous = None
     for kind, text in blocks(page):
         if kind == "python":
             for framework in re.findall(r"(?m)^import (torch|jax|onnx)$", text):
                 pytest.importorskip(framework)
             capsys.readouterr()
             exec(text, vars(module))
-        elif kind == "text" and text.startswith("error:"):
-            assert capsys.readouterr().out == text
+        elif kind == "text" and previous == "python":
+            assert on_any_machine(capsys.readouterr().out) == on_any_machine(text)
+        previous = kind
+
+
+def test_the_schedule_on_the_command_lines_page():
+    page = ROOT / "docs" / "cli.md"
+    statement = "y[j] = sum(x[i, j])"
+    assert f"`{statement}` for `x=f32[100000,16]`" in " ".join(prose(page).split())
+    job = job_of(op(f"op f(x: T[M, N]) -> y {{ {statement} }}"), shaped(100000, 16))
+    assert blocks(page, "text") == [lowering_stages(job, TARGET, None, {})["schedule"]()]
+
+
+INPUT = re.compile(r"`(\w+): (\w+\[\w*\]) = ([^`]+)`")
+RESULT = re.compile(r"`([^`]+)` (gives|raises) `([-\d[][^`]*|true|nan|\w+Error)`(?: as `(\w+)`)?")
+
+
+def stated_results():
+    """The examples inside sentences and tables, such as "`n + n` gives `200` as `i64`".
+
+    They count on a page that declares their inputs, as in "`n: i8[] = 100`".
+    """
+    for page in PAGES:
+        text = " ".join(prose(page).split())
+        if inputs := INPUT.findall(text):
+            for code, *result in RESULT.findall(text):
+                yield pytest.param(inputs, code, *result, id=f"{page.stem}: {code}")
+
+
+def check_stated_result(on, inputs, code, verb, value, type_name):
+    signature = ", ".join(f"{name}: {declared}" for name, declared, _ in inputs)
+    body = code if code.startswith("y[") else f"y = {code}"
+    f = on(op(f"op f({signature}) -> y {{ {body} }}"))
+    arguments = [ast.literal_eval(given) for *_, given in inputs]
+    if verb == "raises":
+        with pytest.raises(getattr(es, value)):
+            np.asarray(f(*arguments))
+        return
+    y = np.asarray(f(*arguments))
+    constants = {"true": True, "nan": np.nan, "-inf": -np.inf}
+    np.testing.assert_equal(y.tolist(), constants.get(value) or ast.literal_eval(value))
+    assert not type_name or y.dtype == dtypes.BY_NAME[type_name].numpy
+
+
+STATED_RESULTS = list(stated_results())
+each_stated_result = pytest.mark.parametrize("inputs, code, verb, value, type_name", STATED_RESULTS)
+
+
+def test_both_pages_state_results():
+    assert {case.id.partition(":")[0] for case in STATED_RESULTS} >= {"language", "numbers"}
+
+
+@each_stated_result
+def test_a_stated_result(inputs, code, verb, value, type_name):
+    check_stated_result(lambda f: f.on("reference"), inputs, code, verb, value, type_name)
+
+
+@pytest.mark.full
+@each_stated_result
+def test_every_backend_gives_it(on, inputs, code, verb, value, type_name):
+    check_stated_result(on, inputs, code, verb, value, type_name)
 
 
 def softmax(x):
@@ -97,6 +169,10 @@ def normals(*shapes):
 OPS = {
     "dense": (normals((2, 3), (4, 3), (4,)), dense),
     "gate": (normals((2, 6)), lambda x: x[:, :3] / (1 + np.exp(-x[:, 3:]))),
+    "group_sums": (
+        [normal(4), np.array([2, -1, 0, 2])],
+        lambda x, _: [x[2], 0, x[0] + x[3]],
+    ),
     "top": (normals((2, 7)), lambda x: (-np.sort(-x)[:, :3], np.argsort(-x)[:, :3])),
     "median_filter": (normals((6, 6)), lambda x: np.median(windows(x, 5, 5), (2, 3))),
     "segment_medians": (
@@ -165,3 +241,12 @@ def test_the_lengths_at_which_an_op_compiles():
         assert f(np.ones(length)) == 3 * length
         compiled += [length] * (es.stats() != before)
     assert compiled == [100, 120, 5000]
+
+
+def test_the_values_of_a_small_attribute_at_which_an_op_compiles():
+    f, compiled = op("op f(x: T[N]; window = 2) -> y { y = sum[r < window](x[r] * 5) }"), []
+    for window in (2, 3, 4, 5, 20, 1):
+        before = es.stats()
+        assert f(np.ones(30), window=window) == 5 * window
+        compiled += [window] * (es.stats() != before)
+    assert compiled == [2, 3, 4, 1]
