@@ -20,7 +20,9 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", prose(page)):
+    # Code such as `sum[k](x)` looks like a link.
+    text = re.sub(r"`[^`]*`", "", prose(page))
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
         target = page.parent / (path or page.name)
         assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
 
