@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from einsmith.frontend.ir import algebra, build, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import TRUE, Const, Expr, Read, Reduce, Var, any_ragged
+from einsmith.frontend.ir.nodes import TRUE, Const, Expr, Read, Reduce, Var, age, any_ragged
 from einsmith.lowering import cost
 from einsmith.lowering.contraction import Contraction
 from einsmith.lowering.cpu import words
@@ -129,13 +129,13 @@ def _without_windows(operand: Expr) -> tuple[Expr, dict[Var, Expr]]:
     reads = rewrite.reads(operand)
     largest = max(reads, key=lambda read: len(read.free), default=None)
     value, subscripts = operand, {}
-    for index in (*(() if largest is None else largest.args), *operand.free):
+    for index in (*(() if largest is None else largest.args), *sorted(operand.free, key=age)):
         if not index.free or not index.free <= value.free or index.reads_memory:
             continue
         if len(index.free) > 1 and (found := _as_one_index(value, index)):
             value, new, subscripts[new] = found
             continue
-        for axis in index.free:
+        for axis in sorted(index.free, key=age):
             new = axis.fresh()
             value, subscripts[new] = rewrite.substitute(value, {axis: new}), axis
     return value, subscripts
@@ -145,7 +145,7 @@ def _as_one_index(value: Expr, index: Expr) -> tuple[Expr, Var, Expr] | None:
     """`value` over a new index that counts the values of `index`, that, and what it stands for."""
     low, high = algebra.extremes(index, index.free)
     new = Var("j", build.maximum(high - low + 1, 0))
-    for axis in index.free:
+    for axis in sorted(index.free, key=age):
         match algebra.linear(index, axis):
             case (Const(1 | -1) as slope, rest):
                 changed = rewrite.substitute(value, {axis: (new.value + low - rest) * slope})

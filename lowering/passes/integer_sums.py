@@ -34,6 +34,7 @@ from einsmith.frontend.ir.nodes import (
     Poly,
     Reduce,
     Var,
+    age,
     any_ragged,
     product,
 )
@@ -110,7 +111,7 @@ def _factorizations(e: Reduce) -> Iterator[tuple[Expr, Expr]]:
     whole = sum((product(m) * scale for m, scale in products.items()), start=ZERO)
     atoms = list(dict.fromkeys(atom for monomial in products for atom in monomial))
     # The rhs is what varies along some kept axis. In a dot product nothing tells the sides apart.
-    sides = [{atom for atom in atoms if axis in atom.free} for axis in e.free]
+    sides = [{atom for atom in atoms if axis in atom.free} for axis in sorted(e.free, key=age)]
     first, *_ = products
     for side in (*sides, {first[0]}):
         left = tuple(atom for atom in first if atom not in side)
