@@ -20,6 +20,7 @@ from einsmith._op import Op
 from einsmith._variadic import FAMILIES
 from einsmith.backends.state import STATE
 from einsmith.dsl.diagnostics import CompileError, CompileWarning, count, printable, suggest
+from einsmith.dsl.syntax import Operator
 from einsmith.frontend.sema.check import check
 from einsmith.frontend.sema.lint import lint
 from einsmith.frontend.sema.units import Loader, Location, Unit
@@ -88,8 +89,7 @@ class Module:
     def __listing(self) -> str:
         with STATE.compiling():
             ops = [self.__unit().operator(name) for name in self]
-        entries = [f"{op.signature}\n{textwrap.indent(op.doc, '    ')}".rstrip() for op in ops]
-        return printable("\n\n".join([f"{count(len(entries), 'op')}.", *entries]))
+        return "\n\n".join([f"{count(len(ops), 'op')}.", *map(summary, ops)])
 
     __doc__ = cast(str, _Docstring(__doc__, __listing))
 
@@ -101,6 +101,11 @@ class Module:
 
 
 std = Module("std", standard_unit)
+
+
+def summary(op: Operator) -> str:
+    """Its signature and its docstring, as a terminal lists them."""
+    return printable(f"{op.signature}\n{textwrap.indent(op.doc, '    ')}".rstrip())
 
 
 def load(path: str | os.PathLike[str] | Traversable) -> Module:

@@ -19,7 +19,7 @@ from einsmith._dispatch.pull import Pull
 from einsmith._dispatch.variants import Variants
 from einsmith._signature import signature
 from einsmith.backends.state import STATE
-from einsmith.dsl.diagnostics import BackendError, ShapeError, count
+from einsmith.dsl.diagnostics import BackendError, ShapeError, count, printable
 from einsmith.frontend.ir.job import Job
 
 _NUMPY = frozenset([np.ndarray])
@@ -62,7 +62,7 @@ class Op:
         self._label = new_label(self)
         self.__signature__ = signature(dispatcher.binder)
         self.__name__ = definition.name
-        self.__doc__ = (
+        self.__doc__ = printable(
             f"{definition.source.syntax.signature}\n\n{definition.source.syntax.doc}".strip()
         )
 

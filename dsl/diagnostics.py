@@ -79,7 +79,7 @@ class Diagnostic(Exception):
         lines = [f"{self._prefix}{_shortened(str(self.args[0]), room)}"]
         gutter = " " * max((len(str(span.line)) for span, _ in self._labels), default=1)
         if self._labels:
-            place = _elided(str(self._span or self._labels[0][0]), _MAX_WORD_LENGTH)
+            place = _elided(str(place_of(self)), _MAX_WORD_LENGTH)
             lines += [f"{gutter}--> {place}", f"{gutter} |"]
         shown = None
         for span, label in self._labels:
@@ -139,6 +139,22 @@ class BackendError(Error):
     """The chosen backend cannot run the op."""
 
     __module__ = "einsmith"
+
+
+# These are functions, as a method of an error would be part of the public API.
+
+
+def place_of(diagnostic: Diagnostic) -> Span | None:
+    """The place that it is reported at."""
+    return diagnostic._span or next((span for span, _ in diagnostic._labels), None)
+
+
+def labels_of(diagnostic: Diagnostic) -> Sequence[Label]:
+    return diagnostic._labels
+
+
+def notes_of(diagnostic: Diagnostic) -> Sequence[str]:
+    return diagnostic._notes
 
 
 def add_note(error: Error, note: str) -> None:

@@ -24,6 +24,7 @@ _TERMINALS = {
     "STRING": "a string",
     "COMBINE": "`+=`",
 }
+_ALSO_NAMES = {"LET", "CONST", "SCAN", "STOP", "OP", "FN", "GRAD", "USE"}
 
 
 def tree(source: Source) -> Any:
@@ -67,11 +68,12 @@ def _syntax_error(source: Source, joined: str, error: Any) -> CompileError:
         found = f"character U+{ord(text[0]):04X}"
     if "NUMBER" in expected:
         wanted = ["a value"]
-    elif "PLUS" in expected:
+    # At some tokens the parser has already ended every operation but `or`, the loosest.
+    elif expected & {"PLUS", "OR"}:
         closers = expected & {"RPAR", "RSQB", "LBRACE", "COMMA", "_NL"}
         wanted = ["an operator", *sorted(map(_describe, closers))]
     else:
-        keywords = {"LET", "CONST", "SCAN", "STOP"} if "NAME" in expected else set()
+        keywords = _ALSO_NAMES if "NAME" in expected else set()
         wanted = sorted(map(_describe, expected - keywords))
     start = min(start, len(source.text))
     span = Span(source, start, start + len(text))

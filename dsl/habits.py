@@ -59,7 +59,9 @@ _HABITS = (
     _Habit(r"‸for\b", "a range goes on the left side, as in `y[i < N] = …`; remove the `for`"),
     _Habit(r"‸elif\b|(?:^|\})\s*elif\b", "write `else if`"),
     _Habit(
-        rf"{_START}(?P<at>assert)\b", 'write `require N > 0, "message"`', "there is no `assert`"
+        rf"{_START}(?P<at>assert)\b(?!\s*[=\[])",
+        'write `require N > 0, "message"`',
+        "there is no `assert`",
     ),
     _Habit(
         rf"{_START}(?:let|var|auto|float|int|double)\s+(?:\w+(?:\[[^\]]*\])?\s*‸=|‸\w+.*=)",
@@ -148,10 +150,23 @@ _HABITS = (
     _Habit(r"\((?:[^()]|\([^()]*\))*‸=(?!=)", "to compare, write `==`"),
     _Habit(r"‸[²³]", "write a power with `**`, as in `x[i] ** 2`"),
     _Habit(r"^\s*\w+\s*‸\(", "a statement names its result: `y = f(x)`; an op has no other effect"),
-    _Habit(r"^\s*\w+(?:\[[^\]]*\])?\s*‸$", "a statement is `y[i] = …`, with `=` on its first line"),
+    _Habit(
+        r"^\s*(?!(?:op|fn|grad)\s*‸)\w+(?:\[[^\]]*\])?\s*‸$",
+        "a statement is `y[i] = …`, with `=` on its first line",
+    ),
+    _Habit(
+        r"^\s*\w+\s*‸,.*=\s*\w+\.(?:shape|size)\b",
+        "the signature names the sizes: with `x: T[M, N]`, write `M` or `N`",
+    ),
+    _Habit(
+        rf"{_START}\w+(?:\[[^\]]*\])?\s*‸,.*=",
+        "the results of a call go in parentheses: `(y, z) = f(x)`; other values take a line each",
+    ),
     _Habit(r"‸@", "write a product with indices: `c[m, n] = sum(a[m, k] * b[k, n])`"),
     _Habit(r"‸\?(?!\?)|‸if\b", _CHOICE_FIX),
-    _Habit(r"\blambda\b", "define a function at the top of the file: `fn f(x) = …`"),
+    _Habit(
+        r"\blambda\s*(?:‸:|‸\w+\s*[:,])", "define a function at the top of the file: `fn f(x) = …`"
+    ),
     _Habit(r"^\s*\w+\s*‸:", "write `z[i] = …`, after `let z: T[N]` if it needs a type"),
     _Habit(
         r"‸:|[\[,]\s*:\s*‸",

@@ -1,4 +1,4 @@
-"""Decides which line ends finish a statement."""
+"""Decides which line ends finish a statement, and puts code that spans lines on one."""
 
 import re
 
@@ -7,9 +7,20 @@ from einsmith.dsl.habits import stray_characters
 from einsmith.dsl.limits import MAX_NESTING, too_deep
 
 _TOKEN = re.compile(r'"[^"\n]*"|#[^\n]*|\w+|\.\.|\n|\S')
+_STRING_OR_GAP = re.compile(r'(?P<string>"[^"\n]*")|(?:\s|#.*)+')
 _CLOSER = {"(": ")", "[": "]", "{": "}"}
 _OPENER = {closer: opener for opener, closer in _CLOSER.items()}
 _CONTINUES = {*"+-*/%<>=&|^?,", "..", "and", "or", "not"}
+
+
+def one_line(code: str) -> str:
+    """`code` without its comments and line breaks, for quoting it. Strings stay as they are."""
+
+    def tidied(found: re.Match[str]) -> str:
+        before, after = code[found.start() - 1 : found.start()], code[found.end() : found.end() + 1]
+        return found["string"] or ("" if before in "([" or after in ")]" else " ")
+
+    return _STRING_OR_GAP.sub(tidied, code)
 
 
 def join_lines(source: Source) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from einsmith.dsl import grammar
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileError, Source, Span
+from einsmith.dsl.layout import one_line
 from einsmith.dsl.limits import MAX_CHARACTERS, MAX_NESTING, too_deep
 
 
@@ -64,9 +65,10 @@ class _Builder:
 
     def operator(self, span: Span, name: s.Name, *parts: Any) -> s.Operator:
         inputs, attributes, outputs, body = parts
-        header = re.sub(r"#.*", "", self.source.text[name.span.start : outputs[-1].span.end])
-        signature = re.sub(r",? ?\)", ")", " ".join(header.split()).replace("( ", "("))
-        signature += ")" * (signature.count("(") - signature.count(")"))
+        header = one_line(self.source.text[name.span.start : outputs[-1].span.end])
+        # A comma that ends the parameters goes, and several outputs get their closing parenthesis.
+        signature = re.sub(r'("[^"]*")|[ ,]+(?=;|\) ?->)', r"\1", header)
+        signature += ")" * header.rpartition("->")[2].lstrip().startswith("(")
         doc = self._docstring(span)
         return s.Operator(name, inputs, attributes, outputs, body, signature, doc, span=span)
 

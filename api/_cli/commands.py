@@ -1,9 +1,10 @@
 """The subcommands of `einsmith`, and their options."""
 
+import importlib.metadata
 import statistics
 import sys
-import textwrap
 import time
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +17,7 @@ from einsmith._cli.call import module, parse
 from einsmith._cli.printing import checked_standard_output
 from einsmith._cli.writing import Output
 from einsmith._dispatch.arguments import element_type
+from einsmith._module import summary
 from einsmith._settings import get_num_threads
 from einsmith.backends.state import MAX_THREADS
 from einsmith.dsl.diagnostics import Error, count
@@ -53,6 +55,29 @@ Stage = Annotated[
 Threads = Annotated[
     int | None, typer.Option(min=1, max=MAX_THREADS, help="By default, one a core.")
 ]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"einsmith {importlib.metadata.version('einsmith')}")
+        raise typer.Exit
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """Python would add the line of this package that warned, which means nothing to a user."""
+    print(f"warning: {message}", file=sys.stderr)
+
+
+@app.callback()
+def options(
+    context: typer.Context,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    context.with_resource(warnings.catch_warnings())
+    warnings.showwarning = _show_warning
 
 
 @app.command()
@@ -115,8 +140,7 @@ def list_ops(file: File) -> None:
     """Show the signature and the docstring of each op."""
     ops = module(file)
     for name in ops:
-        syntax = ops[name]._dispatcher.definition.source.syntax
-        print(f"{syntax.signature}\n{textwrap.indent(syntax.doc, '    ')}".rstrip())
+        print(summary(ops[name]._dispatcher.definition.source.syntax))
 
 
 @app.command()
@@ -243,6 +267,19 @@ def export(
 
     call = parse(file, op, arguments, archive=inputs, grad=grad, seed=0, backend="cpu")
     write(call, output, name=name, dynamic=dynamic or (), triple=target, cpu=cpu, threads=threads)
+
+
+@app.command()
+def lsp(
+    stdio: Annotated[bool, typer.Option("--stdio", hidden=True)] = False,  # Many clients add it.
+) -> None:
+    """Run a language server for editors, on standard input and output."""
+    try:
+        from einsmith._lsp import serve
+    except ModuleNotFoundError as error:
+        note = "install it with `pip install pygls`, or in a checkout with `pip install '.[lsp]'`"
+        raise Error(f"the language server needs the extra `lsp`: {error}", note=note) from None
+    serve()
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from einsmith._debug.faults import Fault, Kind, Path
-from einsmith._debug.lines import copied
+from einsmith._debug.names import copied
 from einsmith._debug.recording import Recording
 from einsmith.backends.reference import Grid
 from einsmith.frontend.ir import build, reducers, rewrite
@@ -59,6 +59,21 @@ class _Terms:
     value: Expr
     grid: Grid
     counts: Array
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    """A node of a stage, and the blame on it at each point of `grid`."""
+
+    place: _Place
+    node: Expr
+    mark: Marked | None
+    """The innermost one around `node`."""
+    grid: Grid
+    blame: Array
+
+    def only(self, where: Array) -> _Suspect:
+        return replace(self, blame=np.where(where, self.blame, 0))
 
 
 def _places(
@@ -202,14 +217,14 @@ class _Blame:
         axes = stage.axes if isinstance(stage, ir.Define) else ir.axes_of(stage.tensor)
         grid = Grid(dict(zip(axes, at)), blame.shape)
         element = build.read(stage.tensor, (axis.value for axis in axes))
+        suspect = _Suspect(place, element, None, grid, blame)
         if isinstance(stage, ir.Scatter):
             terms = [self._updates(update, at, len(blame)) for update in stage.updates]
-            result = run.value(element, grid)
-            self._reduction(place, element, None, grid, blame, stage.reducer, result, terms)
+            self._reduction(suspect, stage.reducer, run.value(element, grid), terms)
         elif isinstance(stage, ir.Define):
             is_finite = np.isfinite(run.value(stage.value, grid))
-            self._expression(place, stage.value, None, grid, np.where(is_finite, 0, blame))
-            self._report(place, element, None, grid, np.where(is_finite, blame, 0), (), False)
+            self._expression(replace(suspect.only(~is_finite), node=stage.value))
+            self._report(suspect.only(is_finite), (), is_reproduced=False)
 
     def _updates(self, update: ir.Update, at: Array, count: int) -> _Terms:
         """Those that go to the elements `at`."""
@@ -225,89 +240,67 @@ class _Blame:
             grid = grid.over(axis, range(self._run.length(axis, domain, grid)))
         return grid
 
-    def _expression(
-        self, place: _Place, root: Expr, around: Marked | None, grid: Grid, blame: Array
-    ) -> None:
-        """`root` has been evaluated on `grid`, and stands within the mark `around`."""
-        nodes = list(rewrite.walk(root, enter=lambda e: isinstance(e, Apply)))
-        blames, marks = {root: grid.full(blame)}, {root: around}
+    def _expression(self, root: _Suspect) -> None:
+        """Its node has been evaluated on its grid."""
+        grid, nodes = root.grid, list(rewrite.walk(root.node, enter=lambda e: isinstance(e, Apply)))
+        blames, marks = {root.node: grid.full(root.blame)}, {root.node: root.mark}
         for order, e in reversed(list(enumerate(nodes))):
             if (own := blames.pop(e, None)) is None or not own.any():
                 continue
-            mark = e if isinstance(e, Marked) else marks[e]
+            suspect = _Suspect(root.place, e, e if isinstance(e, Marked) else marks[e], grid, own)
             if isinstance(e, Read):
-                self._read(place, e, mark, grid, own)
+                self._read(suspect, e)
             elif isinstance(e, Reduce):
-                self._reduce(place, e, mark, grid, own)
+                self._reduce(suspect, e)
             else:
                 culprits, from_nan = _culprits(e, grid)
-                own = self._noting_nan(
-                    own, np.isnan(grid.known[e]) & ~from_nan, place, mark, culprits
-                )
-                rest = own
+                passed = _any_of(guilty for _, guilty in culprits)
+                suspect = self._noting_nan(suspect, np.isnan(grid.known[e]) & ~from_nan & passed)
                 for arg, guilty in culprits:
-                    if (passed := np.where(guilty, own, 0)).any():
-                        blames[arg] = np.maximum(blames.get(arg, 0), passed)
-                        marks.setdefault(arg, mark)
-                        rest = np.where(guilty, 0, rest)
-                self._report(place, e, mark, grid, rest, (order,))
+                    if (share := suspect.only(guilty).blame).any():
+                        blames[arg] = np.maximum(blames.get(arg, 0), share)
+                        marks.setdefault(arg, suspect.mark)
+                self._report(suspect.only(~passed), (order,))
 
-    def _noting_nan(
-        self,
-        blame: Array,
-        makes_nan: Array,
-        place: _Place,
-        mark: Marked | None,
-        culprits: Sequence[tuple[object, Array]],
-    ) -> Array:
-        """`blame`, with other paths where this node turns an infinite operand into NaN."""
-        turns = makes_nan & _any_of(guilty for _, guilty in culprits)
-        for number in np.unique(np.where(turns, blame, 0)).tolist():
-            if number:
-                path = replace(
-                    self._path(number), nan_at=mark or self._mark_around(place.stage) or place.stage
-                )
-                blame = np.where(turns & (blame == number), self._number(path), blame)
-        return blame.astype(np.int32)
+    def _noting_nan(self, suspect: _Suspect, turns: Array) -> _Suspect:
+        """It gets other paths where it `turns` an infinite operand into NaN."""
+        blame, stage = suspect.blame, suspect.place.stage
+        for number in filter(None, np.unique(suspect.only(turns).blame).tolist()):
+            nan_at = suspect.mark or self._mark_around(stage) or stage
+            path = replace(self._path(number), nan_at=nan_at)
+            blame = np.where(turns & (blame == number), self._number(path), blame)
+        return replace(suspect, blame=blame.astype(np.int32))
 
-    def _read(self, place: _Place, e: Read, mark: Marked | None, grid: Grid, blame: Array) -> None:
+    def _read(self, suspect: _Suspect, e: Read) -> None:
         if e.tensor not in self._places:
-            self._report(place, e, mark, grid, blame, ())
+            self._report(suspect, ())
             return
-        where = blame != 0
+        grid, where = suspect.grid, suspect.blame != 0
         at = tuple(grid.full(self._run.value(index, grid))[where] for index in e.args)
         shape = self._run.shape(e.tensor)
         flat = np.ravel_multi_index(at, shape) if at else np.zeros(where.sum(), int)
-        self._pending[e.tensor].append((flat, blame[where]))
-        if e.tensor.name.endswith("'") and (mark := mark or self._around.get(place.stage.tensor)):
+        self._pending[e.tensor].append((flat, suspect.blame[where]))
+        mark = suspect.mark or self._around.get(suspect.place.stage.tensor)
+        if mark and e.tensor.name.endswith("'"):
             self._around.setdefault(e.tensor, mark)
 
-    def _reduce(
-        self, place: _Place, e: Reduce, mark: Marked | None, outer: Grid, blame: Array
-    ) -> None:
-        where = blame != 0
+    def _reduce(self, suspect: _Suspect, e: Reduce) -> None:
+        outer, where = suspect.grid, suspect.blame != 0
         indices = {v: outer.full(at)[where] for v, at in outer.indices.items() if v not in e.axes}
         grid, domain = Grid(indices, (int(where.sum()),)), build.domain(e.axes, e.guard)
         inner = self._over(grid, e.axes, domain)
         terms = [_Terms(e.body, inner, self._run.value(domain, inner))]
         result = outer.full(outer.known[e])[where]
-        self._reduction(place, e, mark, grid, blame[where], e.reducer, result, terms)
+        blamed = replace(suspect, grid=grid, blame=suspect.blame[where])
+        self._reduction(blamed, e.reducer, result, terms)
 
     def _reduction(
-        self,
-        place: _Place,
-        e: Expr,
-        mark: Marked | None,
-        grid: Grid,
-        blame: Array,
-        reducer: Reducer,
-        result: Array,
-        parts: Sequence[_Terms],
+        self, suspect: _Suspect, reducer: Reducer, result: Array, parts: Sequence[_Terms]
     ) -> None:
         """The rules for operands, applied to terms."""
 
         def anywhere(conditions: Sequence[Array]) -> Array:
-            found = np.zeros(blame.shape, bool)
+            found = np.zeros(suspect.blame.shape, bool)
             for part, condition in zip(parts, conditions):
                 found |= part.grid.full(condition).any(tuple(range(len(part.grid.shape) - 1)))
             return found
@@ -320,26 +313,23 @@ class _Blame:
             for p, v in zip(parts, values)
         ]
         passed = anywhere(guilty)
-        blame = self._noting_nan(blame, np.isnan(result) & ~from_nan, place, mark, [(e, passed)])
+        suspect = self._noting_nan(suspect, np.isnan(result) & ~from_nan & passed)
         for part, own in zip(parts, guilty):
-            self._expression(place, part.value, mark, part.grid, np.where(own, blame, 0))
+            self._expression(replace(suspect.only(own), node=part.value, grid=part.grid))
         has_terms = anywhere([part.counts for part in parts])
         for is_empty in (False, True):
-            own = np.where(passed | (has_terms == is_empty), 0, blame)
-            self._report(place, e, mark, grid, own, (math.inf,), terms=(reducer, is_empty))
+            rest = suspect.only(~passed & (has_terms != is_empty))
+            self._report(rest, (math.inf,), terms=(reducer, is_empty))
 
     def _report(
         self,
-        place: _Place,
-        e: Expr,
-        mark: Marked | None,
-        grid: Grid,
-        blame: Array,
+        suspect: _Suspect,
         order: tuple[float, ...],
         is_reproduced: bool = True,
         terms: tuple[Reducer, bool] | None = None,
     ) -> None:
         """Takes the earliest of the blamed points, if it comes before the fault so far."""
+        place, e, grid, blame = suspect.place, suspect.node, suspect.grid, suspect.blame
         if not (where := grid.full(blame) != 0).any():
             return
         indices = {axis: grid.full(at)[where] for axis, at in grid.indices.items()}
@@ -365,7 +355,7 @@ class _Blame:
             if (source := copied(stage)) in self._places and source and not is_gradient(stage):
                 if source.name == stage.tensor.name and isinstance(stage, ir.Define):
                     stage = replace(stage, span=self._places[source].stage.span)
-            self.fault = Fault(key, kind, stage, e, mark, around, point, path, terms)
+            self.fault = Fault(key, kind, stage, e, suspect.mark, around, point, path, terms)
 
 
 def _culprits(e: Expr, grid: Grid) -> tuple[list[tuple[Expr, Array]], Array]:

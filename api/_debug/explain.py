@@ -123,11 +123,8 @@ def _passes(plan: Plan, wrt: tuple[str, ...]) -> Iterator[_Pass]:
 
 def _median_run(call: Callable[[], None], kernels: int) -> tuple[float, list[Lap], int]:
     """Its time and its kernels' laps, which thus add up, and the number of runs."""
-    stopwatch, runs, began = (
-        Stopwatch(kernels),
-        list[tuple[float, list[Lap]]](),
-        time.perf_counter(),
-    )
+    runs: list[tuple[float, list[Lap]]] = []
+    stopwatch, began = Stopwatch(kernels), time.perf_counter()
     while len(runs) <= _MAX_RUNS:
         with stopwatch.running():
             start = time.perf_counter()

@@ -9,10 +9,11 @@ from typing import Literal
 import numpy as np
 
 from einsmith._debug.errors import NumericError
-from einsmith._debug.lines import is_generated, is_library, written_by_user
+from einsmith._debug.names import is_generated, is_library, written_by_user
 from einsmith._debug.recording import Recording
 from einsmith.backends.reference import Grid
 from einsmith.dsl.diagnostics import Error, Span, add_note
+from einsmith.dsl.layout import one_line
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.marks import Marked, calls_of, is_gradient
@@ -60,14 +61,15 @@ def error(fault: Fault, run: Recording) -> Error:
 
 
 def _number(value: Array) -> str:
-    number = value.item() if value.dtype.kind in "iubc" else float(value)
-    if isinstance(number, int):
-        return str(number).lower()
-    return f"{number:.7g}".replace("nan", "NaN")
+    """With the digits that tell it from its neighbours: `acos(1.0000001)` is NaN, not `acos(1)`."""
+    if value.dtype.kind not in "iub" and value.itemsize == 2:
+        value = value.astype(np.float32)
+    text = str(value.reshape(())[()]).lower().strip("()").removesuffix(".0")
+    return text.replace("nan", "NaN")
 
 
 def _quoted(span: Span) -> str:
-    text = " ".join(span.text.split())
+    text = one_line(span.text)
     return f"`{text if len(text) <= _MAX_QUOTE_LENGTH else text[: _MAX_QUOTE_LENGTH - 1] + '…'}`"
 
 
@@ -96,6 +98,8 @@ class _Wording:
         if fault.kind == "input":
             assert isinstance(fault.node, Read)
             message = f"the input `{fault.node.tensor.name}` already holds {value}"
+        elif isinstance(fault.node, Apply) and fault.node.op == "cast" and place is fault.stage:
+            message = f"rounding {subject} to {fault.node.dtype} makes {value}"
         elif isinstance(fault.node, Apply) or fault.terms or fault.kind == "reordered":
             message = f"{subject} makes {value}"
         else:
@@ -158,7 +162,9 @@ class _Wording:
         else:
             # The names of the reader's indices are those of the source, unlike a gradient's own.
             own = (axis for axis in fault.point.indices if not is_gradient(fault.stage))
-            indices = [(axis.name, axis) for axis in own if not is_generated(axis)]
+            indices = [
+                (axis.name, axis) for axis in own if not is_generated(axis, fault.stage.span)
+            ]
         if indices:
             yield "at " + ", ".join(f"{name} = {self._value(index)}" for name, index in indices)
         elif isinstance(fault.stage, ir.Define) and fault.stage.axes and not mark:

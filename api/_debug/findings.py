@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from einsmith._debug.lines import is_generated, user_name
+from einsmith._debug.names import is_generated, user_name
 from einsmith._debug.work import Work
 from einsmith.backends.cpu.host import host
 from einsmith.dsl.diagnostics import count
 from einsmith.frontend.ir import ordering, rewrite
 from einsmith.frontend.ir import program as ir
-from einsmith.frontend.ir.nodes import ONE, Reduce, Var
+from einsmith.frontend.ir.nodes import ONE, Reduce
 from einsmith.lowering import cost
 from einsmith.lowering.schedule import groups
 
@@ -118,10 +118,7 @@ def _mixes(stage: ir.Stage, scan: ir.Scan) -> Iterator[str]:
         for read in (read for read in rewrite.reads(*part.expressions) if read.tensor in written):
             others = [a for a in read.args if a not in part.axes and a.free - {scan.index}]
             if others:
-                names = [axis.name for a in others for axis in _named(a.free - {scan.index})]
+                axes = {axis for a in others for axis in a.free} - {scan.index}
+                names = sorted(axis.name for axis in axes if not is_generated(axis, stage.span))
                 along = f" along {_listed(names)}" if names else ""
                 yield f"each reads other elements of `{user_name(read.tensor)}`{along}"
-
-
-def _named(axes: Iterable[Var]) -> list[Var]:
-    return sorted((axis for axis in axes if not is_generated(axis)), key=lambda axis: axis.name)

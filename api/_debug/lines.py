@@ -10,58 +10,24 @@ derivative of the statements that read that tensor, whose cotangents it reads.
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from einsmith._debug.names import copied, is_library, statement_at, user_name
 from einsmith.dsl.diagnostics import Source, Span
 from einsmith.frontend.ir import program as ir
 from einsmith.frontend.ir.marks import calls_of, is_gradient
-from einsmith.frontend.ir.nodes import Apply, Read, Tensor, Var
+from einsmith.frontend.ir.nodes import Tensor
 from einsmith.frontend.transforms.materialize import materialize
-
-
-def is_library(span: Span) -> bool:
-    return span.source.name.startswith("std/")
-
-
-def written_by_user(span: Span) -> Span:
-    """`span`, or if it is in the standard library, the user's call that leads there, if any."""
-    return next((place for place in (span, *calls_of(span)) if not is_library(place)), span)
-
-
-def is_generated(axis: Var) -> bool:
-    """Whether the compiler has named it."""
-    return bool(re.fullmatch(r"i\d+", axis.name))
-
-
-def user_name(tensor: Tensor) -> str:
-    """Its name without what passes add, as in `y'` and `y.partial`."""
-    match = re.match(r"(d\.)?[^'.]*", tensor.name)
-    assert match
-    return match[0]
-
-
-def copied(stage: ir.Stage) -> Tensor | None:
-    """The tensor that `stage` does no more than copy or convert, if any."""
-    if not isinstance(stage, ir.Define):
-        return None
-    value = stage.value
-    while isinstance(value, Apply) and value.op in ("cast", "stop_gradient"):
-        value = value.args[0]
-    same = isinstance(value, Read) and value.args == tuple(axis.value for axis in stage.axes)
-    return value.tensor if same and isinstance(value, Read) else None
 
 
 class Line(NamedTuple):
     source: Source
     number: int
+    text: str
+    """The whole statement."""
     is_derivative: bool
-
-    @property
-    def text(self) -> str:
-        return self.source.text.split("\n")[self.number - 1].strip()
 
 
 class Lines:
@@ -79,6 +45,9 @@ class Lines:
         self._statements = {
             s.span for s in self._stages.values() if _is_written(s) and not copied(s)
         }
+        # Those that a user wrote are shown for a kernel that does nothing else.
+        inner = (s for s in self._stages.values() if s.tensor not in elaborated.outputs)
+        self._copies = {s.span for s in inner if _is_written(s) and copied(s)}
         saved = {tensor.name for tensor in final.inputs}
         self._existing = {s.tensor for own in ir.stages(final.body) for s in self._origins(own)}
         self._existing |= {tensor for tensor in self._stages if tensor.name in saved}
@@ -114,13 +83,15 @@ class Lines:
                     computed[tensor] = stage
                     pending.append(stage)
         places = {place for stage in computed.values() for place in self._places(stage)}
-        places = {place for place in places if place[0] in self._statements} or {
-            (stage.span, is_gradient(stage)) for stage in stages
-        }
+        places = (
+            {place for place in places if place[0] in self._statements}
+            or {(stage.span, False) for stage in computed.values() if stage.span in self._copies}
+            or {(stage.span, is_gradient(stage)) for stage in stages}
+        )
         chains = [([*reversed(calls_of(span)), span], derived) for span, derived in places]
         chains.sort(key=lambda chain: (chain[1], [span.start for span in chain[0]]))
         lines = (
-            Line(span.source, span.line, derived)
+            Line(span.source, span.line, statement_at(span), derived)
             for spans, derived in chains
             for span in spans
             if is_library(spans[0]) or not is_library(span)

@@ -14,7 +14,7 @@ import numpy as np
 
 from einsmith._debug import blame, faults
 from einsmith._debug.errors import NumericError
-from einsmith._debug.lines import is_generated
+from einsmith._debug.names import is_generated
 from einsmith._debug.recording import Recording
 from einsmith._dispatch.dispatcher import Dispatcher
 from einsmith._dispatch.pull import Pull
@@ -110,7 +110,7 @@ def _with_outer_indices(program: ir.Program) -> ir.Program:
         if not isinstance(e, Marked) or e.is_derivative:
             return None
         unnamed = e.free.difference(*(index.free for index in e.indices))
-        outer = sorted((axis for axis in unnamed if not is_generated(axis)), key=age)
+        outer = sorted((axis for axis in unnamed if not is_generated(axis, e.span)), key=age)
         names = (*(axis.name for axis in outer), *e.names)
         return marked((e.value, *outer, *e.indices), e.span, names)
 

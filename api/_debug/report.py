@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from einsmith._debug.lines import Line
-from einsmith.dsl.diagnostics import count
+from einsmith.dsl.diagnostics import count, printable
 
 _MAX_LINE_LENGTH = 120
 _LABEL_WIDTH = 16
@@ -47,10 +47,10 @@ class KernelReport:
 
     def source(self) -> Iterator[str]:
         for line in self.lines:
-            text = " ".join(line.text.split())
+            text = line.text
             text = text if len(text) <= _MAX_LINE_LENGTH else text[: _MAX_LINE_LENGTH - 1] + "…"
             place = f"{PurePath(line.source.name).name}:{line.number}"
-            yield f"{place}  {'the derivative of  ' * line.is_derivative}{text}"
+            yield printable(f"{place}  {'the derivative of  ' * line.is_derivative}{text}")
 
     def details(self) -> Iterator[tuple[str, str]]:
         for use, buffers in self.buffers.items():

@@ -6,6 +6,7 @@ out, and the idle lanes of a vector are included.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
@@ -26,6 +27,11 @@ _MATRIX_BYTES = loops.MATRIX_ROWS * loops.MATRIX_ROWS * 4
 
 def _lanes(e: Expr) -> int:
     return lane.width if (lane := loops.lane_of(e)) else 1
+
+
+def _parts(e: Expr) -> int:
+    """How many narrow numbers of a word each lane of `e` stands for."""
+    return math.prod(index.count for index in e.free if isinstance(index, loops.Part))
 
 
 class Work:
@@ -82,7 +88,8 @@ class Work:
 
     def _access(self, access: Load | Store, lanes: int, times: int) -> None:
         is_load, buffer = isinstance(access, Load), access.buffer
-        (self.loaded if is_load else self.stored)[buffer] += lanes * buffer.dtype.size * times
+        moved = self.loaded if is_load else self.stored
+        moved[buffer] += lanes * _parts(access.offset) * buffer.dtype.size * times
         if lane := loops.lane_of(access.offset):
             stride = vectors.stride(access.offset, lane)
             if stride not in (range(-1, vectors.MAX_SHUFFLED_STRIDE + 1) if is_load else [1]):

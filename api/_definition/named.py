@@ -45,7 +45,8 @@ def _with_gradients(gradient: Gradient, arguments: Arguments, sizes: Sizes) -> i
     own = {name: value for name, value in arguments.items() if name not in cotangents}
     forward = Named(base).program(own, sizes)
     probes = {}
-    if isinstance(base, Written):
+    # A `grad` block replaces the derivative of the whole body, so no gradient reaches a local.
+    if isinstance(base, Written) and base.name not in base.unit.gradients:
         # The cotangents of the outputs are arguments, and keep their names.
         locals_ = (t for t in forward.outputs if t.name not in base.outputs(floats))
         probes = {f"probe {t.name}": replace(t) for t in locals_ if can_probe(forward, t)}

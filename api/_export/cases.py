@@ -17,7 +17,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from einsmith.backends.export.interface import Case, Kind, Refusal, Size, place
-from einsmith.dsl.diagnostics import BoundsError, Error, ShapeError, Span
+from einsmith.dsl.diagnostics import BoundsError, Error, ShapeError, Span, place_of
 from einsmith.frontend.elaborate.sizes import Sizes
 from einsmith.frontend.ir import rewrite
 from einsmith.frontend.ir.dtypes import I64
@@ -105,7 +105,7 @@ def _output_types(case: Case) -> object:
 
 def _refusal(error: Error) -> Refusal:
     """Only a `require` keeps its message, as any other may have the numbers of just one point."""
-    span = error._span or next((span for span, _ in error._labels), None)
+    span = place_of(error)
     where = f"{place(span)}: " if span else ""
     if span and re.search(r"\brequire[\s(]*\Z", span.source.text[: span.start]):
         return Refusal(Kind.FAILED_REQUIREMENT, f"{where}{error.args[0]}")

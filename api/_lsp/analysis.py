@@ -13,7 +13,7 @@ from einsmith._definition.units import standard_unit
 from einsmith._lsp.recovery import only_code, recover
 from einsmith._lsp.trials import Trials
 from einsmith.dsl import syntax as s
-from einsmith.dsl.diagnostics import CompileError, Diagnostic, Error, Source, Span
+from einsmith.dsl.diagnostics import CompileError, Diagnostic, Error, Source, Span, place_of
 from einsmith.frontend.sema.calls import check_calls
 from einsmith.frontend.sema.check import check, check_definition
 from einsmith.frontend.sema.lint import lint_definition
@@ -57,9 +57,9 @@ class Analysis:
         try:
             return _BufferLoader(buffers).from_file(self.location.beside(use), use.span)
         except Error as error:
-            if not error._labels or error._labels[0][0] == use.span:
+            if (place := place_of(error)) is None or place == use.span:
                 raise
-            labels = [(use.span, ""), (error._labels[0][0], error.args[0])]
+            labels = [(use.span, ""), (place, error.args[0])]
             raise CompileError(f"{use.path} has an error: {error.args[0]}", labels=labels) from None
 
     def is_damaged(self, offset: int) -> bool:
@@ -90,7 +90,7 @@ class Analysis:
             try:
                 check_definition(self.unit, definition)
             except Error as error:
-                if error._labels[0][0].text.partition(".")[0] not in lost:
+                if not (place := place_of(error)) or place.text.partition(".")[0] not in lost:
                     yield error
             else:
                 if not isinstance(definition, s.Gradient):

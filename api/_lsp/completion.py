@@ -74,7 +74,7 @@ def _candidates(analysis: Analysis, offset: int, line: str) -> Iterator[types.Co
     if analysis.is_damaged(offset - 1):
         # What a statement binds is in no syntax tree until the statement parses.
         for word in re.findall(rf"(?<![\w.]){NAME}(?![\w.(])", before):
-            if word not in BUILT_INS:
+            if word not in BUILT_INS and word not in (*_DEFINITIONS, *_STATEMENTS, *_OPERATORS):
                 yield types.CompletionItem(word, kind=Kind.Variable)
     for definition in (*unit.callables.values(), *unit.uses.values()):
         yield _item(analysis, symbols.definition_symbol(definition))

@@ -9,6 +9,7 @@ from einsmith._lsp.built_ins import BUILT_INS
 from einsmith._lsp.symbols import Symbol, names_at
 from einsmith._lsp.trials import Shape
 from einsmith.dsl import syntax as s
+from einsmith.dsl.layout import one_line
 from einsmith.frontend.sema import indices
 
 
@@ -56,7 +57,7 @@ def _declared_type(symbol: Symbol) -> s.Type | None:
 def _derived(analysis: Analysis, symbol: Symbol) -> Shape | None:
     if not isinstance(symbol.owner, s.Operator):
         return None
-    return analysis.trials(symbol.owner).shape(symbol.name.removeprefix("d."))
+    return analysis.trials(symbol.owner).shape(symbol.name.removeprefix("d."), symbol.branches)
 
 
 def _index(analysis: Analysis, symbol: Symbol, binder: s.Binder) -> str:
@@ -85,14 +86,16 @@ def _axes(analysis: Analysis, tensor: Symbol) -> tuple[str, ...]:
 
 
 def _one_line(node: s.Node) -> str:
-    text = re.sub(r'("[^"\n]*")|#.*', lambda found: found[1] or "", node.span.text)
-    return " ".join(text.split())
+    return one_line(node.span.text)
 
 
 def _escaped(docstring: str) -> str:
-    """Only its `code` is Markdown, so that `[N, *S]` or `a <b> c` shows as it was written."""
+    """Only its code is Markdown, so that `[N, *S]` or `a <b> c` shows as it was written.
+
+    Code is in backticks, or is an indented paragraph. There Markdown would show an escape.
+    """
     return re.sub(
-        r"(`[^`\n]+`)|[!-/:-@\[-`{-~]",
+        r"(`[^`\n]+`|(?:\A|\n\n)(?: {4}.*\n)* {4}.*)|[!-/:-@\[-`{-~]",
         lambda found: found[0] if found[1] or found[0] in ".,;:'\"/?" else f"\\{found[0]}",
         docstring,
     )

@@ -17,7 +17,7 @@ import re
 from dataclasses import dataclass
 
 from einsmith.dsl import syntax as s
-from einsmith.dsl.diagnostics import CompileError, Source
+from einsmith.dsl.diagnostics import CompileError, Source, labels_of
 from einsmith.dsl.limits import MAX_CHARACTERS
 from einsmith.dsl.parser import parse
 
@@ -76,7 +76,7 @@ def only_code(text: str) -> str:
 def _repaired(text: str, error: CompileError) -> str | None:
     """None if the error is not in a body."""
     code = only_code(text)
-    first, last = error._labels[0][0], error._labels[-1][0]
+    first, last = labels_of(error)[0][0], labels_of(error)[-1][0]
     at = first.start
     if first.text == "{" and "never closed" in error.args[0]:
         if first is last:

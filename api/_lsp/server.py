@@ -19,7 +19,7 @@ from einsmith._lsp.completion import completions
 from einsmith._lsp.positions import Positions
 from einsmith.backends.state import STATE
 from einsmith.dsl import syntax as s
-from einsmith.dsl.diagnostics import Diagnostic, Error, Span
+from einsmith.dsl.diagnostics import Diagnostic, Error, Span, labels_of, notes_of, place_of
 
 _PAUSE = 0.15
 """The seconds without a keystroke after which a file is checked."""
@@ -80,17 +80,17 @@ class _Server(LanguageServer):
             )
 
     def _diagnostic(self, found: Diagnostic, uri: str) -> types.Diagnostic:
-        main = found._span or (found._labels[0][0] if found._labels else None)
-        labels = [label for span, label in found._labels if span == main and label]
+        main = place_of(found)
+        labels = [label for span, label in labels_of(found) if span == main and label]
         related = [
             types.DiagnosticRelatedInformation(self.location(span, uri), label)
-            for span, label in found._labels
+            for span, label in labels_of(found)
             if span != main
         ]
         severity = types.DiagnosticSeverity
         return types.Diagnostic(
             self.positions(uri).range(*((main.start, main.end) if main else (0, 0))),
-            "\n".join([found.args[0], *labels, *found._notes]),
+            "\n".join([found.args[0], *labels, *notes_of(found)]),
             severity.Error if isinstance(found, Error) else severity.Warning,
             source="einsmith",
             related_information=related or None,

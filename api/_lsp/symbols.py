@@ -9,10 +9,11 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from einsmith._definition.units import standard_unit
 from einsmith._lsp.analysis import Analysis
+from einsmith._lsp.trials import Branches
 from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import Span
 from einsmith.frontend.ir import dtypes
@@ -37,6 +38,8 @@ class Symbol:
     """What defines it."""
     owner: s.Node | None = None
     """The op that it belongs to, or for an index the statement or reducer that binds it."""
+    branches: Branches = frozenset()
+    """Those around the place that it is seen from, as each may have a local of this name."""
 
 
 def word_at(analysis: Analysis, offset: int) -> Span | None:
@@ -112,8 +115,12 @@ def names_at(analysis: Analysis, offset: int) -> dict[str, Symbol]:
     around = [d for d in analysis.definitions if d.span.start <= offset <= d.span.end]
     names: dict[str, Symbol] = {}
     for definition in around[-1:]:
+        branches = _branches(definition, offset)
+        others = {(node, not holds) for node, holds in branches}
         for symbol in _of_definition(analysis.unit, definition):
-            names.setdefault(symbol.name, symbol)
+            assert symbol.span
+            if not others or others.isdisjoint(_branches(definition, symbol.span.start)):
+                names.setdefault(symbol.name, replace(symbol, branches=branches))
         for node in s.walk(definition):
             if node.span.start <= offset <= node.span.end:
                 for binder in _binders(node, names):
@@ -121,6 +128,17 @@ def names_at(analysis: Analysis, offset: int) -> dict[str, Symbol]:
                         binder.name, Symbol(binder.name, "index", binder.span, binder, node)
                     )
     return names
+
+
+def _branches(definition: s.Definition, offset: int) -> Branches:
+    """Those that lead to `offset`."""
+    return frozenset(
+        (node, holds)
+        for node in s.walk(definition)
+        if isinstance(node, s.If)
+        for holds, body in ((True, node.then), (False, node.otherwise))
+        if body and body[0].span.start <= offset <= body[-1].span.end
+    )
 
 
 def _of_definition(unit: Unit, definition: s.Definition) -> Iterator[Symbol]:

@@ -12,6 +12,7 @@ from the first in one choice or in two.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,13 +20,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from einsmith.dsl import syntax as s
-from einsmith.dsl.diagnostics import Error, count
-from einsmith.frontend.elaborate import signature
+from einsmith.dsl.diagnostics import Error, count, place_of
+from einsmith.frontend.elaborate import expressions, signature
 from einsmith.frontend.elaborate.assertions import Assertions
 from einsmith.frontend.elaborate.frame import Frame
 from einsmith.frontend.elaborate.scope import Scope
 from einsmith.frontend.elaborate.sizes import Sizes
-from einsmith.frontend.elaborate.statements import _operator
+from einsmith.frontend.elaborate.statements import outputs_of
 from einsmith.frontend.elaborate.values import Scalar, TensorValue, Value, literal, weak
 from einsmith.frontend.ir import dtypes, rewrite
 from einsmith.frontend.ir.nodes import ZERO, Expr, Param
@@ -50,6 +51,9 @@ _ATTRIBUTE_VALUES: dict[str | None, tuple[Any, ...]] = {
 }
 _DEFAULT = object()
 
+Branches = frozenset[tuple[s.If, bool]]
+"""Some `if`s, each with whether its condition holds."""
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -70,6 +74,7 @@ class _Outcome:
     tensors: dict[str, TensorValue] = field(default_factory=dict)
     packs: dict[str, tuple[Expr, ...]] = field(default_factory=dict)
     assumed: dict[str, str] = field(default_factory=dict)
+    branches: set[tuple[s.If, bool]] = field(default_factory=set)
     error: Exception | None = None
 
     @property
@@ -98,12 +103,13 @@ class Trials:
                 self._outcomes[n] = _run(self._unit, self._op, choices)
             yield self._outcomes[n]
 
-    def shape(self, name: str) -> Shape | None:
-        """From the first trial that succeeds and has `name`, or else the one that gets furthest."""
+    def shape(self, name: str, branches: Branches) -> Shape | None:
+        """From the first trial that takes `branches` and succeeds, or else that gets furthest."""
         best = None
         for n, outcome in enumerate(self._all()):
+            tensor = outcome.tensors.get(name) if branches <= outcome.branches else None
             # An axis that is empty for the made-up sizes has lost its formula.
-            if (tensor := outcome.tensors.get(name)) and not any(e is ZERO for e in tensor.shape):
+            if tensor and not any(e is ZERO for e in tensor.shape):
                 best = max(best or outcome, outcome, key=lambda outcome: outcome.merit)
             if best and (all(best.merit) or n >= self._singles):
                 break
@@ -121,9 +127,9 @@ class Trials:
         """
         outcomes = self._all()
         error = next(outcomes).error
-        if not isinstance(error, Error) or not error._labels:
+        if not isinstance(error, Error) or not (span := place_of(error)):
             return None
-        span, own = error._labels[0][0], self._op.span
+        own = self._op.span
         required = [n.condition.span for n in s.walk(self._op) if isinstance(n, s.Require)]
         if span.source is not own.source or not own.start <= span.start < own.end:
             return None
@@ -174,7 +180,7 @@ def _run(unit: Unit, op: s.Operator, choices: Mapping[str, Any]) -> _Outcome:
             if not isinstance(bound, tuple) or len(bound) != len(pack):
                 return outcome
         frame = Frame(scope, [], [], Assertions())
-        _operator(frame, op)
+        outputs_of(frame, op)
     # Elaboration assumes an op that has passed its checks, which one that is being typed has not.
     except Exception as error:
         outcome.error = error
@@ -183,7 +189,16 @@ def _run(unit: Unit, op: s.Operator, choices: Mapping[str, Any]) -> _Outcome:
         names = frame.scope.names.maps[-1].items()
         settled = ((name, v) for name, v in names if name not in frame.scope.recurrent)
         outcome.tensors = {name: v for name, v in settled if isinstance(v, TensorValue)}
+        outcome.branches = set(_branches(unit, op, frame.scope))
     return outcome
+
+
+def _branches(unit: Unit, op: s.Operator, scope: Scope) -> Iterator[tuple[s.If, bool]]:
+    for definition in filter(None, (op, unit.gradients.get(op.name.text))):
+        for node in (node for node in s.walk(definition) if isinstance(node, s.If)):
+            # An `if` that the trial did not reach may name what it has not defined.
+            with contextlib.suppress(Exception):
+                yield node, expressions.decide(node.condition, scope)
 
 
 def _arguments(

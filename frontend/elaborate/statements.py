@@ -59,7 +59,7 @@ def elaborate(
     frame = Frame(signature.bind(unit, op, values, sizes), [], [], Assertions())
     outputs = []
     try:
-        results = _operator(frame, op)
+        results = outputs_of(frame, op)
     except ShapeError as error:
         for name in COMPLEX:
             if isinstance(bound := frame.scope.names.get(name), DType) and not bound.is_complex:
@@ -98,7 +98,7 @@ def _assigned(frame: Frame, outputs: Sequence[Tensor], span: Span) -> Iterator[T
                 yield tensor
 
 
-def _operator(frame: Frame, op: s.Operator) -> list[TensorValue]:
+def outputs_of(frame: Frame, op: s.Operator) -> list[TensorValue]:
     """The outputs of `op`, whose parameters `frame` has in scope."""
     gradient = frame.scope.unit.gradients.get(op.name.text)
     for node in [*s.walk(op), *(s.walk(gradient) if gradient else ())]:
@@ -196,7 +196,7 @@ def _inline(frame: Frame, unit: Unit, op: s.Operator, call: s.Call) -> list[Tens
         scope = replace(scope, indices=frame.scope.indices)
         trace = tracing.ACTIVE.get()
         with trace.inlining(call, frame.body, frame.rules) if trace else contextlib.nullcontext():
-            return _operator(Frame(scope, frame.body, frame.rules, frame.assertions), op)
+            return outputs_of(Frame(scope, frame.body, frame.rules, frame.assertions), op)
     except Error as error:
         add_note(error, f"in the call of `{call.callee.text}` at {call.span}")
         raise

@@ -8,6 +8,7 @@ from einsmith.dsl import syntax as s
 from einsmith.dsl.diagnostics import CompileWarning
 from einsmith.frontend.ir import dtypes
 from einsmith.frontend.sema import advice, indices
+from einsmith.frontend.sema.builtins import RESERVED
 from einsmith.frontend.sema.units import Unit
 
 
@@ -18,11 +19,18 @@ def lint(unit: Unit) -> Iterator[CompileWarning]:
 
 def lint_definition(unit: Unit, definition: s.Operator | s.Function) -> Iterator[CompileWarning]:
     if isinstance(definition, s.Function):
+        yield from _hidden_by_a_built_in(definition)
         yield from _unused_values(definition)
         return
     yield from _variables_named_like_types(definition)
     gradient = unit.gradients.get(definition.name.text)
     yield from _unused_locals(definition, [*definition.body, *(gradient.body if gradient else ())])
+
+
+def _hidden_by_a_built_in(function: s.Function) -> Iterator[CompileWarning]:
+    if (name := function.name.text) in RESERVED:
+        message = f"`{name}(…)` still means the built-in, which cannot be hidden"
+        yield CompileWarning(message, function.name.span, note="give this `fn` another name")
 
 
 def _variables_named_like_types(op: s.Operator) -> Iterator[CompileWarning]:

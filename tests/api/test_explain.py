@@ -63,6 +63,19 @@ def test_the_work_is_that_of_the_call():
     )
 
 
+def test_narrow_numbers_count_in_full_where_they_are_read_as_words():
+    product = "op f(a: i8[M, K], b: i8[N, K]) -> c: i32[M, N] { c[m, n] = sum(a[m, k] * b[n, k]) }"
+    a = np.ones((64, 96), np.int8)
+    reads = dict(read for k in kernels(product, a, a) for read in k.buffers["reads"])
+    assert reads["a"] == reads["b"] == a.nbytes
+
+
+def test_a_statement_is_quoted_whole_and_safely():
+    source = 'op f(x: T[N]; s = "") -> y {\r\n y[i] = where(  # \x1b[1m\r\n s == "\x1b[0m",\r\n 1, x[i])\r\n}'
+    text = op(source).explain(f32(4))
+    assert '<source>:2  y[i] = where(s == "␛[0m", 1, x[i])\n' in text and "\x1b" not in text
+
+
 def test_steps_and_rows_that_are_skipped_do_not_count():
     halves = "op f(a: T[]) -> y { scan t < 1000000 { x[t] = (x[t - 1] ?? a) * 0.5\n stop if x[t] < 1.5 }\n y = x[999999] }"
     short, long = (flops(kernels(halves, np.float32(2**steps))) for steps in (10, 30))
@@ -121,10 +134,10 @@ def test_it_is_text_and_in_a_notebook_a_table():
     f = op("## Scales <i>rows</i>.\n" + LAYER)
     text = f.explain(f32(8, 4), f32(8, 4))
     assert isinstance(text, str) and repr(text) == text == pickle.loads(pickle.dumps(text))
-    assert all(word in text for word in ("GFLOP/s of", "GB/s of", "lanes", "threads", "# <b>&"))
+    assert all(word in text for word in ("GFLOP/s of", "GB/s of", "lanes", "threads", "n] < 0"))
     table, source = text._repr_html_(), f._repr_html_()
     assert table.count("<tr>") == 1 + len(text._report.kernels) and "width:" in table
-    assert html.escape("# <b>&") in table and html.escape("# <b>&") in source
+    assert html.escape("n] < 0") in table and html.escape("# <b>&") in source
     assert "<i>" not in source and "Scales" in source and "<span style=" in source
 
 

@@ -120,7 +120,22 @@ CASES = {
     "rounding to f16": (
         "op f(x: T[N]) -> y {\n y[i] = x[i] * 1000\n}",
         [np.array([1, 100], np.float16)],
-        (2, "y", "100000 is inf as f16"),
+        (2, "y", "rounding `y` to f16 makes inf", "100000 is inf as f16"),
+    ),
+    "rounding a gradient to f16": (
+        "op f(x: T[N]) -> y { y[i] = log(x[i]) }",
+        [np.array([1, 2**-20], np.float16)],
+        (1, "f", "rounding the gradient of `x` to f16 makes inf", "at [1]"),
+    ),
+    "an operand that is one ulp out of the domain": (
+        "op f(x: T[N]) -> y { y[i] = acos(  # of a cosine\n x[i]) }",
+        [f32(1, 1 + 2**-23)],
+        (1, "acos(  # of a cosine\n x[i])", "`acos(x[i])` makes", "acos(1.0000001) is NaN"),
+    ),
+    "an index that is named as the compiler names its own": (
+        "op g(v: T[N]) -> r { r[k] = log(v[k]) }\nop f(x: T[B, N]) -> y { y[i1, :] = g(x[i1, :]) }",
+        [f32([1, 1], [0, 1])],
+        (1, "log(v[k])", "at i1 = 1, k = 0"),
     ),
     "complex": (
         "op f(z: T[N]) -> y { y[i] = log(z[i]) }",

@@ -75,7 +75,10 @@ def test_the_tensors_of_an_ops_own_grad_block_are_left_out():
         "op f(x: T[N]) -> y { a[i] = x[i] * 2\n y[i] = a[i] }\ngrad f { b[i] = d.y[i]\n d.x[i] = b[i] }"
     )
     assert list(f.locals(X)) == ["x", "a", "y"]
-    same(f.grad().locals(X, X)["d_x"], X)
+    # The block replaces the derivative of the body, so `a` has no gradient, not one of zero.
+    tensors = f.grad().locals(X, X)
+    assert list(tensors) == ["x", "d_y", "a", "y", "d_x"]
+    same(tensors["d_x"], X)
 
 
 def test_batches_and_any_number_of_tensors():

@@ -97,6 +97,10 @@ def test_the_fix_replaces_what_is_marked(statement, marked, fix, expected):
         ("/* a copy */", "/", "`#`"),
         ("y = std.softmax(x; axis = 0)", ";", "after a comma"),
         ("y = std.sum(x, axis = [0, 1])", "[", "parentheses"),
+        ("y, z = std.top_k(x, k = 1)", ",", "`(y, z) = f(x)`"),
+        ("y[i, :], z[i, :] = std.top_k(x[i, :], k = 1)", ",", "`(y, z) = f(x)`"),
+        ("rows, columns = x.shape", ",", "the signature names the sizes"),
+        ("g = lambda v: 2 * v", "v", "`fn f(x) = …`"),
         ("y\u200b = x", "\u200b", "do not show it"),
         ("<<<<<<< HEAD", "<<<<<<<", "keep one side"),
     ],
@@ -181,6 +185,24 @@ def test_no_habit_reserves_a_word_or_a_character_of_a_comment():
         y = e\u0301
     }"""
     same(op(source).on("reference")(X), 2 * (X + 1))
+
+
+@pytest.mark.parametrize("statement", ["y[i] = lambda * x[i, 0] x[i, 1]", "assert = 1 x"])
+def test_a_name_is_not_taken_for_a_habit(statement):
+    assert failure(body(statement)) == ("x", "")
+
+
+@pytest.mark.parametrize("statement", ["y = x @ x", "y = 1 if N > 1 else 2"])
+def test_any_operator_is_expected_after_a_value(statement):
+    with pytest.raises(es.CompileError, match="expected an operator or"):
+        op(body(statement))
+
+
+@pytest.mark.parametrize("name", ["op", "fn", "grad", "use"])
+def test_a_word_that_starts_a_definition_may_name_a_local(name):
+    source = f"fn g(v) {{\n {name} = 2 * v\n {name}\n}}\n"
+    source += body(f"{name}[i, j] = g(x[i, j])\n y = {name}")
+    same(op(source).on("reference")(X), 2 * X)
 
 
 def test_the_manuals_table_of_tuples():

@@ -69,6 +69,10 @@ def test_other_type_variables_do_not_warn():
     assert marks(f"op f({inputs}; half = f16) -> y {{ y = a }}") == []
 
 
+def test_a_fn_that_a_built_in_hides():
+    assert marks("fn exp(v) = v\nfn atan(v) = v\nop log(x: T[N]) -> y { y = x }") == ["exp"]
+
+
 UNUSED = "op f(x: T[N]) -> y {\n    z = x\n    y = x\n}\n"
 
 
@@ -109,6 +113,25 @@ def test_the_ops_of_the_manual_give_no_warning():
         blocks += re.findall(r"(?ms)^```(?:ein)?\n((?:op|fn|##) .*?)```", text)
         for block in blocks:
             assert marks(block) == [], page.name
+
+
+@pytest.mark.parametrize(
+    ("written", "listed"),
+    [
+        ('f(x: T[N]; s = "a  #(, )") -> y', None),
+        ("f(x: T[N]; window = (2,)) -> y", None),
+        ("f(\n x: T[N],  # (rows\n ; k = 1,\n) -> (\n y,\n)", "f(x: T[N]; k = 1) -> (y)"),
+    ],
+)
+def test_a_signature_is_listed_on_one_line_and_means_the_same(written, listed):
+    assert es.compile(f"op {written} {{ y = x }}").f.__doc__ == (listed or written)
+
+
+def test_no_listing_sends_a_docstrings_control_codes_to_the_terminal(tmp_path):
+    (path := tmp_path / "a.ein").write_text("## \x1b[31mRed.\nop f(x: T[N]) -> y { y = x }")
+    ops = es.load(path)
+    for text in (ops.__doc__, ops.f.__doc__, CliRunner().invoke(app, ["list", str(path)]).stdout):
+        assert "␛[31mRed." in text
 
 
 def test_version():
