@@ -147,6 +147,9 @@ def _with_replays(
 def _replays(nest: ir.Scan) -> Iterator[tuple[ir.Scan, Replay]]:
     """Each copies the one before it, and has one scan fewer that stops."""
     while stopping := next(ir.stopping_scans([nest]), None):
+        # A gradient may need only the step at which a scan stopped, and so none of its history.
+        if all(isinstance(stage, ir.Stop | ir.Assert) for stage in ir.stages([nest])):
+            return
         replay = Replay(nest, stopping[0], ())
         yield stopping[0], replay
         nest = replay.scan

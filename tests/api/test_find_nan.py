@@ -148,6 +148,11 @@ CASES = {
         [f32(1, 0)],
         (4, "sqrt(x[t, i] + a[i])", "derivative", "t = 4, i = 1"),
     ),
+    "early exit, of which the gradient needs only the step": (
+        "op f(x: T[L]) -> y {\n scan t < L {\n y[t] = sqrt(x[t])\n stop if t >= 2\n }\n}",
+        [f32(1, 0, 1, 1, 1)],
+        (3, "sqrt(x[t])", "derivative", "t = 1"),
+    ),
     "early exit, reversed": (
         REVERSED,
         [f32(1, -0.5)],

@@ -13,7 +13,7 @@ op f(x: T[L], k: i64[L]; flag = false) -> y {
     c = clipped(x)
     let s: T[2]
     s[i % 2] += c[i] * 3
-    if flag { extra = x }
+    if flag { _extra = x }
     scan t < L { h[t] = (h[t - 1] ?? 0) * 2 + where(k[t] >= 0, e[t], 0) }
     y = h[L - 1] + s[0] ** 2
 }""")
@@ -29,7 +29,7 @@ def test_every_named_tensor(on):
 
 
 def test_only_the_branch_that_is_taken_has_locals():
-    same(F.locals(X, K, flag=True)["extra"], X)
+    same(F.locals(X, K, flag=True)["_extra"], X)
 
 
 def test_the_gradient_op_has_the_gradients_of_the_locals():
@@ -57,7 +57,7 @@ def test_a_scan_that_stops_has_all_its_steps():
 
 def test_types_are_those_that_the_op_holds():
     f = op(
-        "op f(x: T[N]) -> y { wide[i] = x[i] * 1000\n let narrow: T[N]\n narrow[i] += x[i]\n big[i] = x[i] > 1\n y[i] = wide[i] / 1000 }"
+        "op f(x: T[N]) -> y { wide[i] = x[i] * 1000\n let _narrow: T[N]\n _narrow[i] += x[i]\n _big[i] = x[i] > 1\n y[i] = wide[i] / 1000 }"
     )
     tensors = f.locals(np.array([100], np.float16))
     assert [t.dtype.name for t in tensors.values()] == [

@@ -5,7 +5,7 @@ from support import op
 import einsmith as es
 from einsmith._debug import explain
 
-F = op("op f(x: T[N]) -> y {\n a[i] = x[i] - 1\n top = argmax[i](a[i])\n y[i] = sqrt(a[i])\n}")
+F = op("op f(x: T[N]) -> y {\n a[i] = x[i] - 1\n _top = argmax[i](a[i])\n y[i] = sqrt(a[i])\n}")
 
 
 @pytest.fixture(params=["torch", "jax"])
@@ -22,7 +22,11 @@ def test_the_tools_take_a_frameworks_arrays(array, monkeypatch):
     x = array([5.0, 10.0])
     tensors = F.locals(x)
     assert {type(tensor) for tensor in tensors.values()} == {type(x)}
-    assert [np.asarray(tensors[name]).tolist() for name in ("a", "top", "y")] == [[4, 9], 1, [2, 3]]
+    assert [np.asarray(tensors[name]).tolist() for name in ("a", "_top", "y")] == [
+        [4, 9],
+        1,
+        [2, 3],
+    ]
     assert F.find_nan(x) is None
     with pytest.raises(es.NumericError, match=r"the derivative of `sqrt\(a\[i\]\)`"):
         F.find_nan(array([5.0, 1.0]))
