@@ -258,6 +258,9 @@ class Operators:
         if op == "**":
             is_product = is_constant and node.args[1].data in (2, 3)
             edge = SURE if is_product else _near(a, _to_cut if a.is_complex() else abs)
+            if not a.is_complex():
+                # A negative base has a power only if the exponent is, or rounds to, an integer.
+                edge = edge | ((data(a)[..., 0] < 0) & _near(b, _to_integer))
             return arithmetic.function(torch.pow, [a, b], 2, edge)
         if op == "atan2":
             edge = (_near(a, abs) & (data(b)[..., 0] <= room(data(b)))) | (

@@ -18,6 +18,7 @@ from samples import (
     data,
     doubt,
     doubt_gradient,
+    doubt_unless_finite,
     either_infinity,
     either_zero,
     exact,
@@ -453,9 +454,8 @@ class Oracle:
         terms = self.arithmetic.jitter(terms, self.arithmetic.sum_error(shape[0]))
         factors = torch.where(torch.from_numpy(is_live[:, None]), terms, 1)
         value = self.arithmetic.rounded(factors.reshape(*shape, SAMPLES).prod(0))
-        if value.requires_grad:
-            # Each factor's partial derivative may be zero, and may then hide a NaN or not.
-            value.register_hook(lambda g: g if g is None else doubt(g.clone(), ~finite(data(g))))
+        # Each factor's partial derivative may be zero, and may then hide a NaN or not.
+        value = doubt_unless_finite(value)
         return doubt(either_zero(value), is_far | (is_odd & value.is_complex()) | SURE)
 
 

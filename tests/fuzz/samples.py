@@ -90,6 +90,13 @@ def doubt_gradient(x, mask):
     return x
 
 
+def doubt_unless_finite(x):
+    """`x`, whose gradient may be anything where it is not finite."""
+    if x.requires_grad:
+        x.register_hook(lambda g: g if g is None else doubt(g.clone(), ~finite(data(g))))
+    return x
+
+
 def _cancels(cotangent, *operands):
     """Where the cotangents add up to zero along the axes in which a value only repeats.
 
@@ -159,6 +166,9 @@ class Arithmetic:
 
     def jitter(self, x, size):
         """`x` with relative errors of about `size`, in its derivative too."""
+        if x.is_complex():
+            # The product below turns an infinite part of a cotangent into NaN in both parts.
+            x = doubt_unless_finite(x.view_as(x))
         return x * torch.from_numpy(1 + size * self.noise(x.shape, x.is_complex()))
 
     def shake(self, x, size):
