@@ -113,14 +113,19 @@ def _cancels(cotangent, *operands):
     return finite(total) & (abs(total[..., 0]) <= room(total))
 
 
-def either_zero(x):
-    """A zero of `x` may have either sign."""
+def either_zero(x, mask=True):
+    """A zero of `x` may have either sign, at `mask`."""
     samples = data(x)
     if not samples.all():
-        zero = samples[..., 0] == 0
+        zero = (samples[..., 0] == 0) & mask
         samples[zero & (samples[..., 1] == 0), 1] = 0.0
         samples[zero & (samples[..., 2] == 0), 2] = -0.0
     return x
+
+
+def has_either_sign(samples):
+    signs = np.signbit(samples.real)
+    return signs.any(-1) & ~signs.all(-1)
 
 
 def either_infinity(x):
@@ -235,6 +240,8 @@ class Arithmetic:
         factors = [self._narrowed(x, info) if info else x.view_as(x) for x in (a, b)]
         y = self.rounded(factors[0] * factors[1])
         left, right = data(a), data(b)
+        # Two zeros of either sign have the same signs in each sample, so their product has one.
+        either_zero(y, has_either_sign(left) & has_either_sign(right))
         if not np.isfinite(data(y)).all():
             self.scaled_infinity |= bool(np.isinf(left).any() or np.isinf(right).any())
             has_zero = (left[..., 0] == 0) | (right[..., 0] == 0)

@@ -84,6 +84,10 @@ class TestAllowance:
         y = arithmetic.multiply(exact([-0.0] * 9), exact([1] * 9), False, False)
         assert np.signbit(data(y)).all()
 
+    def test_a_product_of_two_open_zeros_has_either_sign(self):
+        (y,) = oracle_of((read(X) - 1) * (1 - read(X)), [1, 1]).outputs
+        Tally().compare("y", np.array([0.0, -0.0], "f4"), y)
+
     def test_a_jump_within_rounding_is_counted_as_unchecked(self):
         (y,), tally = oracle_of(apply("floor", read(X) * 10), [0.3, 0.35]).outputs, Tally()
         tally.compare("y", np.array([77, 3], "f4"), y)
