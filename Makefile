@@ -28,6 +28,12 @@ test-large: .venv/test.installed
 test-export: .venv/test.installed
 	EINSMITH_REQUIRE_C=1 $(BIN)/python -m pytest -n auto --full tests/export tests/backends/test_arm.py
 
+# The manual's commands, with those that install or take long, in a fresh copy of this checkout.
+.PHONY: test-manual
+test-manual: .venv/test.installed
+	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && \
+		$(BIN)/python -m pytest -v -rs --full --manual="$$copy" tests/manual/test_commands.py
+
 # A run that is stopped goes on where it was.
 PROGRAMS ?= 0:20000
 fuzz: .venv/test.installed oracle mlir
@@ -92,6 +98,10 @@ oracle: .venv/oracle.installed
 
 # The tests that run through IREE are skipped without it.
 mlir: .venv/mlir.installed
+
+# What the benchmarks compare with.
+.PHONY: peers
+peers: .venv/bench.installed
 
 # mypy and import-linter cannot follow an editable install's mapping of folders, so they check a
 # built copy.

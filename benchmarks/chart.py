@@ -1,17 +1,19 @@
-"""Draws the scores of the standard workloads."""
+"""Draws the scores of the workloads that ran."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from matplotlib import pyplot
-from workloads import GROUPS
+from workloads import GROUPS, SECOND, SMALL
 
 
 def draw(scores: Mapping[str, float], file: str) -> None:
     with pyplot.rc_context({"svg.fonttype": "none", "font.size": 10}):
         figure, axes = pyplot.subplots(figsize=(7, 0.8 + 0.21 * len(scores)), layout="constrained")
-        for group, names in GROUPS.items():
+        for group, members in (GROUPS | {"second": SECOND, "small": SMALL}).items():
+            if not (names := [name for name in members if name in scores]):
+                continue
             bars = axes.barh(names, [scores[name] - 1 for name in names], left=1, label=group)
             axes.bar_label(bars, [f"{scores[name]:.1f}" for name in names], padding=3)
         axes.axvline(1, color="black", linewidth=1)

@@ -12,6 +12,7 @@ import statistics
 import sys
 import timeit
 
+from limit import limited
 from run_einsmith import find
 from workloads import MODEL, STANDARD, Workload
 
@@ -45,7 +46,7 @@ def main() -> None:
     print("| Workload | Kernels | Ordinary call | Explained call | In kernels | Share |")
     print("|---|--:|--:|--:|--:|--:|")
     shares = []
-    for name in sys.argv[1:] or workloads:
+    for name in limited(sys.argv[1:] or workloads):
         line, share = row(name, workloads[name])
         print(line, flush=True)
         shares.append(share)

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from limit import limited
 from run_einsmith import find
 from workloads import STANDARD, TOLERANCES, Array, Workload
 
@@ -108,7 +109,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=15)
     options, slow = parser.parse_args(), []
     print("| Workload | JIT, ms | Exported, ms | Ratio |\n|---|--:|--:|--:|")
-    for name in options.workloads:
+    for name in limited(options.workloads):
         for label, jit, export, ratio in race(name, options.dynamic, options.turns):
             print(f"| {label} | {1e3 * jit:.3f} | {1e3 * export:.3f} | {ratio:.3f} |", flush=True)
             slow += [label] * (ratio > LIMIT and not options.dynamic)

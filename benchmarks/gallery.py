@@ -25,6 +25,7 @@ import numpy as np
 import torch
 from gallery_cases import CASES
 from gallery_peers import PEERS
+from limit import limited
 from long_scans import resident_bytes
 from workloads import Array, first
 
@@ -238,7 +239,7 @@ def main() -> None:
     figures = [_row("Op", "Lines", *heads), "|---|" + "--:|" * (1 + len(heads))]
     cases = [_row("Op", "Inputs", "Passes", "PyTorch, fastest first"), "|---" * 4 + "|"]
     print(*figures, sep="\n", flush=True)
-    for name in names or CASES:
+    for name in limited(names or CASES):
         peers = measure(name)
         ours = peers.pop(OURS)
         figures.append(_figures_row(name, ours, list(peers.values())))

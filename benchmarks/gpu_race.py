@@ -19,6 +19,7 @@ from typing import Any
 
 import run_torch
 import torch
+from limit import limited
 from torch.profiler import ProfilerActivity, profile
 from workloads import GPU, TOLERANCES, Workload
 
@@ -118,7 +119,7 @@ def main() -> None:
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     print("| Workload | einsmith | eager | torch.compile | Fastest peer / einsmith |")
     print("|---|--:|--:|--:|--:|")
-    for name in arguments.workloads or GPU:
+    for name in limited(arguments.workloads or GPU):
         best = race(GPU[name], arguments.peers, arguments.kernels)
         cells = [f"{1e3 * best[c]:.3g}" if c in best else "not run" for c in ("einsmith", *PEERS)]
         ours = best.pop("einsmith")

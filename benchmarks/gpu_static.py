@@ -3,8 +3,8 @@
 python benchmarks/gpu_static.py [--loops] [NAME ...]
 
 Nothing is run or timed. Both compilers' PTX goes through the same `ptxas` and `nvdisasm`, for
-`sm_80`, where both use `mma.sync`. docs/gpu.md explains the columns. `--loops` also prints each
-main loop. It needs `pip install '.[gpu-static]'`.
+`sm_80`, where both use `mma.sync`. docs/gpu-testing.md explains the columns. `--loops` also prints
+each main loop. It needs `pip install '.[gpu-static]'`.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import gpu_triton
 import ml_dtypes
 import numpy as np
 import triton
+from limit import limited
 from triton.backends.compiler import GPUTarget
 
 import einsmith as es
@@ -153,7 +154,7 @@ def main():
         "| Op | Sizes | Compiler | Kernels | Registers | Spilled bytes | Shared KiB | Widest load "
         "| Main loop / `mma` | Bank turns* | MiB moved* |\n|---|---|---|" + "--:|" * 8
     )
-    for name in options.names or CASES:
+    for name in limited(options.names or CASES):
         for label, change in SIZES.items():
             size = CASES[name].size + change
             for compiler, build in (("einsmith", ours), ("Triton", tritons)):

@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from limit import limited
 
 import einsmith as es
 
@@ -96,7 +97,7 @@ def main() -> None:
         measure(given.workloads[0], int(given.lengths), given.rounds)
         return
     print("| Workload | Steps | ms | CPU ms | Peak MiB |\n|---|--:|--:|--:|--:|", flush=True)
-    for name in given.workloads:
+    for name in limited(given.workloads):
         for steps in given.lengths.split(","):
             options = ["--here", "--lengths", steps, "--threads", str(given.threads)]
             command = [sys.executable, __file__, name, *options]

@@ -15,6 +15,7 @@ import time
 from multiprocessing.connection import Connection
 
 import numpy as np
+from limit import limited
 from race import ALLOCATOR
 from run_einsmith import find
 from workloads import STANDARD, TOLERANCES, WORKLOADS, Array, Workload, first
@@ -100,7 +101,7 @@ def main() -> None:
     ratios = []
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(ALLOCATOR, EINSMITH_CACHE_DIR=cache)
-        for name in arguments.workloads or STANDARD:
+        for name in limited(arguments.workloads or STANDARD):
             if isinstance(found := _in_a_process(name, arguments.limit), str):
                 print(f"| `{name}` | | {found} | | | |", flush=True)
                 continue

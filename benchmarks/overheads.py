@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import os
 import statistics
 import subprocess
@@ -14,6 +15,7 @@ import timeit
 from collections.abc import Callable
 from typing import Any
 
+from limit import limited
 from race import ALLOCATOR
 
 _IMPORT = "import time; t = time.perf_counter(); import einsmith; print(time.perf_counter() - t)"
@@ -36,7 +38,7 @@ def first_calls() -> None:
     from run_einsmith import find
     from workloads import STANDARD, first
 
-    for workload in STANDARD.values():
+    for workload in limited(STANDARD.values()):
         op, inputs, attributes = find(workload), workload.inputs(), workload.attributes
 
         def step(op: Any = op, inputs: Any = inputs, attributes: Any = attributes) -> float:
@@ -150,6 +152,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         for state in ("cold", "from the disk cache"):
             once, *times = _python(__file__, "first_calls", EINSMITH_CACHE_DIR=cache)
+            times = times or [math.nan]
             rest = f"median {statistics.median(times):.3f} s, most {max(times):.3f} s"
             print(f"first step, {state}: {once:.3f} s for the first op, then {rest}")
     for name, (ours, theirs) in small_calls().items():

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 from floors import floor
+from limit import limited
 from workloads import GROUPS, SECOND, SMALL, STANDARD, TOLERANCES, WORKLOADS, Array
 
 OURS, PEERS = ("einsmith", "arrays"), ("eager", "compile", "jax")
@@ -128,7 +129,7 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="run workloads of microseconds")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--avx2", action="store_true", help="limit every contestant to AVX2")
-    parser.add_argument("--chart", metavar="FILE", help="draw the scores of the standard workloads")
+    parser.add_argument("--chart", metavar="FILE", help="draw the scores")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - WORKLOADS.keys():
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
@@ -139,7 +140,7 @@ def main() -> None:
     )
     contestants = {contestant: _start(contestant) for contestant in (*OURS, *arguments.peers)}
     try:
-        scores = _table(list(names), contestants)
+        scores = _table(limited(names), contestants)
     finally:
         for pipe in contestants.values():
             pipe.send(None)

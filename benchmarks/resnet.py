@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
+from limit import limited
 from torch import nn
 
 import einsmith as es
@@ -75,5 +76,5 @@ if __name__ == "__main__":
     print(
         "| Batch | einsmith, ms | ONNX Runtime, ms | Ratio | First run, s |\n|--:|--:|--:|--:|--:|"
     )
-    race(1)
-    race(16)
+    for batch in limited((1, 16)):
+        race(batch)

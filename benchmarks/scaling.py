@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from limit import limited
 from long_scans import resident_bytes
 
 import einsmith as es
@@ -133,7 +134,7 @@ def main() -> None:
     print("| Op | Size | ms | 10 times | Growth | MiB | 10 times | Growth |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     failed = []
-    for name in options.cases:
+    for name in limited(options.cases):
         size, results = CASES[name].size, []
         for n in (size, FACTOR * size):
             command = [sys.executable, __file__, name, f"--size={n}"]

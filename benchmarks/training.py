@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+from limit import limited
 from race import ALLOCATOR
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -55,7 +56,7 @@ if __name__ == "__main__":
     else:
         heads = "einsmith", "einsmith, compiled", "eager", "torch.compile", "Best / einsmith", "Gap"
         print(f"| Model | {' | '.join(heads)} |\n|---|{'--:|' * len(heads)}", flush=True)
-        for model in MODELS:
+        for model in limited(MODELS):
             subprocess.run(
                 [sys.executable, __file__, model], env=os.environ | ALLOCATOR, check=True
             )

@@ -96,6 +96,9 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests of every backend on a GPU")
     parser.addoption("--fuzz", default="0:1", help="the range of seeds for the random tests")
     parser.addoption("--large", action="store_true", help="run the tests that need 20 GiB")
+    parser.addoption(
+        "--manual", metavar="FOLDER", help="run the manual's slow commands, in a copy made there"
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -117,7 +120,8 @@ def pytest_collection_modifyitems(config, items):
     """
 
     def wanted(item):
-        if any(item.get_closest_marker(m) and not config.getoption(m) for m in ("gpu", "large")):
+        opt_ins = ("gpu", "large", "manual")
+        if any(item.get_closest_marker(m) and not config.getoption(m) for m in opt_ins):
             return False
         sampled = item.get_closest_marker("sampled")
         skipped = sampled and zlib.crc32(item.name.encode()) % sampled.args[0]
