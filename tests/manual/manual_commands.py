@@ -153,7 +153,7 @@ SLOW = {
     # The extension for VS Code.
     r"cd [\w/.]+": Rule(),
     r"npm install": Rule(then="ls node_modules/vscode-languageclient", needs=("Node.js",)),
-    r"npx vsce package .*": Rule(
+    r"npx @vscode/vsce package .*": Rule(
         then="python3 -m zipfile -l *.vsix | grep vscode-languageclient/node.js", needs=("Node.js",)
     ),
     r"code --install-extension .*": Rule(

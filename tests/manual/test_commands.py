@@ -128,9 +128,10 @@ def copy(pytestconfig):
 
 @pytest.fixture
 def checkout(copy):
+    """Afterwards only the environments and the caches, which take long to make, are left."""
     yield copy
     run("git", "restore", ".", cwd=copy)
-    run("git", "clean", "-fd", cwd=copy)
+    run("git", "clean", "-fdx", "--exclude=/.*", cwd=copy)
 
 
 def preparation(script):
