@@ -115,23 +115,23 @@ def test_the_quick_ones(script, tmp_path):
 @pytest.fixture(scope="module")
 def copy(pytestconfig):
     """This checkout's files. What an earlier run has installed in the same folder stays."""
-    folder = Path(pytestconfig.getoption("manual")).resolve()
+    folder = Path(pytestconfig.getoption("manual")).resolve() / "manual-copy"
     listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
-    for name in os.fsdecode(listed).split("\0"):
-        if (ROOT / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(ROOT / name, folder / name)
-    run("git", "init", cwd=folder)
-    run("git", "add", ".", cwd=folder)
+    names = [name for name in os.fsdecode(listed).split("\0") if (ROOT / name).is_file()]
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(ROOT / name, folder / name)
+    for arguments in (["init"], ["read-tree", "--empty"], ["add", "--", *names]):
+        run("git", *arguments, cwd=folder)
     return folder
 
 
 @pytest.fixture
 def checkout(copy):
-    """Afterwards only the environments and the caches, which take long to make, are left."""
-    yield copy
+    """Of what other commands made, only environments and caches, which take long, are left."""
     run("git", "restore", ".", cwd=copy)
     run("git", "clean", "-fdx", "--exclude=/.*", cwd=copy)
+    return copy
 
 
 def preparation(script):
