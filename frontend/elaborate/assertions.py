@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from einsmith.frontend.elaborate import checks
@@ -49,11 +49,16 @@ class Assertions:
         """Keep the assertions of `body` with their tensors, which have been `renamed`."""
         self._owners |= {token: renamed(self._owners[token]) for token in ir.assertions(body)}
 
-    def only_needed(self, program: ir.Program) -> ir.Program:
-        """Drop those of unneeded tensors. A `grad` block takes those that only it needs."""
+    def only_needed(self, program: ir.Program, results: Collection[Tensor]) -> ir.Program:
+        """Drop those of unneeded tensors. A `grad` block takes those that only it needs.
+
+        The outputs are copies of `results`, and the copy of an empty one reads nothing. A scatter
+        into it must raise all the same.
+        """
         if not self._owners:
             return program
-        live = self._live(program.body, program.outputs)
+        own = (token for token, owner in self._owners.items() if owner in results)
+        live = self._live(program.body, [*program.outputs, *own])
         dead = self._owners.keys() - live
         unused = [stage for stage in ir.stages(program.body) if stage.tensor in dead]
         rules = []

@@ -71,7 +71,8 @@ def elaborate(
     if with_locals:
         outputs = list(_assigned(frame, outputs, op.name.span))
     program = ir.Program(inputs, tuple(frame.body), tuple(outputs), tuple(frame.rules))
-    return early_exits.keep_last_steps(frame.assertions.only_needed(program))
+    program = frame.assertions.only_needed(program, {value.tensor for value in results})
+    return early_exits.keep_last_steps(program)
 
 
 def _assigned(frame: Frame, outputs: Sequence[Tensor], span: Span) -> Iterator[Tensor]:

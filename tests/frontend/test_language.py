@@ -91,6 +91,13 @@ def test_a_negative_size_is_a_shape_error(on):
         f(normal(1))
 
 
+def test_a_scatter_into_an_empty_output_is_out_of_range(on):
+    f = on(op("op f(x: T[N], ids: i64[N]; S: int) -> y: T[S] { y[ids[n]] += x[n] }"))
+    assert f(np.ones(0), np.zeros(0, int), S=0).shape == (0,)
+    with pytest.raises(es.BoundsError):
+        f(np.ones(2), np.zeros(2, int), S=0)
+
+
 @pytest.mark.parametrize(
     ("kind", "ufunc", "start"),
     [("+", np.add, 0), ("max", np.maximum, -np.inf), ("min", np.minimum, np.inf)],
