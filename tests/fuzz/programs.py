@@ -6,7 +6,7 @@ import numpy as np
 from expressions import TAPS
 from idioms import Idioms
 from spelling import written
-from trees import Program, Signature, assigned, names_read, operator
+from trees import Program, Signature, assigned, names_read, operator, with_scopes
 
 _SMALL = (0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 7)
 _MIXED = (1, 2, 2, 3, 3, 4, 5, 7, 8, 8, 9, 12, 13, 15, 16, 17, 24, 31, 33, 65)
@@ -41,8 +41,16 @@ def generate(rng, is_tame=False, float_types=("f64", "f32", "f16", "bf16")):
     visible = [tensor.name for tensor in maker.locals]
     outputs = [y for y in visible if y not in used or y == visible[-1] or rng.random() < 0.15]
     op = operator(Signature("f", tuple(maker.inputs), tuple(outputs)), body)
+    if _shadows_an_index(op):
+        return generate(rng, is_tame, float_types)
     program = dataclasses.replace(program, op=op)
     return dataclasses.replace(program, arrays=_values(rng, program, is_tame, is_strict))
+
+
+def _shadows_an_index(op):
+    """An operand is made with only its own indices in sight, so a reducer in it may take another."""
+    reducers = ((node, bound) for node, bound in with_scopes(op) if node.op == "reduce")
+    return any(each.data in bound for node, bound in reducers for each in node.args[0].args)
 
 
 def tame(rng):

@@ -74,6 +74,10 @@ def doubt(x, mask):
     return x
 
 
+def _is_in_doubt(samples):
+    return np.isinf(room(samples)) & np.isfinite(samples).any(-1)
+
+
 def _doubt_cotangent(g, mask):
     """As a product, so that a tangent which goes back through it is in doubt too."""
     if not np.any(mask):
@@ -157,6 +161,8 @@ class Arithmetic:
         self.spreads_nan = False
         """Whether a gradient's matrix product has met a NaN or an infinity. It multiplies by zero
         what a mask or a range leaves out, so any element of a gradient may then be NaN."""
+        self.spreads_nan_forward = False
+        """The same for a matrix product of the op itself, and the tangents that are zero."""
         self.hides_nan = False
         """Whether a masked term has become NaN. That need not reach every gradient."""
         self.first_order = True
@@ -243,9 +249,12 @@ class Arithmetic:
         # Two zeros of either sign have the same signs in each sample, so their product has one.
         either_zero(y, has_either_sign(left) & has_either_sign(right))
         if not np.isfinite(data(y)).all():
+            self.spreads_nan_forward |= contracts
             self.scaled_infinity |= bool(np.isinf(left).any() or np.isinf(right).any())
             has_zero = (left[..., 0] == 0) | (right[..., 0] == 0)
-            doubt(y, ~finite(data(y)) & (has_zero & may_drop | y.is_complex()))
+            # An infinity would turn the zero that marks a doubt into NaN, like its other samples.
+            is_open = _is_in_doubt(left) | _is_in_doubt(right)
+            doubt(y, ~finite(data(y)) & (has_zero & may_drop | is_open | y.is_complex()))
 
         def doubts(other):
             def at(g, is_zero):

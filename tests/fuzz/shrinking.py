@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 from spelling import written
-from trees import Node, assigned, cast, lift, names_read, ranged, size_of
+from trees import Node, assigned, cast, lift, names_read, ranged, size_of, with_scopes
 
 _SIMPLEST = {"int": lift(1), "bool": lift(True), "weak": lift(1.0), "float": cast("T", 1)}
 _SIMPLEST |= {"complex": cast("C", 1), "u64": cast("u64", 1)}
@@ -33,20 +33,14 @@ def _key(trial):
     """None if it reads what it does not define."""
     op = trial.program.op
     known = {*assigned(op), *(tensor.name for tensor in op.data.inputs)}
-    if not {*names_read(op), *op.data.outputs} <= known or _has_free_index(op, frozenset()):
+    if not {*names_read(op), *op.data.outputs} <= known or _has_free_index(op):
         return None
     return str(trial), b"".join(x.tobytes() for x in trial.arrays().values())
 
 
-def _has_free_index(node, bound):
-    if node.op == "name":
-        return node.data[0] in "ijklrh" and node.data != "has(bias)" and node.data not in bound
-    if node.op in ("reduce", "update"):
-        bound |= {each.data for each in node.args[0].args}
-    elif node.op in ("define", "scan", "call"):
-        own = node.data.axes if node.op == "define" else node.data[node.op == "call"]
-        bound |= {own} if isinstance(own, str) else set(own)
-    return any(_has_free_index(arg, bound) for arg in node.args)
+def _has_free_index(op):
+    names = ((node.data, bound) for node, bound in with_scopes(op) if node.op == "name")
+    return any(x[0] in "ijklrh" and x != "has(bias)" and x not in bound for x, bound in names)
 
 
 def _changed(trial, **changes):

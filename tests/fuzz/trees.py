@@ -210,6 +210,21 @@ def assigned(node):
     return {tensor.name: tensor for tensor in found}
 
 
+def with_scopes(node, bound=frozenset()):
+    """Each node, with the indices that are bound around it. An op that is called starts afresh."""
+    bound = frozenset() if node.op == "op" else bound
+    yield node, bound
+    outer = bound
+    if node.op in ("reduce", "update"):
+        bound |= {each.data for each in node.args[0].args}
+    elif node.op in ("define", "scan", "call"):
+        own = node.data.axes if node.op == "define" else node.data[node.op == "call"]
+        bound |= {own} if isinstance(own, str) else set(own)
+    for n, arg in enumerate(node.args):
+        is_rank = node.op == "reduce" and n == 2
+        yield from with_scopes(arg, outer if is_rank else bound)
+
+
 def names_read(node):
     return {each.data for each in node.walk() if each.op == "read"}
 

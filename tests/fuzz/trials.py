@@ -406,6 +406,7 @@ class _Run:
         seeds = [x if x is None else exact(x + 1 / 64).requires_grad_() for x in self.seeds()]
         gradients = self.gradients(seeds, graph=True)
         self.arithmetic.first_order = False
+        self.arithmetic.spreads_nan |= self.arithmetic.spreads_nan_forward
         floats = [x for x in seeds if x is not None]
         expected = iter(self.oracle.pull(gradients, [*map(exact, tangents.values())], floats))
         for tensor, tangent in zip(self.outputs, pushed):
