@@ -26,7 +26,13 @@ test-large: .venv/test.installed
 # It needs the C compilers, valgrind and qemu that `.ci/run` installs on Debian.
 .PHONY: test-export
 test-export: .venv/test.installed
-	EINSMITH_REQUIRE_C=1 $(BIN)/python -m pytest -n auto --full tests/export tests/backends/test_arm.py
+	EINSMITH_REQUIRE_C=1 $(BIN)/python -m pytest -n auto --full tests/export tests/backends/test_arm.py \
+		--ignore tests/export/test_avx512.py
+
+# It needs Debian's bochs and bochs-term.
+.PHONY: test-avx512
+test-avx512: .venv/test.installed
+	EINSMITH_REQUIRE_C=1 $(BIN)/python -m pytest -n auto --full tests/export/test_avx512.py
 
 # The manual's commands, with those that install or take long, in a fresh copy of this checkout.
 .PHONY: test-manual

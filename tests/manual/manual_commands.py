@@ -43,7 +43,7 @@ def in_blocks(page):
 
 
 def in_text(page):
-    found = (" ".join(code.split()) for code in re.findall(r"`([^`]+)`", prose(page)))
+    found = (" ".join(code.split()) for _, code in re.findall(r"(?s)(`+)(.+?)\1", prose(page)))
     for command in filter(_is_command, found):
         for placeholder, example in EXAMPLES.items():
             command = re.sub(placeholder, example, command)
@@ -77,6 +77,7 @@ PROBES = {
     "Node.js": "npm --version",
     "VS Code": "code --version",
     "llvm-mca-22": "llvm-mca-22 --version",
+    "Bochs": "command -v bochs",
     "cc": "cc --version",
 }
 """For each thing that a machine may lack, a command that succeeds if it is there."""
@@ -188,6 +189,7 @@ SLOW = {
     r"make test-large": _tests("test_creation"),
     r"make test-mlir": _tests("test_early_exit_holds", needs=(CI,)),
     r"make test-export": _tests("test_the_contract_elsewhere and armv8", needs=(CI,)),
+    r"make test-avx512": _tests("test_a_planted_fault", needs=("Bochs",)),
     r"make test-manual": _tests("test_the_quick_ones and pygmentize"),
     r"\.venv/bin/python -m pytest tests/.*": Rule(PASSED),
     r"pytest -m pitfall": Rule(
