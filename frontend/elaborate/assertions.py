@@ -57,8 +57,8 @@ class Assertions:
         """
         if not self._owners:
             return program
-        own = (token for token, owner in self._owners.items() if owner in results)
-        live = self._live(program.body, [*program.outputs, *own])
+        tokens = (token for token, owner in self._owners.items() if owner in results)
+        live = self._live(program.body, [*program.outputs, *tokens])
         dead = self._owners.keys() - live
         unused = [stage for stage in ir.stages(program.body) if stage.tensor in dead]
         rules = []
