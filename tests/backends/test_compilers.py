@@ -104,7 +104,10 @@ def test_no_thread_can_be_started(workers, monkeypatch):
     check()
 
 
-def test_ctrl_c_while_the_parts_compile(workers, monkeypatch):
+def test_ctrl_c_while_the_parts_compile(workers, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupted(text):
         while not workers:
             time.sleep(0.01)
