@@ -7,9 +7,25 @@ import itertools
 import math
 
 from statements import Statements
-from trees import Node, apply, cast, lift, listed, ranged, read, reduce, size_of, where
+from trees import (
+    Node,
+    Spelling,
+    apply,
+    cast,
+    lift,
+    listed,
+    ranged,
+    read,
+    reduce,
+    size_of,
+    spelled,
+    where,
+)
 
 _PRODUCT_POINTS = 40_000
+_SHIFT = Spelling("{}", lambda peak: apply("stop_gradient", peak))
+"""The gradient through a softmax's peak is zero. In the oracle it would also cancel the rounding
+error in the largest weight's cotangent, which a kernel may compute twice and round in two ways."""
 
 
 class Idioms(Statements):
@@ -110,7 +126,8 @@ class Idioms(Statements):
         else:
             scores, score = self.defined(pairs, where(mask, score, -math.inf) if mask else score)
             peak = reduce("max", [column], score)
-            peaks, peak = self.defined(rows, self.pick(peak, *[apply("stop_gradient", peak)] * 3))
+            peak = self.pick(spelled(_SHIFT, peak), *[apply("stop_gradient", peak)] * 3)
+            peaks, peak = self.defined(rows, peak)
             weights, weight = self.defined(pairs, apply("exp", score - peak))
             totals, total = self.defined(rows, reduce("sum", [column], weight))
             statements, weight = [scores, peaks, weights, totals], weight / total

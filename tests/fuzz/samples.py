@@ -322,6 +322,9 @@ class Arithmetic:
                 size = abs(data(pulled)[..., 0])
                 mask = mask | ((size > self.huge) & (size < np.inf))
                 mask = mask | (~finite(data(pulled)) & (is_smooth or pulled.is_complex()))
+            if pulled.is_complex():
+                # No error in `z` shows in the gradient of `angle(z * w)`, whose parts may cancel.
+                pulled = self.jitter(pulled, self.epsilon)
             if cancels:
                 pulled = pulled + g * torch.from_numpy(cancels * self.noise(g.shape))
             return _doubt_cotangent(pulled, np.asarray(mask))
